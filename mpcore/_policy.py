@@ -1,0 +1,89 @@
+"""Which values are 16 bits wide, and where their fp32 masters live."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import accumulate
+
+from mpcore._dtypes import precision_name
+from mpcore._errors import ConfigError, listing, show, warn
+from mpcore._loss_scale import LossScale, checked_scale, static
+
+_MASTERS = ("copy", "param")
+
+
+@dataclass(frozen=True, init=False)
+class Policy:
+    """A precision, and how to train in it.
+
+    Attributes:
+        dtype: "fp16", "bf16" or "fp32". Usual spellings and the frameworks' dtypes are accepted.
+        master: "copy" for 16-bit weights with fp32 copies; "param" for fp32 weights and 16-bit operations.
+        keep_fp32: Globs over the paths of modules and parameters that stay in fp32.
+        loss_scale: A `LossScale`, a number for a static scale, None, or "auto": dynamic for fp16 alone.
+    """
+
+    dtype: str
+    master: str
+    keep_fp32: tuple[str, ...]
+    loss_scale: LossScale | float | str | None
+
+    def __init__(
+        self,
+        dtype: object,
+        *,
+        master: str = "copy",
+        keep_fp32: Iterable[str] = (),
+        loss_scale: LossScale | float | str | None = "auto",
+    ) -> None:
+        if master not in _MASTERS:
+            raise ConfigError(f"master: expected one of {listing(_MASTERS)}, found {show(master)}.")
+        object.__setattr__(self, "dtype", precision_name(dtype))
+        object.__setattr__(self, "master", master)
+        object.__setattr__(self, "keep_fp32", _globs(keep_fp32))
+        object.__setattr__(self, "loss_scale", _loss_scale(loss_scale))
+
+
+def as_policy(precision: object) -> Policy:
+    """The policy that an adapter's `precision` argument stands for."""
+    return precision if isinstance(precision, Policy) else Policy(precision)
+
+
+def scale_settings(policy: Policy) -> LossScale:
+    """The policy's loss scale in one form. No scaling is a static scale of 1."""
+    scale = policy.loss_scale
+    if isinstance(scale, LossScale):
+        return scale
+    if isinstance(scale, float):
+        return static(scale)
+    return LossScale() if scale == "auto" and policy.dtype == "fp16" else static(1.0)
+
+
+def kept_paths(policy: Policy, paths: Iterable[str]) -> set[str]:
+    """Those of a model's dotted `paths` that `keep_fp32` names, or that lie under one it names."""
+    kept, used = set(), set()
+    for path in paths if policy.keep_fp32 else ():
+        for prefix in accumulate(path.split("."), "{}.{}".format):
+            if globs := {glob for glob in policy.keep_fp32 if prefix == glob or fnmatchcase(prefix, glob)}:
+                kept.add(path)
+                used |= globs
+    if unused := [glob for glob in policy.keep_fp32 if glob not in used]:
+        warn(f"keep_fp32: nothing in the model matches {listing(unused)}. Globs match whole dotted paths.")
+    return kept
+
+
+def _globs(value: object) -> tuple[str, ...]:
+    globs = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(glob, str) for glob in globs):
+        raise ConfigError(f"keep_fp32: expected globs such as ['head', '*.bias'], found {show(value)}.")
+    return tuple(map(str, globs))
+
+
+def _loss_scale(value: object) -> LossScale | float | str | None:
+    if value is None or isinstance(value, LossScale):
+        return value
+    if not isinstance(value, str):
+        return checked_scale("loss_scale", value)
+    if value != "auto":
+        raise ConfigError(f"loss_scale: expected a LossScale, a number, None or 'auto', found {show(value)}.")
+    return value

@@ -1,0 +1,91 @@
+"""What a run reports about its steps."""
+
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+from mpcore import _checks
+from mpcore._errors import StalledError, listing
+from mpcore._loss_scale import LossScale, checked_scale
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import ScalerState, resume
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A snapshot of a wrapped optimizer.
+
+    Attributes:
+        scale: The loss scale of the next step; 1.0 without scaling.
+        steps: Steps applied.
+        skips: Steps skipped, in all.
+        skipped: Whether the last step was skipped.
+        stalled: Whether the last `max_skips` steps all were.
+        grad_norm: The norm of the last step's gradients, unscaled and before clipping.
+        overflowed: The parameters whose gradients were not finite in the last skipped step.
+        path: What runs the update: "numba", "triton" or "generic: <why>".
+    """
+
+    scale: float
+    steps: int
+    skips: int
+    skipped: bool
+    stalled: bool
+    grad_norm: float
+    overflowed: tuple[str, ...]
+    path: str
+
+
+class Progress(NamedTuple):
+    """All that a wrapper knows of a run besides its tensors, on the host and ready to be saved."""
+
+    policy: Policy
+    scaler: ScalerState
+    grad_norm: float = 0.0
+    overflowed: tuple[str, ...] = ()
+
+    @property
+    def stalled(self) -> bool:
+        return bool(self.scaler.streak >= scale_settings(self.policy).max_skips)
+
+    def stats(self, path: str) -> Stats:
+        state = self.scaler
+        return Stats(
+            state.scale, state.steps, state.skips, state.streak > 0, self.stalled, self.grad_norm,
+            self.overflowed, path,
+        )  # fmt: skip
+
+    def raise_if_stalled(self) -> None:
+        if self.scaler.streak and self.stalled:
+            raise StalledError(
+                f"{self.scaler.streak} steps in a row were skipped because the gradients of "
+                f"{listing(self.overflowed)} were not finite, with the loss scale now at "
+                f"{self.scaler.scale:g}. No such step changed the weights. Most likely the loss itself is "
+                "not finite: check the data and the learning rate, and keep layers that overflow in fp32 "
+                "with Policy(keep_fp32=...). If the loss is finite, allow a lower scale (min_scale)."
+            )
+
+    def under(self, policy: Policy) -> "Progress":
+        """This progress, carried over to a run under `policy`."""
+        return self._replace(policy=policy, scaler=resume(self.scaler, self.policy, policy))
+
+    def to_plain(self) -> dict[str, Any]:
+        """Plain values, which any safe loader accepts."""
+        return {
+            "policy": asdict(self.policy),
+            "scaler": self.scaler._asdict(),
+            "grad_norm": self.grad_norm,
+            "overflowed": self.overflowed,
+        }
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Progress":
+        """The inverse of `to_plain`. Raises KeyError, TypeError or ValueError for anything else."""
+        policy, saved = dict(plain["policy"]), ScalerState(**plain["scaler"])
+        if isinstance(policy["loss_scale"], dict):
+            policy["loss_scale"] = LossScale(**policy["loss_scale"])
+        counts = (
+            int(_checks.real(name, getattr(saved, name), "a count", lambda x: x >= 0 and x % 1 == 0))
+            for name in saved._fields[1:]
+        )
+        scaler = ScalerState(checked_scale("scale", saved.scale), *counts)
+        return cls(Policy(**policy), scaler, float(plain["grad_norm"]), tuple(map(str, plain["overflowed"])))

@@ -1,0 +1,1 @@
+"""The neutral checkpoint. docs/checkpoint-format.md describes it. Only `mpcore.Checkpoint` is public."""

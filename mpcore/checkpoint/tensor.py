@@ -1,0 +1,40 @@
+"""A tensor that is fetched when it is needed, so that a checkpoint never holds more than one."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpcore._dtypes import Array, widen
+from mpcore._errors import CheckpointError
+
+# Safetensors' names for the dtypes that NumPy has, and then for those that travel as their bits.
+NUMPY_DTYPES = {
+    "F64": "<f8", "F32": "<f4", "F16": "<f2", "C64": "<c8", "BOOL": "?",
+    "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
+}  # fmt: skip
+CARRIERS = {tag: np.dtype(code) for tag, code in (NUMPY_DTYPES | {"BF16": "<u2", "F8_E4M3": "u1", "F8_E5M2": "u1"}).items()}
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    dtype: str  # A key of CARRIERS.
+    shape: tuple[int, ...]
+    fetch: Callable[[], Array]  # An array of the carrier dtype. From a file it is new, and has been checked.
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * CARRIERS[self.dtype].itemsize
+
+    def numpy(self) -> Array:
+        """The values. bf16 is widened to fp32, which is exact."""
+        return widen(self.fetch(), "bf16") if self.dtype == "BF16" else self.fetch()
+
+
+def from_numpy(array: Any) -> Stored:
+    for tag, code in NUMPY_DTYPES.items():
+        if array.dtype.newbyteorder("<") == code:
+            return Stored(tag, array.shape, lambda: np.asarray(array))
+    raise CheckpointError(f"expected an array of numbers or booleans, found one of dtype {array.dtype}")

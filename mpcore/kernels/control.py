@@ -1,0 +1,29 @@
+"""The scaler as a row of float64 numbers on a device, and its decision as a graph over that row."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from mpcore._loss_scale import LossScale
+from mpcore._scaler import Clip, ScalerState, Verdict, advance, judge
+from mpcore.rules import _symbols
+from mpcore.rules._graph import Graph, build, number
+
+FIELDS = ScalerState._fields + Verdict._fields
+SCALE, FINITE, UNSCALE = (FIELDS.index(name) for name in ("scale", "finite", "unscale"))
+
+
+def pack(state: ScalerState, verdict: Verdict) -> list[float]:
+    return [*map(float, state), *map(float, verdict)]
+
+
+def unpack(row: Sequence[float]) -> tuple[ScalerState, Verdict]:
+    scale, *counts, finite, unscale, grad_norm = row
+    return ScalerState(scale, *map(int, counts)), Verdict(bool(finite), unscale, grad_norm)
+
+
+@cache
+def decision(settings: LossScale, clip: Clip | None) -> Graph:
+    """From the row and then the gradients' sum of squares, to the next row."""
+    state = ScalerState(*map(number, range(len(ScalerState._fields))))
+    verdict = judge(number(len(FIELDS)), state.scale, clip, _symbols)
+    return build([*advance(settings, state, verdict.finite, _symbols), *verdict], len(FIELDS) + 1)

@@ -1,0 +1,130 @@
+"""The passes over memory that a traced rule needs.
+
+Each `norm` cuts the graph. The passes before the last only reduce, recomputing what they need; the last one
+alone stores. So a step needs no temporaries, and can be skipped as a whole.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from mpcore._dtypes import Array
+from mpcore.rules._graph import Graph, build, element
+from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Trace
+from mpcore.rules._symbols import REDUCTIONS, Symbol
+
+
+class Variant(NamedTuple):
+    """All that one compiled update depends on."""
+
+    trace: Trace
+    weight: str  # A 16-bit weight has an fp32 master; an fp32 one is its own.
+    gradient: str
+
+    @property
+    def dtypes(self) -> tuple[str, ...]:
+        """The dtypes along a row of addresses: the master, the gradient, the slots, any 16-bit weight."""
+        rounded = () if self.weight == "fp32" else (self.weight,)
+        return ("fp32", self.gradient, *["fp32"] * len(self.trace.slots), *rounded)
+
+    @property
+    def rounded(self) -> int | None:
+        """The column of the 16-bit weight."""
+        return None if self.weight == "fp32" else FIRST_SLOT + len(self.trace.slots)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One sweep over every element. All the numbers in it are positions in `graph.ops`."""
+
+    graph: Graph
+    prelude: tuple[int, ...]  # The scalar ops to work out first, once a tensor.
+    scalars: tuple[int, ...]  # Those of them that the sweep reads, in the order of its table.
+    body: tuple[int, ...]  # The wide ops.
+    sums: tuple[int, ...]  # The reductions that it computes, or else
+    stores: tuple[tuple[int, int], ...]  # the columns that it writes, each with its op.
+
+
+@cache
+def passes(graph: Graph) -> tuple[Pass, ...]:
+    reductions = [index for index, op in enumerate(graph.ops) if op.kind in REDUCTIONS]
+    depths = sorted({graph.ops[index].depth for index in reductions})
+    columns = [WEIGHT, *range(FIRST_SLOT, FIRST_SLOT + len(graph.outputs) - 1)]
+    return (
+        *(_pass(graph, sums=[i for i in reductions if graph.ops[i].depth == depth]) for depth in depths),
+        _pass(graph, stores=list(zip(columns, graph.outputs, strict=True))),
+    )
+
+
+def _pass(graph: Graph, sums: Sequence[int] = (), stores: Sequence[tuple[int, int]] = ()) -> Pass:
+    roots = [graph.ops[index].args[0] for index in sums] + [index for _, index in stores]
+    body = graph.needed(roots, stop=["spread"])
+    scalars = [graph.ops[index].args[0] for index in body if graph.ops[index].kind == "spread"]
+    prelude = graph.needed(scalars, stop=REDUCTIONS)
+    return Pass(graph, tuple(prelude), tuple(scalars), tuple(body), tuple(sums), tuple(stores))
+
+
+# The pass that comes before any rule's. It sums the squares of each gradient, for the norm and the skip.
+MEASURE = passes(build([Symbol("sum_squares", (element(GRADIENT),), wide=False)], 0))[0]
+
+
+class Chunks(NamedTuple):
+    """Tensors cut into pieces of work. An empty tensor gets one empty chunk, so that each has a sum."""
+
+    owner: Array  # The tensor of each chunk.
+    start: Array  # Its first element there.
+    length: Array
+    first: Array  # The first chunk of each tensor, then the number of chunks.
+
+
+def cut(sizes: Sequence[int], chunk: int) -> Chunks:
+    elements = np.asarray(sizes, np.int64)
+    counts = np.maximum(-(-elements // chunk), 1)
+    first = np.concatenate([np.zeros(1, np.int64), np.cumsum(counts)])
+    owner = np.repeat(np.arange(len(elements), dtype=np.int64), counts)
+    start = (np.arange(len(owner), dtype=np.int64) - first[owner]) * chunk
+    return Chunks(owner, start, np.minimum(elements[owner] - start, chunk), first)
+
+
+def statements(graph: Graph, indices: Sequence[int], forms: Mapping[str, str]) -> Iterator[str]:
+    """Print ops as `x3 = ...`, from a language's `forms`, which may use `{0}`..., `{column}` and `{index}`."""
+    for index in indices:
+        op = graph.ops[index]
+        yield f"x{index} = " + forms[op.kind].format(*(f"x{a}" for a in op.args), column=op.column, index=index)
+
+
+def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iterator[str]:
+    """Print the work on one element or block, up to the sums, which are each language's own.
+
+    Beside the ops, `forms` has "load", "store" and "settle". Pointers are called `p<column>`, and the
+    scalar `x3` is `sx3` once rounded.
+    """
+    ops, dtypes, rounded = sweep.graph.ops, variant.dtypes, variant.rounded
+    for column in sorted(ops[index].column for index in sweep.body if ops[index].kind == "element"):
+        value = forms["load"].format(f"p{column}", dtype=dtypes[column])
+        if column == GRADIENT and sweep is not MEASURE:
+            value = f"{value} * unscale"
+        if column == WEIGHT and rounded is not None:
+            value = forms["settle"].format(value, f"p{rounded}", dtype=variant.weight)
+        yield f"e{column} = {value}"
+    yield from statements(sweep.graph, sweep.body, {**forms, "element": "e{column}", "spread": "s{0}"})
+    for column, index in sweep.stores:
+        yield forms["store"].format(f"p{column}", f"x{index}", dtype="fp32")
+        if column == WEIGHT and rounded is not None:
+            yield forms["store"].format(f"p{rounded}", f"x{index}", dtype=variant.weight)
+
+
+def columns(sweep: Pass, variant: Variant) -> dict[int, str]:
+    """The columns of addresses that a pass touches, with their dtypes."""
+    ops = sweep.graph.ops
+    used = {ops[i].column for i in sweep.body if ops[i].kind == "element"} | {c for c, _ in sweep.stores}
+    if WEIGHT in used and variant.rounded is not None:
+        used.add(variant.rounded)
+    return {column: variant.dtypes[column] for column in sorted(used)}
+
+
+def indent(lines: Sequence[str], levels: int) -> str:
+    return "\n".join("    " * levels + line for line in lines)

@@ -1,0 +1,162 @@
+"""Prints passes, and the scaler's decision, as Triton kernels."""
+
+from mpcore.kernels.control import FINITE, UNSCALE
+from mpcore.kernels.plan import MEASURE, Pass, Variant, columns, indent, passes, statements, sweep_lines
+from mpcore.rules._graph import Graph
+from mpcore.rules._rule import STEP
+from mpcore.rules._symbols import REDUCTIONS
+
+BLOCK = 1024  # With four warps, eight elements a thread: one 128-bit access for 16-bit values.
+CHUNK = 8 * BLOCK
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # Contraction would part the kernels from the reference.
+
+_SHARED = {
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "abs": "tl.abs({0})",
+    "pow": "support.power({0}, {1}).to({0}.dtype)",
+    "lt": "({0} < {1}).to({0}.dtype)",
+    "le": "({0} <= {1}).to({0}.dtype)",
+    "eq": "({0} == {1}).to({0}.dtype)",
+    "ne": "({0} != {1}).to({0}.dtype)",
+    "where": "tl.where({0} != 0, {1}, {2})",
+}
+_SCALAR = _SHARED | {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})", "float32": "{0}.to(tl.float32).to(tl.float64)"}
+_WIDE = _SHARED | {
+    "div": "tl.div_rn({0}, {1})",  # In fp32, `/` and `tl.sqrt` are approximate.
+    "sqrt": "tl.sqrt_rn({0})",
+    "load": "support.widen_{dtype}(support.load({0} + lanes, mask))",
+    "store": "tl.store({0} + lanes, support.narrow_{dtype}({1}), mask=mask)",
+    "settle": "support.settle({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
+    "support.widen_{dtype}(support.load({1} + lanes, mask)))",
+}
+_TERMS = {"sum_abs": "tl.abs({0}.to(tl.float64))", "sum_squares": "{0}.to(tl.float64) * {0}.to(tl.float64)"}
+_ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16"}
+
+_HEADER = """\
+import triton
+import triton.language as tl
+
+from mpcore.kernels import triton_support as support
+"""
+
+# Counts of tensors and chunks are read from memory or the grid: Triton recompiles for special integers.
+_SWEEP = """
+
+@triton.jit
+def {name}(chunks, addresses, scalars, control, partials):
+    chunk, count = tl.program_id(0), tl.num_programs(0)
+    if {wanted}:
+        tensors = tl.load(chunks + count - 1) + 1
+        tensor, start = tl.load(chunks + chunk), tl.load(chunks + count + chunk)
+        end = start + tl.load(chunks + 2 * count + chunk)
+        lanes = tl.arange(0, {block})
+{before}
+        if ({alignment}) % 16 == 0:
+            while start + {block} <= end:
+{whole}
+                start += {block}
+        while start < end:
+            tail = start + lanes < end
+{tail}
+            start += {block}
+{after}
+"""
+
+_PRELUDE = """
+
+@triton.jit
+def {name}(numbers, groups, counts, totals, control, scalars):
+    tensor, tensors = tl.program_id(0), tl.num_programs(0)
+    if tl.load(control + {finite}) != 0:
+        numbers += tl.load(groups + tensor) * {width}
+        step = tl.load(counts + tensor) + 1
+{body}
+"""
+
+_DECIDE = """
+
+@triton.jit
+def decide(control, total, constants):
+{body}
+"""
+
+
+def reductions(graph: Graph) -> list[int]:
+    """A graph's reductions, in the order of the rows of `totals`."""
+    return [index for sweep in passes(graph) for index in sweep.sums]
+
+
+def source(variant: Variant) -> str:
+    """A module with `measure`, and with `prelude<n>` and `sweep<n>` for each pass."""
+    parts = [_HEADER, _sweep("measure", MEASURE, variant)]
+    for position, sweep in enumerate(passes(variant.trace.graph)):
+        parts += [_prelude(f"prelude{position}", sweep, variant), _sweep(f"sweep{position}", sweep, variant)]
+    return "".join(parts)
+
+
+def decision_source(graph: Graph) -> str:
+    """A module with `decide`, which runs the graph of `control.decision` in one program."""
+    inputs = len(graph.outputs)
+    lines = []
+    for index, op in enumerate(graph.ops):
+        place = f"control + {op.column}" if op.column < inputs else f"constants + {op.column - inputs - 1}"
+        load = f"tl.load({'total' if op.column == inputs else place})"
+        lines += statements(graph, [index], _SCALAR | {"number": load})
+    lines.append("tl.debug_barrier()")  # Every warp must have read the old state before one overwrites it.
+    lines += [f"tl.store(control + {column}, x{index})" for column, index in enumerate(graph.outputs)]
+    return _HEADER + _DECIDE.format(body=indent(lines, 1))
+
+
+def _prelude(name: str, sweep: Pass, variant: Variant) -> str:
+    graph, lines = sweep.graph, []
+    for index in sweep.prelude:
+        op = graph.ops[index]
+        if op.kind in REDUCTIONS:
+            lines.append(f"x{index} = tl.load(totals + {reductions(graph).index(index)} * tensors + tensor)")
+        else:
+            load = "step.to(tl.float64)" if op.column == STEP else f"tl.load(numbers + {op.column - 1})"
+            lines += statements(graph, [index], _SCALAR | {"number": load})
+    for row, index in enumerate(sweep.scalars):
+        lines.append(f"tl.store(scalars + {row} * tensors + tensor, x{index}.to(tl.float32))")
+    if sweep.stores:
+        lines += ["tl.debug_barrier()", "tl.store(counts + tensor, step)"]
+    width = len(variant.trace.options) + len(graph.constants)
+    return _PRELUDE.format(name=name, finite=FINITE, width=width, body=indent(lines, 2))
+
+
+def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
+    used = columns(sweep, variant)
+    before = [f"a{column} = tl.load(addresses + {column} * tensors + tensor)" for column in used]
+    before += [
+        f"sx{index} = tl.broadcast_to(tl.load(scalars + {row} * tensors + tensor), [{BLOCK}])"
+        for row, index in enumerate(sweep.scalars)
+    ]
+    before += [f"total{row} = tl.zeros([{BLOCK}], tl.float64)" for row in range(len(sweep.sums))]
+    if sweep is not MEASURE:
+        before.append(f"unscale = tl.load(control + {UNSCALE}).to(tl.float32)")
+
+    def block(mask: str, hint: str, term: str) -> str:
+        lines = [
+            f"p{column} = " + hint.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
+            for column, dtype in used.items()
+        ]
+        forms = _WIDE | {key: _WIDE[key].replace("mask)", f"{mask})") for key in ("load", "store", "settle")}
+        lines += sweep_lines(sweep, variant, forms)
+        for row, index in enumerate(sweep.sums):
+            op = sweep.graph.ops[index]
+            lines.append(f"total{row} += " + term.format(_TERMS[op.kind].format(f"x{op.args[0]}")))
+        return "\n".join(lines)
+
+    after = [f"tl.store(partials + {row} * count + chunk, tl.sum(total{row}))" for row in range(len(sweep.sums))]
+    return _SWEEP.format(
+        name=name,
+        wanted="True" if sweep is MEASURE else f"tl.load(control + {FINITE}) != 0",
+        block=BLOCK,
+        before=indent(before, 2),
+        alignment=" | ".join(f"a{column}" for column in used) or "start",
+        whole=indent(block("None", "tl.multiple_of({}, 16)", "{}").splitlines(), 4),
+        tail=indent(block("tail", "{}", "tl.where(tail, {}, 0)").splitlines(), 3),
+        after=indent(after, 2),
+    )

@@ -1,0 +1,168 @@
+"""The built-in rules. By default they follow PyTorch, or Optax for those that PyTorch lacks."""
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+from mpcore import _checks
+from mpcore.rules._rule import Definition, Function
+from mpcore.rules._symbols import Value, clip, maximum, norm, sign, sqrt, where
+
+
+class _Builtin(Definition):
+    """A definition that knows the range of its options, and that `momentum=0` needs no slot."""
+
+    def checked(self, key: str, value: Any) -> Any:
+        value, default = super().checked(key, value), self.defaults[key]
+        if isinstance(default, bool):
+            return _checks.flag(key, value)
+        if (value is None and default is None) or not isinstance(value, numbers.Real | str | None):
+            return value
+        if key.startswith("beta"):
+            return _checks.real(key, value, "a number from 0 to below 1", lambda x: 0 <= x < 1)
+        return _checks.real(key, value, "a number that is not negative", lambda x: x >= 0)
+
+    def static(self, key: str, value: Any) -> Any:
+        if key == "momentum" and isinstance(value, int | float) and value == 0:
+            return None
+        return bool(value) if isinstance(self.defaults[key], bool) else super().static(key, value)
+
+
+def _builtin(**slots: float | str) -> Callable[[Function], Definition]:
+    """Each slot starts from a number, or from the option of the given name."""
+    return lambda function: _Builtin(function, slots)
+
+
+@_builtin(velocity=0)
+def sgd(
+    w: Value, g: Value, velocity: Value, *, step: Value,
+    lr: Value = 1e-3, momentum: "Value | None" = 0.0, dampening: Value = 0.0, weight_decay: Value = 0.0,
+    nesterov: bool = False, lr_in_momentum: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Stochastic gradient descent. With `lr_in_momentum` the velocity sums `lr * g`, as MXNet's does."""
+    g = (-g if maximize else g) + weight_decay * w
+    if momentum is None:
+        return w - lr * g, velocity
+    if lr_in_momentum:
+        g, lr = lr * g, 1
+    velocity = momentum * velocity + where(step == 1, 1, 1 - dampening) * g
+    return w - lr * (g + momentum * velocity if nesterov else velocity), velocity
+
+
+@_builtin(m=0, v=0, v_max=0)
+def adam(
+    w: Value, g: Value, m: Value, v: Value, v_max: Value, *, step: Value,
+    lr: Value = 1e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-8, weight_decay: Value = 0.0,
+    amsgrad: bool = False, eps_before_correction: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adam, with weight decay added to the gradient. `eps_before_correction` is MXNet's place for `eps`."""
+    g = (-g if maximize else g) + weight_decay * w
+    change, *slots = _adam_change(g, m, v, v_max, step, lr, beta1, beta2, eps, amsgrad, eps_before_correction)
+    return w - change, *slots
+
+
+@_builtin(m=0, v=0, v_max=0)
+def adamw(
+    w: Value, g: Value, m: Value, v: Value, v_max: Value, *, step: Value,
+    lr: Value = 1e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-8, weight_decay: Value = 1e-2,
+    amsgrad: bool = False, eps_before_correction: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adam with decoupled weight decay."""
+    g = -g if maximize else g
+    change, *slots = _adam_change(g, m, v, v_max, step, lr, beta1, beta2, eps, amsgrad, eps_before_correction)
+    return w * (1 - lr * weight_decay) - change, *slots
+
+
+@_builtin(m=0, v=0)
+def lamb(
+    w: Value, g: Value, m: Value, v: Value, *, step: Value,
+    lr: Value = 1e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-6, weight_decay: Value = 0.0,
+    bias_correction: bool = True, min_norm: "Value | None" = None, max_norm: "Value | None" = None,
+) -> tuple[Value, ...]:  # fmt: skip
+    """LAMB. The weight's norm in the trust ratio is held from `min_norm` to `max_norm`."""
+    m, v = _average(m, g, beta1), _average(v, g * g, beta2)
+    m_hat, v_hat = (m * (1 / (1 - beta1**step)), v * (1 / (1 - beta2**step))) if bias_correction else (m, v)
+    direction = m_hat / (sqrt(v_hat) + eps) + weight_decay * w
+    size, length = clip(norm(w), min_norm, max_norm), norm(direction)
+    return w - lr * where((size > 0) & (length > 0), size / length, 1) * direction, m, v
+
+
+@_builtin(velocity=0)
+def lars(
+    w: Value, g: Value, velocity: Value, *,
+    lr: Value = 1e-3, momentum: "Value | None" = 0.9, eps: Value = 0.0, weight_decay: Value = 0.0,
+    trust_coefficient: Value = 1e-3, nesterov: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """LARS. Its velocity holds the learning rate."""
+    g = g + weight_decay * w
+    size, length = norm(w), norm(g)
+    change = lr * where((size > 0) & (length > 0), trust_coefficient * size / (length + eps), 1) * g
+    if momentum is None:
+        return w - change, velocity
+    velocity = momentum * velocity + change
+    return w - (change + momentum * velocity if nesterov else velocity), velocity
+
+
+@_builtin(m=0)
+def lion(
+    w: Value, g: Value, m: Value, *,
+    lr: Value = 1e-4, beta1: Value = 0.9, beta2: Value = 0.99, weight_decay: Value = 0.0,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Lion, with decoupled weight decay."""
+    return w - lr * (sign(_average(m, g, beta1)) + weight_decay * w), _average(m, g, beta2)
+
+
+@_builtin(v=0, m=0, velocity=0)
+def rmsprop(
+    w: Value, g: Value, v: Value, m: Value, velocity: Value, *,
+    lr: Value = 1e-2, beta2: Value = 0.99, eps: Value = 1e-8, momentum: "Value | None" = 0.0,
+    weight_decay: Value = 0.0, centered: bool = False, eps_in_sqrt: bool = False,
+    lr_in_momentum: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """RMSprop, whose decay is `beta2`. Optax and MXNet have `eps_in_sqrt` and `lr_in_momentum` on."""
+    g = (-g if maximize else g) + weight_decay * w
+    v = variance = _average(v, g * g, beta2)
+    if centered:
+        m = _average(m, g, beta2)
+        variance = maximum(v - m * m, 0)  # Rounding takes it below 0 when the gradient is steady.
+    direction = g / _root(variance, eps, eps_in_sqrt)
+    if momentum is None:
+        return w - lr * direction, v, m, velocity
+    if lr_in_momentum:
+        direction, lr = lr * direction, 1
+    velocity = momentum * velocity + direction
+    return w - lr * velocity, v, m, velocity
+
+
+@_builtin(sum_squares="initial_sum")
+def adagrad(
+    w: Value, g: Value, sum_squares: Value, *, step: Value,
+    lr: Value = 1e-2, lr_decay: Value = 0.0, eps: Value = 1e-10, weight_decay: Value = 0.0,
+    initial_sum: Value = 0.0, eps_in_sqrt: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adagrad. Optax and MXNet have `eps_in_sqrt` on."""
+    g = (-g if maximize else g) + weight_decay * w
+    sum_squares = sum_squares + g * g
+    return w - lr / (1 + (step - 1) * lr_decay) * (g / _root(sum_squares, eps, eps_in_sqrt)), sum_squares
+
+
+def _average(old: Value, new: Value, beta: Value) -> Value:
+    return beta * old + (1 - beta) * new
+
+
+def _root(x: Value, eps: Value, eps_in_sqrt: bool) -> Value:
+    return sqrt(x + eps) if eps_in_sqrt else sqrt(x) + eps
+
+
+def _adam_change(
+    g: Value, m: Value, v: Value, v_max: Value, step: Value,
+    lr: Value, beta1: Value, beta2: Value, eps: Value, amsgrad: bool, eps_before_correction: bool,
+) -> tuple[Value, ...]:  # fmt: skip
+    # (1 - beta2) * g comes first so that a huge gradient's square does not overflow on the way.
+    m, v = _average(m, g, beta1), beta2 * v + (1 - beta2) * g * g
+    if amsgrad:
+        v_max = maximum(v_max, v)
+    # Both bias corrections are folded into scalars, which leaves one root and one division an element.
+    correction = sqrt(1 - beta2**step)
+    denominator = sqrt(v_max if amsgrad else v) + (eps if eps_before_correction else eps * correction)
+    return lr * correction / (1 - beta1**step) * (m / denominator), m, v, v_max
