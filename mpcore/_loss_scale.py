@@ -41,10 +41,7 @@ class LossScale:
     def __post_init__(self) -> None:
         checked = {
             **{key: checked_scale(key, getattr(self, key)) for key in ("init_scale", "min_scale", "max_scale")},
-            **{
-                key: _checks.count(key, getattr(self, key))
-                for key in ("growth_interval", "hysteresis", "max_skips")
-            },
+            **{key: _checks.count(key, getattr(self, key)) for key in ("growth_interval", "hysteresis", "max_skips")},
             "growth_factor": _checks.real(
                 "growth_factor", self.growth_factor, "a number from 1 to 2**127", lambda x: 1 <= x <= LARGEST
             ),
@@ -72,7 +69,9 @@ class LossScale:
             raise ConfigError(
                 f"LossScale.like: expected changes to {listing(known, 20)}, found {listing(sorted(unknown))}."
             )
-        settings = {"init_scale": cls.init_scale, "min_scale": SMALLEST, "max_scale": LARGEST} | preset | changes
+        settings: dict[str, Any] = (
+            {"init_scale": cls.init_scale, "min_scale": SMALLEST, "max_scale": LARGEST} | preset | changes
+        )
         if "init_scale" not in changes:  # The peer's start gives way to the limits that the user asks for.
             floor, ceiling = (checked_scale(key, settings[key]) for key in ("min_scale", "max_scale"))
             settings["init_scale"] = min(max(settings["init_scale"], floor), ceiling)

@@ -76,11 +76,20 @@ def _pieces(array: Array) -> Iterator[memoryview]:
 def _header(tensors: Mapping[str, Stored], checksums: Mapping[str, int], manifest: str) -> bytes:
     table = {key: {"crc32": f"{checksums[key]:08x}", "encoding": "plain"} for key in tensors}
     header: dict[str, Any] = {
-        "__metadata__": {"format": "mpcore", "version": str(VERSION), "tensors": dumps(table), "manifest": manifest}
+        "__metadata__": {
+            "format": "mpcore",
+            "version": str(VERSION),
+            "tensors": dumps(table),
+            "manifest": manifest,
+        }
     }
     offset = 0
     for key, tensor in tensors.items():
-        header[key] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": (offset, offset + tensor.nbytes)}
+        header[key] = {
+            "dtype": tensor.dtype,
+            "shape": tensor.shape,
+            "data_offsets": (offset, offset + tensor.nbytes),
+        }
         offset += tensor.nbytes
     header["__metadata__"]["crc32"] = header_checksum(header)
     text = dumps(header).encode()

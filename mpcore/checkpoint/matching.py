@@ -1,10 +1,10 @@
 """Pairing saved tensors and optimizers with live ones. It is by name, and never by position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
-from mpcore.checkpoint.schema import Entry, Group
+from mpcore.checkpoint.schema import Entry, Group, Optimizer
 
 
 class Live(NamedTuple):
@@ -25,7 +25,7 @@ def match(
     origins: dict[str, str] = {}
     for name, entry in saved.items():
         for alias in (name, *entry.aliases):
-            if origins.setdefault(target := _renamed(alias, rename or {}), name) != name:
+            if origins.setdefault(target := renamed(alias, rename or {}), name) != name:
                 raise CheckpointError(f"rename gives both {listing([origins[target], name])} the name {show(target)}.")
 
     matched = {}
@@ -56,7 +56,7 @@ def match(
     return matched
 
 
-def _renamed(name: str, rename: Mapping[str, str]) -> str:
+def renamed(name: str, rename: Mapping[str, str]) -> str:
     """`name` with its longest renamed prefix replaced. Prefixes end at dots, and may be empty."""
     parts = name.split(".")
     for length in range(len(parts), -1, -1) if rename else ():
@@ -65,6 +65,15 @@ def _renamed(name: str, rename: Mapping[str, str]) -> str:
             if key in rename:
                 return ".".join(filter(None, [rename[key].rstrip("."), *parts[length:]]))
     return name
+
+
+def closest(saved: Sequence[Optimizer], names: Set[str], position: int) -> Optimizer:
+    """The saved optimizer whose parameters are most like `names`. Only among equals does `position` count."""
+
+    def distance(index: int) -> tuple[int, bool]:
+        return len(names ^ {name for group in saved[index].groups for name in group.names}), index != position
+
+    return saved[min(range(len(saved)), key=distance)]
 
 
 def check_same_optimizer(name: str, saved: Group, optimizer: str, rule: str | None) -> None:

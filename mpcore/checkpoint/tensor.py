@@ -15,7 +15,9 @@ NUMPY_DTYPES = {
     "F64": "<f8", "F32": "<f4", "F16": "<f2", "C64": "<c8", "BOOL": "?",
     "I64": "<i8", "I32": "<i4", "I16": "<i2", "I8": "i1", "U64": "<u8", "U32": "<u4", "U16": "<u2", "U8": "u1",
 }  # fmt: skip
-CARRIERS = {tag: np.dtype(code) for tag, code in (NUMPY_DTYPES | {"BF16": "<u2", "F8_E4M3": "u1", "F8_E5M2": "u1"}).items()}
+CARRIERS = {
+    tag: np.dtype(code) for tag, code in (NUMPY_DTYPES | {"BF16": "<u2", "F8_E4M3": "u1", "F8_E5M2": "u1"}).items()
+}
 
 
 @dataclass(frozen=True, eq=False)

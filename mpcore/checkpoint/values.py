@@ -93,7 +93,11 @@ def decode(encoded: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
     tensor = tensors[content]
     if kind == "tensor":
         return tensor
-    readers: dict[str, Callable[[Any], Any]] = {"array": np.asarray, "scalar": lambda x: x[()], "bytes": bytes}
+    readers: dict[str, Callable[[Any], Any]] = {
+        "array": np.asarray,
+        "scalar": lambda x: x[()],
+        "bytes": bytes,
+    }
     return readers[kind](tensor.fetch() if kind != "bytes" else tensor.fetch().data)
 
 

@@ -62,6 +62,13 @@ class HostBatch:
 
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: int) -> Array:
         kernel, partials = self._kernels[sweep], np.empty((len(sweep.sums), self._chunks.shape[1]))
-        arguments = (np.zeros(1, np.int64), self._chunks, self.addresses, scalars, np.float32(unscale), partials)
+        arguments = (
+            np.zeros(1, np.int64),
+            self._chunks,
+            self.addresses,
+            scalars,
+            np.float32(unscale),
+            partials,
+        )
         share(lambda: kernel(*arguments), min(threads, self._useful_threads))
         return np.add.reduceat(partials, self._first, axis=1) if sweep.sums else partials

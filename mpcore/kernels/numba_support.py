@@ -49,7 +49,13 @@ def _storer(value: Any, kind: Any) -> Any:
     return _instruction(value(types.int64, types.int64, value), emit)
 
 
-_I16, _I32, _I64, _HALF, _FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.HalfType(), ir.FloatType()
+_I16, _I32, _I64, _HALF, _FLOAT = (
+    ir.IntType(16),
+    ir.IntType(32),
+    ir.IntType(64),
+    ir.HalfType(),
+    ir.FloatType(),
+)
 
 load_fp32, store_fp32 = _loader(types.float32, _FLOAT), _storer(types.float32, _FLOAT)
 _load_bits, _store_bits = _loader(types.uint16, _I16), _storer(types.uint16, _I16)

@@ -25,7 +25,12 @@ def update(variant: Variant, row: Sequence[Array], numbers: Sequence[float], uns
         gradient = widen(row[GRADIENT], variant.gradient) * np.float32(unscale)
         outputs = evaluate(variant.trace.graph, NUMPY, [master, gradient, *slots], list(map(np.float64, numbers)))
     master, *slots = (np.broadcast_to(output, master.shape).copy() for output in outputs)
-    return [master, row[GRADIENT], *slots, *([] if variant.rounded is None else [narrow(master, variant.weight)])]
+    return [
+        master,
+        row[GRADIENT],
+        *slots,
+        *([] if variant.rounded is None else [narrow(master, variant.weight)]),
+    ]
 
 
 def sample(variant: Variant, sizes: Sequence[int], seed: int = 0) -> list[list[Array]]:

@@ -68,7 +68,7 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @jit
-def add_partials(partials: tl.tensor, first: tl.tensor, places: tl.tensor, totals: tl.tensor) -> None:
+def add_partials(partials: tl.tensor, first: tl.tensor, totals: tl.tensor) -> None:
     """Sum one tensor's chunks, for one reduction. The order is fixed, which atomics would not give."""
     tensor, row = tl.program_id(0), tl.program_id(1)
     partials += row * tl.load(first + tl.num_programs(0))
@@ -78,4 +78,4 @@ def add_partials(partials: tl.tensor, first: tl.tensor, places: tl.tensor, total
     while done < end:
         total += tl.load(partials + done + lanes, mask=done + lanes < end, other=0)
         done += 256
-    tl.store(totals + row * tl.num_programs(0) + tl.load(places + tensor), tl.sum(total))
+    tl.store(totals + row * tl.num_programs(0) + tensor, tl.sum(total))

@@ -8,7 +8,10 @@ from mpcore.rules._symbols import REDUCTIONS
 
 BLOCK = 1024  # With four warps, eight elements a thread: one 128-bit access for 16-bit values.
 CHUNK = 8 * BLOCK
-OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # Contraction would part the kernels from the reference.
+OPTIONS = {
+    "num_warps": 4,
+    "enable_fp_fusion": False,
+}  # Contraction would part the kernels from the reference.
 
 _SHARED = {
     "add": "{0} + {1}",
@@ -22,7 +25,11 @@ _SHARED = {
     "ne": "({0} != {1}).to({0}.dtype)",
     "where": "tl.where({0} != 0, {1}, {2})",
 }
-_SCALAR = _SHARED | {"div": "{0} / {1}", "sqrt": "tl.sqrt({0})", "float32": "{0}.to(tl.float32).to(tl.float64)"}
+_SCALAR = _SHARED | {
+    "div": "{0} / {1}",
+    "sqrt": "tl.sqrt({0})",
+    "float32": "{0}.to(tl.float32).to(tl.float64)",
+}
 _WIDE = _SHARED | {
     "div": "tl.div_rn({0}, {1})",  # In fp32, `/` and `tl.sqrt` are approximate.
     "sqrt": "tl.sqrt_rn({0})",
@@ -99,7 +106,7 @@ def source(variant: Variant) -> str:
 def decision_source(graph: Graph) -> str:
     """A module with `decide`, which runs the graph of `control.decision` in one program."""
     inputs = len(graph.outputs)
-    lines = []
+    lines: list[str] = []
     for index, op in enumerate(graph.ops):
         place = f"control + {op.column}" if op.column < inputs else f"constants + {op.column - inputs - 1}"
         load = f"tl.load({'total' if op.column == inputs else place})"
@@ -122,7 +129,7 @@ def _prelude(name: str, sweep: Pass, variant: Variant) -> str:
         lines.append(f"tl.store(scalars + {row} * tensors + tensor, x{index}.to(tl.float32))")
     if sweep.stores:
         lines += ["tl.debug_barrier()", "tl.store(counts + tensor, step)"]
-    width = len(variant.trace.options) + len(graph.constants)
+    width = len(variant.trace.options) + len(graph.constants) + 1  # Padded, so that the table is never empty.
     return _PRELUDE.format(name=name, finite=FINITE, width=width, body=indent(lines, 2))
 
 

@@ -170,3 +170,12 @@ def rule(*, slots: Iterable[str] | Mapping[str, float] = ()) -> Callable[[Functi
 
 
 _STATIC = (bool, str, type(None))
+
+
+def as_rule(value: object) -> Rule:
+    if not isinstance(value, Rule):
+        hint = f" Call it: {value.name}(...)." if isinstance(value, Definition) else ""
+        raise ConfigError(
+            f"rule: expected one with its options, such as rules.adamw(lr=1e-3), found {show(value)}.{hint}"
+        )
+    return value

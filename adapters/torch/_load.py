@@ -1,0 +1,274 @@
+"""Reading a neutral checkpoint into a PyTorch run. Everything is checked before anything changes."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mpcore import _checks
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.checkpoint import container, matching, schema
+from mpcore.checkpoint.values import resolve
+from mpcore.torch import _state_dict
+from mpcore.torch._dialects import IMPLEMENTATION_KEYS
+from mpcore.torch._part import Part
+from mpcore.torch._run import FRAMEWORK, Run, Trainer
+from mpcore.torch._tensors import fetch, laid_out_as
+
+
+def load(
+    path: container.PathLike,
+    model: nn.Module,
+    opt: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    strict: bool = True,
+    rename: Mapping[str, str] | None = None,
+    rng: bool = True,
+) -> Any:
+    """Load what `save` wrote, in the model's present precision, and return its `extra`.
+
+    Args:
+        path: The file.
+        model: Its weights, masters and buffers are set, by name.
+        opt: The optimizer or list, as it was passed to `save`. Its state and hyperparameters are set.
+        strict: Whether names that only one side has are an error.
+        rename: From saved names, or their dotted prefixes, to live ones.
+        rng: Whether loading an optimizer also restores torch's random generators.
+    """
+    strict, rng = _checks.flag("strict", strict), _checks.flag("rng", rng)
+    with container.about(path, "load"):
+        run, reader = Run(model, opt), container.Reader(path)
+        try:
+            return _load(run, reader, strict, rename, rng)
+        finally:
+            reader.close()
+
+
+def _load(run: Run, reader: container.Reader, strict: bool, rename: Mapping[str, str] | None, rng: bool) -> Any:
+    contents = schema.read(reader)
+    if contents.framework != FRAMEWORK:
+        raise CheckpointError(
+            f"expected a run saved by {FRAMEWORK!r}, found one by {show(contents.framework)}, whose names and "
+            "layouts differ. mpcore.Checkpoint.read gives its tensors."
+        )
+    saved = contents.weights | contents.buffers
+    if not run.trainers:  # Parameters outside the model come and go with their optimizer.
+        saved = {name: entry for name, entry in saved.items() if not name.startswith("<outside>.")}
+    live = run.names | run.buffers
+    found = matching.match(
+        saved,
+        [matching.Live(names, tuple(x.shape)) for x, names in live.items()],
+        strict=strict,
+        rename=rename,
+    )
+    sources = {tensor: found[names[0]] for tensor, names in live.items() if names[0] in found}
+    for tensor, name in sources.items():
+        if (dtype := saved[name].tensor.dtype)[0] in "FBC" and dtype != "BOOL" and not _is_float(tensor):
+            raise CheckpointError(f"{show(name)}: expected {tensor.dtype}, as in the model, found {dtype}.")
+    if run.trainers and len(contents.optimizers) != len(run.trainers):
+        raise CheckpointError(
+            f"expected the state of {len(run.trainers)} optimizer(s), found that of {len(contents.optimizers)}. "
+            "Pass `opt` as it was passed to `save`, or leave it out to load the weights alone."
+        )
+    reader.verify()
+    with container.malformed("manifest"):
+        plans = [_Plan.of(trainer, k, contents, sources, strict) for k, trainer in enumerate(run.trainers)]
+        modules = _module_states(run, contents, strict, rename)
+        set_generators = _generators(contents) if rng and run.trainers else None
+    extra = resolve(contents.extra, fetch)
+
+    # Users' own loaders may still refuse, so they go first, and are undone if one does.
+    _restore_modules(modules, lambda: _restore_optimizers(plans))
+    for tensor, name in sources.items():
+        if weight := run.weights.get(tensor):
+            weight.assign(fetch(saved[name].tensor))
+        else:
+            tensor.detach().copy_(fetch(saved[name].tensor))
+    if set_generators:
+        set_generators()
+    return extra
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+@dataclass
+class _Plan:
+    """What one live optimizer is to load. Its tensors are not read yet."""
+
+    trainer: Trainer
+    loaded: _state_dict.Loaded
+
+    @classmethod
+    def of(
+        cls,
+        trainer: Trainer,
+        index: int,
+        contents: schema.Contents,
+        sources: Mapping[Tensor, str],
+        strict: bool,
+    ) -> "_Plan":
+        wanted = {sources[p] for part in trainer.parts for p in part.parameters if p in sources}
+        saved = matching.closest(contents.optimizers, wanted, index)
+        group_of = {name: group for group in saved.groups for name in group.names}
+        if strict and (missing := wanted - group_of.keys()) | (unused := group_of.keys() - wanted):
+            raise CheckpointError(
+                f"the optimizer's parameters do not match. Expected but not saved with it: {listing(sorted(missing))}. "
+                f"Found but not in it: {listing(sorted(unused))}. Pass strict=False to load those that match."
+            )
+        exact = all(contents.weights[name].tensor.dtype not in ("F16", "BF16") for name in saved.state)
+        loaded = _state_dict.Loaded(progress=saved.progress if trainer.mixed else None, exact=exact)
+        rests = saved.native if len(saved.native) == len(trainer.parts) else [{}] * len(trainer.parts)
+        for part, rest in zip(trainer.parts, rests, strict=True):
+            hyperparameters, last_lrs = [], {}
+            for position, group in enumerate(part.optimizer.param_groups):
+                groups = {sources[p]: group_of[sources[p]] for p in group["params"] if sources.get(p) in group_of}
+                values, last_lrs[position] = _hyperparameters(part, group, groups)
+                hyperparameters.append(values)
+            state = {
+                place: _native_state(part, saved.state[sources[parameter]])
+                for place, parameter in enumerate(part.parameters)
+                if sources.get(parameter) in saved.state
+            }
+            # What the file has no say on keeps its state.
+            kept = {
+                k: part.optimizer.state.get(p) for k, p in enumerate(part.parameters) if sources.get(p) not in group_of
+            }
+            state |= {place: entry for place, entry in kept.items() if entry}
+            loaded.natives.append(_state_dict.join(part, state, hyperparameters, rest))
+            loaded.last_lrs.append(last_lrs)
+        return cls(trainer, loaded)
+
+    @property
+    def is_safe(self) -> bool:
+        """Whether only loaders that we know will run, so that none can refuse."""
+        return all(
+            part.dialect and not part.optimizer._optimizer_load_state_dict_pre_hooks for part in self.trainer.parts
+        )
+
+
+def _hyperparameters(
+    part: Part, live: Mapping[str, Any], saved: Mapping[str, schema.Group]
+) -> tuple[dict[str, Any], float | None]:
+    """A live group's values after loading, and its last learning rate, given its parameters' saved groups."""
+    own = {key: value for key, value in live.items() if key not in ("params", _state_dict.RECORD)}
+    rule, optimizer = part.dialect.rule(live) if part.dialect else None, type(part.optimizer).__name__
+    for name, group in saved.items():
+        matching.check_same_optimizer(name, group, optimizer, rule.name if rule else None)
+    groups = list({id(group): group for group in saved.values()}.values())
+    if len(groups) > 1:
+        warn(f"{listing(saved)} are in one group but were saved in several, so its hyperparameters stay as they are.")
+    if len(groups) != 1:
+        return own, None
+    group = groups[0]
+    values = dict(group.native)
+    if group.optimizer != optimizer and part.dialect:  # The same rule in another spelling.
+        scheduled = {key: values[key] for key in ("initial_lr", "max_lr", "min_lr") if key in values}
+        values = part.dialect.group(group.options) | scheduled
+        now = part.dialect.rule(own | values).options
+        if differing := [key for key, value in group.options.items() if now.get(key) != value]:
+            raise CheckpointError(
+                f"the run's rule has {listing(differing)} set as {optimizer} cannot. "
+                f"Build the optimizer with from_rule(rules.{group.rule}(...))."
+            )
+    kept = {key: own[key] for key in (*IMPLEMENTATION_KEYS, "param_names") if key in own}
+    return own | {key: value for key, value in values.items() if key != "param_names"} | kept, group.last_lr
+
+
+def _native_state(part: Part, saved: schema.State) -> Any:
+    if None in saved.native:
+        return saved.native[None]
+    if not part.dialect:
+        return saved.native | saved.slots
+    if unknown := saved.slots.keys() - part.dialect.slots.keys():
+        raise CheckpointError(
+            f"expected slots among {listing(part.dialect.slots)}, found {listing(sorted(unknown))}. "
+            "The rule has changed since it was saved."
+        )
+    step = {} if saved.step is None else {"step": torch.tensor(saved.step, dtype=torch.float32, device="cpu")}
+    return step | {part.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | saved.native
+
+
+def _restore_optimizers(plans: Sequence[_Plan]) -> None:
+    undo = []
+    try:
+        for plan in sorted(plans, key=lambda plan: plan.is_safe):
+            parts, mixed, loaded = plan.trainer.parts, plan.trainer.mixed, plan.loaded
+            progress = loaded.progress.under(mixed._policy) if mixed and loaded.progress else None
+            if mixed:
+                mixed._forget_tables()
+            for part in parts:
+                if plan.is_safe:  # Frees the old state before the new is read.
+                    part.optimizer.state.clear()
+                else:
+                    undo.append((part, part.optimizer.state, part.optimizer.param_groups))
+            loaded.natives = [_fetched(part, native) for part, native in zip(parts, loaded.natives, strict=True)]
+            _state_dict.restore(parts, loaded)
+            loaded.natives = []
+            if mixed and progress:
+                mixed._scaler.write(progress)
+    except BaseException:
+        for part, state, groups in undo:
+            part.optimizer.state, part.optimizer.param_groups = state, groups
+            part.swap(to_masters=False)
+        raise
+
+
+def _fetched(part: Part, native: dict[str, Any]) -> Any:
+    """A state dict with its tensors read, each straight to its parameter's device and layout."""
+    for place, parameter in enumerate(part.parameters):
+        if place in native.get("state", ()):
+
+            def read(stored: Any, parameter: Tensor = parameter) -> Tensor:
+                value = fetch(stored)
+                return (
+                    laid_out_as(parameter, value, value.dtype)
+                    if value.shape == parameter.shape and value.ndim
+                    else value
+                )
+
+            native["state"][place] = resolve(native["state"][place], read)
+    return resolve(native, fetch)
+
+
+def _module_states(
+    run: Run, contents: schema.Contents, strict: bool, rename: Mapping[str, str] | None
+) -> list[tuple[nn.Module, Any]]:
+    live = run.stateful_modules()
+    saved = {matching.renamed(name, rename or {}): value for name, value in contents.native["modules"].items()}
+    if strict and live.keys() != saved.keys():
+        raise CheckpointError(
+            f"expected extra state for {listing(live)}, found it for {listing(saved)}. Pass strict=False to go on."
+        )
+    return [(module, resolve(saved[name], fetch)) for name, module in live.items() if name in saved]
+
+
+def _restore_modules(states: Sequence[tuple[nn.Module, Any]], then: Callable[[], None]) -> None:
+    before = [(module, module.get_extra_state()) for module, _ in states]
+    try:
+        for module, state in states:
+            module.set_extra_state(state)
+        then()
+    except BaseException:
+        for module, state in before:
+            module.set_extra_state(state)
+        raise
+
+
+def _generators(contents: schema.Contents) -> Callable[[], None]:
+    saved = resolve(contents.native["rng"], fetch)
+    try:
+        torch.Generator().set_state(saved["cpu"])
+    except RuntimeError as error:
+        raise CheckpointError(f"this PyTorch refuses its random state ({error}). Pass rng=False.") from None
+
+    def restore() -> None:
+        torch.set_rng_state(saved["cpu"])
+        for device, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(state, device)
+
+    return restore

@@ -1,0 +1,104 @@
+"""A model's names, and which of its parts stay in fp32."""
+
+import re
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from mpcore._errors import ConfigError, show
+from mpcore._policy import Policy, kept_paths
+
+# Wrappers whose child stands for them in names, by the name of their class: importing them all is slow.
+_WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+_NORM = re.compile(r"Norm(\dd)?(Act\dd)?$")
+
+
+def checked_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigError(
+            f"model: expected a torch.nn.Module, found {show(type(model))}. Put several in an nn.ModuleDict."
+        )
+    return model
+
+
+def bare(module: nn.Module) -> nn.Module:
+    """The module inside any DDP, compile or checkpointing wrappers."""
+    for cls in type(module).__mro__:
+        if child := module._modules.get(_WRAPPERS.get(cls.__name__, "")):
+            return bare(child)
+    return module
+
+
+def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each bare module with its dotted path. One that is shared comes once for each path."""
+    module = bare(module)
+    yield path, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from walk(child, join(path, name))
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:
+    """The names of each parameter. A tied one has several."""
+    names: dict[Tensor, list[str]] = {}
+    for path, module in walk(model):
+        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+            names.setdefault(parameter, []).append(join(path, name))
+    return names
+
+
+def buffer_names(model: nn.Module) -> dict[Tensor, list[str]]:
+    """The names of each buffer that belongs in a state dict."""
+    names: dict[Tensor, list[str]] = {}
+    for path, module in walk(model):
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            if name not in getattr(module, "_non_persistent_buffers_set", ()):
+                names.setdefault(buffer, []).append(join(path, name))
+    return names
+
+
+def axes(module: nn.Module, name: str, rank: int) -> tuple[str, ...] | None:
+    """What the axes of a layer's tensor mean, for moving it to another framework."""
+    if name == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return ("index", "feature")
+    if name == "weight" and isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and 2 <= rank <= 5:
+        channels = ("in", "out") if getattr(module, "transposed", False) else ("out", "in")
+        return channels + ("d", "h", "w")[5 - rank :]
+    known = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_norm(module)
+    return ("out",) if known and rank == 1 else None
+
+
+def is_norm(module: nn.Module) -> bool:
+    """By the class's name, because most norms, such as LlamaRMSNorm, derive from none of PyTorch's."""
+    named = any(_NORM.search(cls.__name__) for cls in type(module).__mro__)
+    return named and not any(True for child in module.children() for _ in child.parameters())
+
+
+def fp32_parts(model: nn.Module, policy: Policy) -> tuple[set[Tensor], set[nn.Module]]:
+    """The parameters that stay in fp32, and the modules that also compute in it."""
+    modules, names = list(walk(model)), parameter_names(model)
+    kept = kept_paths(policy, [path for path, _ in modules[1:]] + [n for each in names.values() for n in each])
+    parameters = {parameter for parameter, each in names.items() if not kept.isdisjoint(each)}
+    regions = set()
+    for path, module in modules:
+        own = [join(path, name) for name, _ in module.named_parameters(recurse=False)]
+        is_leaf = next(module.children(), None) is None
+        # A parametrization, such as a spectral norm, mixes its weight with fp32 buffers.
+        if path in kept or (is_leaf and own and kept.issuperset(own)):
+            regions.add(module)
+        elif isinstance(module, parametrize.ParametrizationList):
+            regions.add(module)
+            parameters.update(module.parameters())
+        elif is_norm(module) or hasattr(module, "weight_u"):
+            parameters.update(module.parameters(recurse=False))
+    return parameters, regions

@@ -1,0 +1,281 @@
+"""The optimizer that `wrap` returns."""
+
+import functools
+import inspect
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mpcore._errors import ConfigError, show, warn
+from mpcore._lazy import LazyMapping
+from mpcore._stats import Stats
+from mpcore.torch import _autocast, _generic, _state_dict, _step
+from mpcore.torch._part import Part
+from mpcore.torch._placement import Placement
+from mpcore.torch._scaler import Scaler
+from mpcore.torch._tensors import map_tensors
+from mpcore.torch._weight import Weight
+
+
+class MixedOptimizer(Optimizer):
+    """Scales, checks, clips and steps for the optimizers that it wraps. Its groups and state are theirs."""
+
+    def __init__(
+        self,
+        placement: Placement,
+        optimizers: Sequence[Optimizer],
+        clip_norm: float | None,
+        fused: bool | None,
+    ) -> None:
+        self._model, self._policy, self._options = placement.model, placement.policy, (clip_norm, fused)
+        self._scaler = Scaler(self._policy, clip_norm)
+        self._parts = [Part(optimizer) for optimizer in optimizers]
+        self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
+        self._scale_is_known = self._scaler.settings.max_scale == 1
+        super().__setstate__({})  # The hook tables, without the groups and state that `__init__` would make.
+
+    def scale(self, loss: Any) -> Any:
+        """`loss` in fp32, times the loss scale. Call `backward` on the result. Containers of losses work too."""
+        if not isinstance(loss, Tensor | list | tuple | dict):
+            raise ConfigError(f"scale: expected a tensor, found {show(type(loss))}.")
+        self._scale_is_known = True
+        scale = self._scaler.scale
+
+        def scaled(x: Tensor) -> Tensor:
+            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            return wide * (scale.to(x.device) if isinstance(scale, Tensor) else scale)
+
+        return map_tensors(scaled, loss)
+
+    @property
+    def stats(self) -> Stats:
+        """The scale, the counts, the last gradient norm and the path. On a GPU this waits for the device."""
+        self._scale_is_known = True
+        self._track()
+        paths = [route.path() for route in self._routes]
+        generic = [path for path in paths if path.startswith("generic")]
+        return self._scaler.read().stats(generic[0] if generic else max(paths))
+
+    def masters(self) -> Mapping[str, Tensor]:
+        """The fp32 weights by name. Each is copied as it is read."""
+        self._track()
+        return LazyMapping(self._named_weights(), Weight.value)
+
+    def gradients(self) -> dict[str, Tensor]:
+        """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""
+        self._track()
+        weights, scale = self._named_weights(), self._scaler.scale
+        earlier = (weight.gradient.exposure for weight in weights.values())
+        gradients = next((exposure.mapping for exposure in earlier if exposure and exposure.owner is self._scaler), {})
+        for name, weight in weights.items():
+            weight.gradient.expose(self._scaler, gradients, name, scale)
+        return gradients
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update the weights, or skip if any gradient is not finite; then adjust the scale."""
+        _autocast.close_interrupted()
+        loss = _step.step(self._routes, self._scaler, closure, self._track)
+        if not self._scale_is_known and any(w.gradient.fresh for part in self._parts for w in part.weights):
+            self._scale_is_known = True
+            warn("The loss was not scaled, so its gradients came out far too small. Use opt.scale(loss).backward().")
+        for part in self._parts:
+            part.note_step()
+        self._end_window()
+        self._scaler.raise_if_stalled()
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _autocast.close_interrupted()
+        for part in self._parts:  # Older optimizers take no argument.
+            part.optimizer.zero_grad() if set_to_none else part.optimizer.zero_grad(set_to_none=False)
+        self._end_window()
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, to the last optimizer if there are several, and round its parameters."""
+        optimizer = self._parts[-1].optimizer
+        optimizer.add_param_group(param_group)
+        try:
+            self._track()
+        except ConfigError:
+            optimizer.param_groups.pop()
+            raise
+
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own state dict, with the masters, the names and the scaler added."""
+        for hook in self._optimizer_state_dict_pre_hooks.values():
+            hook(self)
+        self._track()
+        state_dict = _state_dict.pack(self._parts, self._scaler.read())
+        for post_hook in self._optimizer_state_dict_post_hooks.values():
+            state_dict = post_hook(self, state_dict) or state_dict
+        return state_dict
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load what this or a plain optimizer saved, by name where there are names, and rounding nothing."""
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            state_dict = hook(self, dict(state_dict)) or state_dict
+        self._track()
+        self._restore(_state_dict.unpack(state_dict, self._parts))
+        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+            post_hook(self)
+
+    # Properties, because an optimizer's `load_state_dict` replaces the objects behind these.
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        groups = [part.optimizer.param_groups for part in self._parts]
+        return functools.reduce(operator.add, groups)
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        *others, last = (part.optimizer for part in self._parts)
+        for optimizer in others:
+            count = len(optimizer.param_groups)
+            optimizer.param_groups, groups = groups[:count], groups[count:]
+        last.param_groups = groups
+
+    @property
+    def state(self) -> Any:
+        return self._parts[0].optimizer.state if len(self._parts) == 1 else _JoinedState(self._parts)
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        if len(self._parts) == 1:
+            self._parts[0].optimizer.state = state
+        else:
+            joined, items = self.state, list(state.items())
+            joined.clear()
+            joined.update(items)
+
+    @property
+    def defaults(self) -> dict[str, Any]:  # type: ignore[override]
+        """For several optimizers, the first one's values of the keys that all have."""
+        first, *others = (part.optimizer.defaults for part in self._parts)
+        return {key: first[key] for key in first if all(key in other for other in others)} if others else first
+
+    def __getattr__(self, name: str) -> Any:
+        """A lone optimizer's own attributes. Its methods, such as a schedule-free `eval`, run on the masters."""
+        if name.startswith("_") or len(self._parts) > 1 or not hasattr(self._parts[0].optimizer, name):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        value = getattr(self._parts[0].optimizer, name)
+        return functools.partial(self._call_on_masters, value) if inspect.ismethod(value) else value
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The optimizers pickle their own state. The state dict shares those tensors, and adds ours.
+        optimizers = [part.optimizer for part in self._parts]
+        return {
+            "made_of": (self._model, self._policy, optimizers, *self._options),
+            "saved": self.state_dict(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "made_of" not in state:
+            self.state, self.param_groups = state["state"], state["param_groups"]
+            return
+        model, policy, optimizers, clip_norm, fused = state["made_of"]
+        MixedOptimizer.__init__(self, Placement(model, policy), optimizers, clip_norm, fused)
+        self.load_state_dict(state["saved"])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._policy}, {', '.join(repr(part.optimizer) for part in self._parts)})"
+
+    def _track(self, placement: Placement | None = None) -> None:
+        """Notice parameters that joined or left the groups, however that was done."""
+        listed = [part.listed() for part in self._parts]
+        if not placement and all(
+            len(now) == len(part.parameters) and all(map(operator.is_, now, part.parameters))
+            for now, part in zip(listed, self._parts, strict=True)
+        ):
+            return
+        placement = placement or Placement(self._model, self._policy)
+        known = {weight.parameter: weight for part in self._parts for weight in part.weights}
+        dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
+        check_disjoint(listed, placement)
+        placement.check(dtypes)
+        known |= placement.track(dtypes)
+        name_parts(self._parts, placement.names)
+        for route in self._routes:
+            route.fused.forget()
+            route.part.weights = [known[parameter] for parameter in route.part.parameters]
+            route.part.widen_state(dtypes)
+
+    def _restore(self, loaded: _state_dict.Loaded) -> None:
+        progress = loaded.progress.under(self._policy) if loaded.progress else None
+        self._forget_tables()
+        _state_dict.restore(self._parts, loaded)
+        if progress:
+            self._scaler.write(progress)
+
+    def _forget_tables(self) -> None:
+        for route in self._routes:
+            route.fused.forget()
+
+    def _named_weights(self) -> dict[str, Weight]:
+        return {name: weight for part in self._parts for name, weight in zip(part.names, part.weights, strict=True)}
+
+    def _end_window(self) -> None:
+        for part in self._parts:
+            for weight in part.weights:
+                if (gradient := weight.gradient).fresh or gradient.exposure:
+                    gradient.reset()
+
+    def _call_on_masters(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._track()
+        gradients = _generic.scaled_gradients(self._parts[0])
+        verdict = self._scaler.judge(_generic.measure(gradients))
+        with _generic.Session(self._parts[0]).running() as session:
+            session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)
+            return method(*args, **kwargs)
+
+
+def name_parts(parts: Sequence[Part], names: Mapping[Tensor, Sequence[str]]) -> None:
+    """List and name the parts' parameters. One outside the model is named by its place among such."""
+    outside = 0
+    for part in parts:
+        part.parameters, part.names = part.listed(), []
+        for parameter in part.parameters:
+            part.names.append(names[parameter][0] if parameter in names else f"<outside>.{outside}")
+            outside += parameter not in names
+
+
+def check_disjoint(listed: Sequence[Sequence[Tensor]], placement: Placement) -> None:
+    seen: set[Tensor] = set()
+    for parameters in listed:
+        for parameter in seen.intersection(parameters):
+            name = placement.names.get(parameter, ["a parameter"])[0]
+            raise ConfigError(f"{show(name)} is in two of the optimizers. Give each parameter to one of them.")
+        seen.update(parameters)
+
+
+class _JoinedState(ChainMap[Any, Any]):
+    """The state of several optimizers as one mapping. A parameter's entry goes to its own optimizer."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        super().__init__(*(part.optimizer.state for part in parts))
+        self._parts = parts
+
+    def _owner(self, key: Any) -> Any:
+        holders = (state for state in self.maps if key in state)
+        owners = (part.optimizer.state for part in self._parts if any(p is key for p in part.listed()))
+        return next(holders, None) or next(owners, self.maps[0])
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._owner(key)[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._owner(key)[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._owner(key)[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:
+        return self._owner(key).pop(key, *default)
+
+    def clear(self) -> None:
+        for state in self.maps:
+            state.clear()

@@ -1,0 +1,60 @@
+"""A model and its optimizers, by name, as `save` and `load` both see them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mpcore._errors import ConfigError, show
+from mpcore.torch._modules import buffer_names, checked_model, join, parameter_names, walk
+from mpcore.torch._optimizer import MixedOptimizer, name_parts
+from mpcore.torch._part import Part
+from mpcore.torch._weight import Weight, weights_of
+from mpcore.torch._wrap import as_optimizers
+
+FRAMEWORK = "torch"
+
+
+@dataclass(frozen=True)
+class Trainer:
+    """One of the optimizers passed: a wrapped one, or a plain one."""
+
+    parts: Sequence[Part]
+    mixed: MixedOptimizer | None
+
+
+class Run:
+    def __init__(self, model: nn.Module, opt: Optimizer | Sequence[Optimizer] | None) -> None:
+        self.model = checked_model(model)
+        self.names, self.buffers = parameter_names(model), buffer_names(model)
+        for tensor, names in (self.names | self.buffers).items():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise ConfigError(f"{show(names[0])} has no memory yet. Run or materialise the model first.")
+        self.weights: dict[Tensor, Weight] = weights_of(model)
+        self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
+        outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
+        self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
+
+    def stateful_modules(self) -> dict[str, nn.Module]:
+        """Those that keep state of their own through `get_extra_state`."""
+        return {
+            join(path, "_extra_state"): module
+            for path, module in walk(self.model)
+            if getattr(type(module), "get_extra_state", None) not in (None, nn.Module.get_extra_state)
+        }
+
+    def _trainer(self, optimizer: Optimizer) -> Trainer:
+        if isinstance(optimizer, MixedOptimizer):
+            optimizer._track()
+            self.weights |= {weight.parameter: weight for part in optimizer._parts for weight in part.weights}
+            return Trainer(optimizer._parts, optimizer)
+        name_parts([part := Part(optimizer)], self.names)
+        for parameter, name in zip(part.parameters, part.names, strict=True):
+            if parameter in self.weights and self.weights[parameter].master is not None:
+                raise ConfigError(
+                    f"opt: expected the optimizer that `wrap` returned, since {show(name)} has a master, found "
+                    f"a plain {type(optimizer).__name__}."
+                )
+        part.weights = list(map(Weight, part.parameters))
+        return Trainer([part], None)

@@ -1,0 +1,138 @@
+"""Writing a PyTorch run as a neutral checkpoint."""
+
+import numbers
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import start
+from mpcore._stats import Progress
+from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.tensor import Stored
+from mpcore.torch import _state_dict
+from mpcore.torch._modules import axes, walk
+from mpcore.torch._part import Part
+from mpcore.torch._run import FRAMEWORK, Run, Trainer
+from mpcore.torch._tensors import HALF, blocks, is_plain, store, to_numpy
+
+
+def save(
+    path: container.PathLike,
+    model: nn.Module,
+    opt: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    extra: Any = None,
+) -> None:
+    """Write the run to one safetensors file, which is replaced whole or not at all.
+
+    Args:
+        path: The file.
+        model: Its masters, other weights and buffers are saved.
+        opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
+        extra: Numbers, strings, tensors and containers of those, which `load` returns.
+    """
+    with container.about(path, "save"):
+        run = Run(model, opt)
+        layout = {
+            tensor: axes(module, name, tensor.ndim)
+            for _, module in reversed(list(walk(model)))  # A tied tensor takes the axes of its first name.
+            for name, tensor in (
+                *module.named_parameters(recurse=False),
+                *module.named_buffers(recurse=False),
+            )
+        }
+
+        def entries(named: dict[Tensor, list[str]]) -> dict[str, schema.Entry]:
+            return {
+                name: schema.Entry(_stored(run, name, tensor), layout.get(tensor), tuple(aliases))
+                for tensor, (name, *aliases) in named.items()
+            }
+
+        native = {"modules": {name: module.get_extra_state() for name, module in run.stateful_modules().items()}}
+        if run.trainers:
+            cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+            native["rng"] = {"cpu": torch.get_rng_state(), "cuda": cuda}
+        optimizers = [_optimizer(run, trainer) for trainer in run.trainers]
+        contents = schema.Contents(FRAMEWORK, entries(run.names), entries(run.buffers), optimizers, extra, native)
+        schema.write(path, contents, store)
+    if spoiled := [names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)]:
+        warn(
+            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
+            "overflows spoils batch statistics even when its step is skipped: reset them before evaluating."
+        )
+
+
+def _stored(run: Run, name: str, tensor: Tensor) -> Stored:
+    try:
+        stored = store(tensor)
+    except CheckpointError as error:
+        raise CheckpointError(f"{show(name)}: {error}.") from None
+    assert stored
+    weight = run.weights.get(tensor)
+    if weight is None or (weight.master is None and not weight.pending):
+        return stored
+    return Stored("F32" if tensor.dtype in HALF else stored.dtype, stored.shape, lambda: to_numpy(weight.value()))
+
+
+def _is_finite(buffer: Tensor) -> bool:
+    floating = buffer.is_floating_point() and buffer.element_size() > 1
+    return not floating or all(block.isfinite().all() for (block,) in blocks(buffer))
+
+
+def _optimizer(run: Run, trainer: Trainer) -> schema.Optimizer:
+    groups: list[schema.Group] = []
+    states, rests = {}, []
+    for part in trainer.parts:
+        native = part.export()
+        state, rest = _state_dict.split(native)
+        groups += _groups(run, part, _state_dict.hyperparameters(part, native))
+        for place, parameter in enumerate(part.parameters):
+            if place in state and (not isinstance(state[place], dict) or state[place]):
+                states[run.names[parameter][0]] = _state(part, parameter, state[place])
+        rests.append(rest)
+    plain = Policy("fp32")
+    progress = trainer.mixed._scaler.read() if trainer.mixed else Progress(plain, start(scale_settings(plain)))
+    return schema.Optimizer(progress, groups, states, rests)
+
+
+def _groups(run: Run, part: Part, hyperparameters: Sequence[dict[str, Any]]) -> Iterator[schema.Group]:
+    for position, (group, native) in enumerate(zip(part.optimizer.param_groups, hyperparameters, strict=True)):
+        rule = part.dialect.rule(group) if part.dialect else None
+        yield schema.Group(
+            names=tuple(run.names[parameter][0] for parameter in group["params"]),
+            optimizer=type(part.optimizer).__name__,
+            rule=rule.name if rule else None,
+            options={k: float(x) if isinstance(x, Tensor) else x for k, x in rule.options.items()} if rule else {},
+            last_lr=part.last_lr(position),
+            native=native,
+        )
+
+
+def _state(part: Part, parameter: Tensor, entry: Any) -> schema.State:
+    if not isinstance(entry, dict):
+        return schema.State(None, {}, {None: entry})
+    native = {key: value for key, value in entry.items() if key != _state_dict.MASTER}
+    step = native.get("step")
+    countable = isinstance(step, numbers.Real) or (isinstance(step, Tensor) and step.numel() == 1)
+    if part.dialect:
+        native.pop("step", None)
+        keys = dict(part.dialect.slots)
+    else:
+        keys = {key: key for key in native if isinstance(key, str) and key.isidentifier() and key != "step"}
+    slots = {}
+    for slot, key in keys.items():
+        value = native.get(key)
+        if (
+            isinstance(value, Tensor)
+            and value.shape == parameter.shape
+            and is_plain(value)
+            and (stored := store(value))
+        ):
+            slots[slot] = stored
+            del native[key]
+    return schema.State(max(int(step), 0) if countable else None, slots, native)  # type: ignore[arg-type]

@@ -1,0 +1,96 @@
+"""Where a wrapped optimizer's scaler lives: on the host, or on the GPU that its steps run on."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcore._dtypes import Array
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import Clip, Verdict, advance, judge, start
+from mpcore._stats import Progress
+from mpcore.kernels import control
+from mpcore.torch._triton import checked_decision, upload
+
+
+class Scaler:
+    def __init__(self, policy: Policy, clip_norm: float | None) -> None:
+        self.settings = scale_settings(policy)
+        self.clip = None if clip_norm is None else Clip(clip_norm, eps=1e-6)  # As `clip_grad_norm_` has it.
+        self.write(Progress(policy, start(self.settings)))
+
+    @property
+    def scale(self) -> float | Tensor:
+        """The present scale, without waiting for the device."""
+        moves = self.settings.min_scale < self.settings.max_scale
+        return self._device.row[control.SCALE].float() if self._device and moves else self._progress.scaler.scale
+
+    def read(self) -> Progress:
+        """The progress so far. This waits for the device."""
+        return self._device.read(self._progress) if self._device else self._progress
+
+    def write(self, progress: Progress) -> None:
+        self._progress = progress
+        self._device: _OnDevice | None = None
+
+    def judge(self, sums: Array) -> Verdict:
+        """What the gradients' `sums` of squares call for. Nothing is recorded."""
+        return judge(float(sums.sum()), self.read().scaler.scale, self.clip)
+
+    def decide(self, sums: Array, names: Sequence[str]) -> Verdict:
+        """Record a step on the host."""
+        self.write(progress := self.read())
+        verdict = self.judge(sums)
+        overflowed = progress.overflowed if verdict.finite else _overflowed(sums.tolist(), names)
+        state = advance(self.settings, progress.scaler, verdict.finite)
+        self.write(Progress(progress.policy, state, verdict.grad_norm, overflowed))
+        return verdict
+
+    def decide_on_device(self, sums: Tensor, names: Sequence[str]) -> Tensor:
+        """Record a step on the device of `sums`. Returns the control row, for the update kernels."""
+        if not self._device or self._device.row.device != sums.device or self._device.names != names:
+            self.write(self.read())
+            self._device = _OnDevice(self._progress, names, sums.device)
+        row, last_skip = self._device.row, self._device.last_skip
+        checked_decision(self.settings, self.clip, sums.device)(row, sums.sum())
+        torch.where(row[control.FINITE] != 0, last_skip, sums, out=last_skip)
+        return row
+
+    def raise_if_stalled(self) -> None:
+        if not self._device or self._device.recent_streak() >= self.settings.max_skips:
+            self.read().raise_if_stalled()
+
+    def row(self, verdict: Verdict, device: torch.device) -> Tensor:
+        """A control row for a step that was decided on the host."""
+        return upload(np.array(control.pack(self._progress.scaler, verdict)), device)
+
+
+class _OnDevice:
+    def __init__(self, progress: Progress, names: Sequence[str], device: torch.device) -> None:
+        self.names = names
+        self.row = upload(np.array(control.pack(progress.scaler, Verdict(True, 1.0, progress.grad_norm))), device)
+        self.last_skip = torch.zeros(len(names), dtype=torch.float64, device=device)  # That step's sums.
+        self._copy = torch.zeros(len(self.row), dtype=torch.float64, device="cpu", pin_memory=self.row.is_cuda)
+        self._copied = torch.cuda.Event() if self.row.is_cuda else None
+
+    def read(self, before: Progress) -> Progress:
+        state, verdict = control.unpack(self.row.tolist())
+        skipped = state.skips > before.scaler.skips
+        overflowed = _overflowed(self.last_skip.tolist(), self.names) if skipped else before.overflowed
+        return Progress(before.policy, state, verdict.grad_norm, overflowed)
+
+    def recent_streak(self) -> int:
+        """The streak of skips in the latest copy of the row that has reached the host. Asks for another."""
+        if self._copied and not self._copied.query():
+            return 0
+        streak = int(self._copy.numpy()[control.FIELDS.index("streak")])
+        self._copy.copy_(self.row, non_blocking=True)
+        if self._copied:
+            self._copied.record(torch.cuda.current_stream(self.row.device))
+        return streak
+
+
+def _overflowed(sums: Sequence[float], names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(name for name, total in zip(names, sums, strict=True) if not math.isfinite(total))

@@ -1,0 +1,127 @@
+"""One step over all of a wrapper's optimizers: one norm, one decision, and each on the best path it has."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcore._errors import ConfigError, warn
+from mpcore.torch import _generic
+from mpcore.torch._dialects import obstacle
+from mpcore.torch._fused import Broken, Fused, Unfusable
+from mpcore.torch._part import Part
+from mpcore.torch._scaler import Scaler
+
+
+class Route:
+    """The path of one optimizer."""
+
+    def __init__(self, part: Part, scaler: Scaler, fused: bool | None) -> None:
+        self.part, self.fused, self._insist = part, Fused(part, scaler), fused is True
+        self._for_good = "fused=False" if fused is False else None
+        self.why_generic = self._for_good  # In the latest step.
+        self.gradients: Sequence[Tensor | None] = ()
+
+    def path(self) -> str:
+        try:
+            return f"generic: {self.why_generic}" if self.why_generic else self.fused.backend()
+        except Unfusable as reason:
+            return f"generic: {reason}"
+
+    @property
+    def always_generic(self) -> bool:
+        return not self._insist and bool(self._for_good or obstacle(self.part.optimizer, self.part.dialect))
+
+    def prepare(self) -> None:
+        self.gradients, self.why_generic = _generic.scaled_gradients(self.part), self._for_good
+        try:
+            if not self._for_good:
+                self.fused.prepare(self.gradients)
+        except Unfusable as reason:
+            self.fused.forget()
+            if self._insist:
+                raise refusal(str(reason)) from reason.__cause__
+            self.why_generic = str(reason)
+            if isinstance(reason, Broken):
+                self._for_good = self.why_generic
+                warn(f"Taking the slower generic path from here on, because {reason}.")
+
+    def release(self) -> None:
+        self.gradients = ()
+        self.fused.release()
+
+
+def refusal(reason: str) -> ConfigError:
+    return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")
+
+
+def step(routes: Sequence[Route], scaler: Scaler, closure: Callable[[], Any] | None, track: Callable[[], None]) -> Any:
+    """`track` brings the parts up to date with their optimizers' groups."""
+    first, loss = routes[0], None
+    if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
+        track()
+        return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure))
+    if closure:
+        with torch.enable_grad():
+            loss = closure()
+    track()
+    try:
+        for route in routes:
+            if route.always_generic and not route.part.dialect and _generic.needs_closure(route.part.optimizer):
+                name = type(route.part.optimizer).__name__
+                raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
+            route.prepare()
+            for weight in route.part.weights:
+                if weight.offered is not None or weight.carried is not None:
+                    weight.settle()
+        batches = [batch for route in routes for batch in route.fused.batches]
+        if batches and all(b.on_device for b in batches) and not any(route.why_generic for route in routes):
+            _decide_on_device(routes, scaler, batches[0].device)
+        else:
+            _decide_on_host(routes, scaler)
+    finally:
+        for route in routes:
+            route.release()
+    return loss
+
+
+def _names(routes: Sequence[Route]) -> list[str]:
+    return [name for route in routes for name in route.part.names] if routes[1:] else routes[0].part.names
+
+
+def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.device) -> None:
+    names = _names(routes)
+    sums = torch.zeros(len(names), dtype=torch.float64, device=device)
+    for route, start in zip(routes, accumulate([len(r.part.names) for r in routes], initial=0), strict=False):
+        for batch in route.fused.batches:
+            sums[start:].index_copy_(0, batch.device_places.to(device), torch.as_tensor(batch.measure()).to(device))
+    row = scaler.decide_on_device(sums, names)
+    for route in routes:
+        for batch in route.fused.batches:
+            batch.update(route.fused.rules, row)
+
+
+def _decide_on_host(routes: Sequence[Route], scaler: Scaler) -> None:
+    sums = []
+    for route in routes:
+        sums.append(_generic.measure(route.gradients) if route.why_generic else np.zeros(len(route.gradients)))
+        for batch in route.fused.batches:
+            measured = batch.measure()
+            sums[-1][batch.places] = measured.tolist() if isinstance(measured, Tensor) else measured
+    before = scaler.read()
+    verdict = scaler.decide(np.concatenate(sums), _names(routes))
+    if not verdict.finite:
+        return
+    try:  # Users' own optimizers go first, since only they can fail.
+        for route in routes:
+            if route.why_generic:
+                _generic.step(route.part, route.gradients, verdict.unscale)
+    except BaseException:
+        scaler.write(before)
+        raise
+    for route in routes:
+        for batch in route.fused.batches:
+            batch.update(route.fused.rules, scaler.row(verdict, batch.device) if batch.on_device else verdict.unscale)

@@ -1,0 +1,96 @@
+"""Setting a model up for training, or for inference."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from mpcore import _checks
+from mpcore._errors import ConfigError, show
+from mpcore._policy import as_policy
+from mpcore.torch import _state_dict, _step
+from mpcore.torch._modules import checked_model
+from mpcore.torch._optimizer import MixedOptimizer, name_parts
+from mpcore.torch._placement import Placement
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def wrap(
+    model: nn.Module,
+    optimizer: Optimizer | Sequence[Optimizer],
+    *,
+    precision: Any,
+    clip_norm: float | None = None,
+    fused: bool | None = None,
+) -> MixedOptimizer:
+    """Put `model` into mixed precision, in place, and return the optimizer to train it with.
+
+    Args:
+        model: Any module. Only the optimizer's trainable parameters are rounded.
+        optimizer: Any optimizer, or a list that shares one scale, one norm and one skip. Its state is kept.
+            A wrapped one may be wrapped again, to change its precision.
+        precision: "fp16", "bf16", "fp32", a torch dtype, or an `mpcore.Policy`.
+        clip_norm: The largest global norm of the unscaled gradients.
+        fused: None takes the fused path where it applies, True insists on it, and False never takes it.
+    """
+    placement = Placement(checked_model(model), as_policy(precision))
+    given = as_optimizers("optimizer", optimizer)
+    wrapped = [each for each in given if isinstance(each, MixedOptimizer)]
+    optimizers = [inner for each in given for inner in _unwrapped(each)]
+    mixed = MixedOptimizer(
+        placement,
+        optimizers,
+        _checks.clip_norm(clip_norm),
+        None if fused is None else _checks.flag("fused", fused),
+    )
+
+    # All that can be refused is refused here, before the model changes.
+    parts = mixed._parts
+    name_parts(parts, placement.names)
+    if not any(parameter in placement.names for part in parts for parameter in part.parameters):
+        raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
+    placement.check(parameter for part in parts for parameter in part.parameters)
+    for path in (route.path() for route in mixed._routes if fused):
+        if path.startswith("generic: "):
+            raise _step.refusal(path.removeprefix("generic: "))
+    loaded_first = [
+        (part, _state_dict.unpack(part.optimizer.state_dict(), [part]))
+        for part in parts
+        if any(_state_dict.RECORD in group for group in part.optimizer.param_groups)
+    ]
+
+    mixed._track(placement)
+    placement.install_hooks()
+    for part, loaded in loaded_first:
+        _state_dict.restore([part], loaded, at_wrap=True)
+    earlier = [each._scaler.read() for each in wrapped] + [loaded.progress for _, loaded in loaded_first]
+    if progress := next(filter(None, earlier), None):
+        mixed._scaler.write(progress.under(placement.policy))
+    return mixed
+
+
+def cast(model: _Model, precision: Any) -> _Model:
+    """Round all of `model` for inference, in place, and return it.
+
+    Norms, buffers and what the policy keeps stay in fp32, and so do its outputs. "fp32" undoes all but the
+    rounding itself.
+    """
+    placement = Placement(checked_model(model), as_policy(precision))
+    parameters = [p for p in placement.names if placement.dtype(p) is not p.dtype]
+    placement.check(parameters)
+    placement.apply(parameters)
+    placement.install_hooks()
+    return model
+
+
+def as_optimizers(argument: str, value: object) -> list[Optimizer]:
+    optimizers: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
+    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
+        raise ConfigError(f"{argument}: expected a torch optimizer or a list of them, found {show(value)}.")
+    return optimizers
+
+
+def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
+    return [part.optimizer for part in optimizer._parts] if isinstance(optimizer, MixedOptimizer) else [optimizer]

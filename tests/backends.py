@@ -1,0 +1,19 @@
+"""The back ends that the contract suite runs on, each named "<framework>-<path>".
+
+An adapter joins the suite with a `tests/on_<framework>/driver.py` whose `activate(path)` is a context manager that
+gives a driver. `tests/contract/__init__.py` says what a driver does.
+"""
+
+import importlib
+import sys
+
+
+def declared(*, gpu):
+    if gpu:
+        return ["torch-cuda", "torch-cuda-generic"]
+    return ["torch-numba", "torch-generic", *(["torch-triton-interpreted"] if sys.platform == "linux" else [])]
+
+
+def activate(name):
+    framework, _, path = name.partition("-")
+    return importlib.import_module(f"tests.on_{framework}.driver").activate(path)

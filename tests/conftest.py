@@ -1,0 +1,47 @@
+"""Chooses the back ends of a run. One that is declared must work: it fails, and is never skipped."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests import backends
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU paths on a real GPU, not in an interpreter")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "long: takes too many steps for an interpreted back end")
+    if not config.getoption("gpu") and sys.platform == "linux":
+        # Triton's own functions are made interpretable, or not, when it is imported.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            import triton.language  # noqa: F401
+
+
+def pytest_generate_tests(metafunc):
+    """`backend` runs a test on every back end. In a folder on_<framework>, on those of that framework."""
+    if "backend" in metafunc.fixturenames:
+        folder = Path(metafunc.definition.path).parent.name
+        names = backends.declared(gpu=metafunc.config.getoption("gpu"))
+        if folder.startswith("on_"):
+            names = [name for name in names if name.startswith(folder.removeprefix("on_"))]
+        if metafunc.definition.get_closest_marker("long"):
+            names = [name for name in names if not name.endswith("interpreted")]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+@pytest.fixture
+def backend(request):
+    with backends.activate(request.param) as driver:
+        yield driver
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.safetensors"
