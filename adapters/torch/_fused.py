@@ -7,8 +7,8 @@ the live tensors, since Python's time for each parameter decides the speed of a 
 import importlib.util
 from collections.abc import Sequence
 from functools import cache
-from itertools import chain
-from operator import attrgetter
+from itertools import accumulate, chain
+from operator import attrgetter, is_
 from typing import Any
 
 import numpy as np
@@ -19,15 +19,18 @@ from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
-from mpcore.rules._rule import GRADIENT, Rule
+from mpcore.kernels.threads import Threads
+from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
 from mpcore.torch import _triton
 from mpcore.torch._dialects import Dialect, obstacle
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._tensors import PRECISIONS, is_plain, laid_out_as, same_layout
 
+_THREADS = Threads(torch.get_num_threads, torch._C.__file__)
 _address = Tensor.data_ptr
-_kind = attrgetter("dtype", "is_cpu")
+_nbytes = attrgetter("nbytes")
+_SMALL, _PACK = 1 << 12, 1024  # Slots of up to so many elements are packed, so many at a time.
 
 
 class Unfusable(Exception):
@@ -60,7 +63,7 @@ class Batch:
 
     def measure(self) -> Array | Tensor:
         if isinstance(self.kernels, HostBatch):
-            return self.kernels.measure(torch.get_num_threads())
+            return self.kernels.measure(_THREADS)
         return self.kernels.measure()
 
     def update(self, rules: Sequence[Rule], control: Tensor | float) -> None:
@@ -71,7 +74,8 @@ class Batch:
             counts += 1
             table = np.array([list(map(float, row)) for row in numbers]).T
             columns = table[:, 0] if len(numbers) == 1 else table[:, self._rows]
-            self.kernels.update([counts.astype(np.float64), *columns], float(control), torch.get_num_threads())
+            steps = np.float64(counts[0]) if (counts == counts[0]).all() else counts.astype(np.float64)
+            self.kernels.update([steps, *columns], float(control), _THREADS)
         else:
             assert isinstance(control, Tensor)
             self.kernels.update(numbers, self.counts, control.to(self.device))
@@ -87,9 +91,12 @@ class Fused:
     def forget(self) -> None:
         """Drop the tables, and with them every reference to the optimizer's state."""
         self.batches: list[Batch] = []
-        self._key: object = None
+        self._shapes: object = None
+        self._known_state: list[Any] = []
+        self._watched: list[Tensor] = []  # Parameters and slots, which users may move,
+        self._addresses: list[int] = []  # and where they were.
         self._restrided: list[int] = []
-        self._held: list[Any] = []  # What the tables point into must outlive them.
+        self._masters: list[Tensor] = []  # What the tables point into must outlive them.
         self._gradients: list[Tensor] = []
 
     def backend(self) -> str:
@@ -115,13 +122,12 @@ class Fused:
             [rule.trace() for rule in self.rules],
             [len(group["params"]) for group in groups],
             None if len(present) == len(gradients) else [gradient is None for gradient in gradients],
-            list(map(_kind, present)),
-            list(map(Tensor.stride, present)),
-            list(map(Tensor.numel, present)),
+            list(map(_nbytes, present)),
+            all(map(Tensor.is_contiguous, present)) or list(map(Tensor.stride, present)),
         )
-        if (shapes, self._memory()) != self._key:
+        if shapes != self._shapes or not self._memory_stands():
             self._build(dialect, gradients)
-            self._key = (shapes, self._memory())
+            self._shapes = shapes
         for position in self._restrided:
             parameter, gradient = self._part.parameters[self._present[position]], present[position]
             present[position] = laid_out_as(parameter, gradient.detach(), gradient.dtype)
@@ -136,16 +142,18 @@ class Fused:
         """Let go of the step's gradients."""
         self._gradients = []
 
-    def _memory(self) -> object:
-        """Changes whenever a tensor that the tables point at is moved or replaced."""
-        part, state = self._part, self._part.optimizer.state
-        values = list(chain.from_iterable(map(dict.values, state.values())))
-        try:
-            slots = list(map(_address, values))
-        except (TypeError, RuntimeError):  # The user keeps something else in the state too.
-            slots = [_address(x) if isinstance(x, Tensor) and is_plain(x) else 0 for x in values]
-        masters = [_address(weight.master) for weight in part.weights if weight.master is not None]
-        return list(map(_address, part.parameters)), masters, list(map(id, state)), slots
+    def _state(self) -> list[Any]:
+        state = self._part.optimizer.state
+        return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+
+    def _memory_stands(self) -> bool:
+        """Whether no tensor that the tables point at has been replaced, or given other memory.
+
+        A master needs no look of its own: it moves only with its parameter.
+        """
+        state = self._state()
+        same_state = len(state) == len(self._known_state) and all(map(is_, state, self._known_state))
+        return same_state and list(map(_address, self._watched)) == self._addresses
 
     def _dialect(self) -> Dialect:
         part = self._part
@@ -181,11 +189,18 @@ class Fused:
         for position, (place, gradient) in enumerate(present.items()):
             parameter = part.parameters[place]
             self._backend(place)
-            if gradient.shape != parameter.shape or gradient.dtype not in PRECISIONS:
-                raise ConfigError(
-                    f"The gradient of {show(part.names[place])}: expected shape {tuple(parameter.shape)} in "
-                    f"{parameter.dtype}, found {tuple(gradient.shape)} in {gradient.dtype}."
-                )
+            state = part.optimizer.state.get(parameter, {})
+            for key, tensor in {
+                "gradient": gradient,
+                **{key: state.get(key) for key in dialect.slots.values()},
+            }.items():
+                if tensor is not None and tensor.shape != parameter.shape:
+                    raise ConfigError(
+                        f"The {key} of {show(part.names[place])}: expected shape {tuple(parameter.shape)}, found "
+                        f"{tuple(tensor.shape)}. Resize it with the parameter."
+                    )
+            if gradient.dtype not in PRECISIONS:
+                raise Unfusable(f"the gradient of {show(part.names[place])} is {gradient.dtype}")
             if gradient.device != parameter.device or not same_layout(parameter, gradient):
                 self._restrided.append(position)
             variant = Variant(traces[group_of[place]], PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype])
@@ -207,37 +222,63 @@ class Fused:
         for batch in batches:
             self._fill(batch, dialect, group_of)
         self.batches, self._present = batches, np.array(list(present), np.int64)
+        self._known_state, self._addresses = self._state(), list(map(_address, self._watched))
 
     def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
         """Give the batch its addresses, creating the slots and counts that do not exist yet."""
-        part, rows, states, counts = self._part, [], [], []
-        for place in batch.places.tolist():
-            weight, rule = part.weights[place], self.rules[group_of[place]]
-            parameter, state = weight.parameter, part.optimizer.state[weight.parameter]
-            if not state:
-                part.unstepped.append(parameter)
-            # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
-            counts.append(state.setdefault("step", float(state.get("momentum_buffer") is not None)))
-            row = [weight.wide, weight.wide]  # The second place is the gradient's.
-            for slot in batch.variant.trace.slots:
-                key = dialect.slots[slot]
-                if state.get(key) is None:
-                    state[key] = torch.full_like(parameter, rule.initial(slot), dtype=torch.float32)
-                if state[key].shape != parameter.shape:
-                    raise ConfigError(
-                        f"The {key} of {show(part.names[place])}: expected shape {tuple(parameter.shape)}, "
-                        f"found {tuple(state[key].shape)}. Resize the optimizer's state with the parameter."
-                    )
-                state[key] = laid_out_as(parameter, state[key], torch.float32)
-                row.append(state[key])
-            rows.append(row if batch.variant.rounded is None else [*row, parameter])
-            states.append(state)
-            batch.parameters.append(parameter)
-        batch.kernels.addresses[:] = np.array([list(map(_address, row)) for row in rows]).T
+        part, places, addresses = self._part, batch.places.tolist(), batch.kernels.addresses
+        batch.parameters = parameters = [part.parameters[place] for place in places]
+        states = [part.optimizer.state[parameter] for parameter in parameters]
+        part.unstepped += [parameter for parameter, state in zip(parameters, states, strict=True) if not state]
+        # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
+        counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
         batch.counts = _gather(counts, batch.device)
         for state, count in zip(states, batch.counts.unbind(), strict=True):
             state["step"] = count
-        self._held.append(rows)
+
+        masters = [part.weights[place].wide for place in places]
+        addresses[WEIGHT] = list(map(_address, masters))
+        if batch.variant.rounded is not None:
+            addresses[batch.variant.rounded] = list(map(_address, parameters))
+            self._masters += [master.detach() for master in masters]
+        self._watched += parameters
+        for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
+            key = dialect.slots[slot]
+            _allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
+            addresses[column] = [_address(state[key]) for state in states]
+            self._watched += [state[key] for state in states]
+
+
+def _allocate(
+    key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, Any]], starts: Sequence[float]
+) -> None:
+    """Make each `state[key]` an fp32 tensor in its parameter's layout.
+
+    Small ones are packed side by side. Scattered over the heap, they cost more in cache misses than in work.
+    """
+    small = [
+        index
+        for index, (parameter, state) in enumerate(zip(parameters, states, strict=True))
+        if 0 < parameter.numel() <= _SMALL
+        and parameter.is_contiguous()
+        and getattr(state.get(key), "_base", None) is None
+    ]
+    for first in range(0, len(small), _PACK):
+        indices = small[first : first + _PACK]
+        sizes = (-(-parameters[index].numel() // 4) * 4 for index in indices)  # Each starts on 16 bytes.
+        *offsets, total = accumulate(sizes, initial=0)
+        pack = torch.zeros(total, dtype=torch.float32, device=parameters[0].device)
+        views = [
+            pack.as_strided(parameters[i].shape, parameters[i].stride(), at)
+            for i, at in zip(indices, offsets, strict=True)
+        ]
+        for index, view in zip(indices, views, strict=True):
+            old = states[index].get(key)
+            states[index][key] = view.fill_(starts[index]) if old is None else view.copy_(old)
+    for parameter, state, start in zip(parameters, states, starts, strict=True):
+        if state.get(key) is None:
+            state[key] = torch.full_like(parameter, start, dtype=torch.float32)
+        state[key] = laid_out_as(parameter, state[key], torch.float32)
 
 
 def _gather(counts: Sequence[Any], device: torch.device) -> Tensor:

@@ -18,10 +18,6 @@ from mpcore.torch._scaler import Scaler
 from mpcore.torch._tensors import blocks
 
 
-def scaled_gradients(part: Part) -> list[Tensor | None]:
-    return [w.gradient.scaled() if w.gradient.exposure else w.parameter.grad for w in part.weights]
-
-
 def measure(gradients: Sequence[Tensor | None]) -> Array:
     """The float64 sum of the squares of each gradient."""
     sums = [None if gradient is None else _sum_squares(gradient.detach()) for gradient in gradients]
@@ -108,7 +104,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any]) ->
     """
     searches = needs_closure(part.optimizer)
     fresh = any(weight.gradient.fresh for weight in part.weights)  # Such as for SAM, or earlier micro-batches.
-    gradients = scaled_gradients(part) if fresh else [None] * len(part.weights)
+    gradients = part.gradients() if fresh else [None] * len(part.weights)
     sums, loss = measure(gradients), None
     if not (verdict := scaler.judge(sums)).finite and not searches:
         loss = closure()
@@ -124,7 +120,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any]) ->
         with session.paused():
             while True:
                 loss = closure()
-                gradients = scaled_gradients(part)
+                gradients = part.gradients()
                 sums = measure(gradients)
                 if (verdict := scaler.judge(sums)).finite:
                     break

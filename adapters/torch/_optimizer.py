@@ -74,6 +74,8 @@ class MixedOptimizer(Optimizer):
         gradients = next((exposure.mapping for exposure in earlier if exposure and exposure.owner is self._scaler), {})
         for name, weight in weights.items():
             weight.gradient.expose(self._scaler, gradients, name, scale)
+        for part in self._parts:
+            part.exposed = True
         return gradients
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -86,7 +88,7 @@ class MixedOptimizer(Optimizer):
             warn("The loss was not scaled, so its gradients came out far too small. Use opt.scale(loss).backward().")
         for part in self._parts:
             part.note_step()
-        self._end_window()
+            part.end_window()
         self._scaler.raise_if_stalled()
         return loss
 
@@ -94,7 +96,7 @@ class MixedOptimizer(Optimizer):
         _autocast.close_interrupted()
         for part in self._parts:  # Older optimizers take no argument.
             part.optimizer.zero_grad() if set_to_none else part.optimizer.zero_grad(set_to_none=False)
-        self._end_window()
+            part.end_window()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, to the last optimizer if there are several, and round its parameters."""
@@ -201,7 +203,7 @@ class MixedOptimizer(Optimizer):
         name_parts(self._parts, placement.names)
         for route in self._routes:
             route.fused.forget()
-            route.part.weights = [known[parameter] for parameter in route.part.parameters]
+            route.part.hold([known[parameter] for parameter in route.part.parameters])
             route.part.widen_state(dtypes)
 
     def _restore(self, loaded: _state_dict.Loaded) -> None:
@@ -218,15 +220,9 @@ class MixedOptimizer(Optimizer):
     def _named_weights(self) -> dict[str, Weight]:
         return {name: weight for part in self._parts for name, weight in zip(part.names, part.weights, strict=True)}
 
-    def _end_window(self) -> None:
-        for part in self._parts:
-            for weight in part.weights:
-                if (gradient := weight.gradient).fresh or gradient.exposure:
-                    gradient.reset()
-
     def _call_on_masters(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._track()
-        gradients = _generic.scaled_gradients(self._parts[0])
+        gradients = self._parts[0].gradients()
         verdict = self._scaler.judge(_generic.measure(gradients))
         with _generic.Session(self._parts[0]).running() as session:
             session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from mpcore.torch._dialects import dialect_of
 from mpcore.torch._tensors import HALF, map_tensors
-from mpcore.torch._weight import Weight
+from mpcore.torch._weight import Flag, Weight
 
 
 class Part:
@@ -21,12 +21,38 @@ class Part:
         self.parameters: list[Tensor] = []
         self.weights: list[Weight] = []
         self.names: list[str] = []
+        self.unsettled, self.exposed = Flag(), False
         self.last_lrs: dict[int, Any] = {}  # By group.
         self.unstepped: list[Tensor] = []  # Parameters whose state the fused path made ahead of a step.
 
     def listed(self) -> list[Tensor]:
         """The parameters that the optimizer holds at this moment."""
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def hold(self, weights: list[Weight]) -> None:
+        self.weights, self.unsettled.raised = weights, True
+        for weight in weights:
+            weight.flags.add(self.unsettled)
+
+    def gradients(self) -> list[Tensor | None]:
+        """The scaled gradient of each parameter, with any edits made through `gradients()`."""
+        if self.exposed:
+            return [weight.gradient.scaled() for weight in self.weights]
+        return [parameter.grad for parameter in self.parameters]
+
+    def settle_loads(self) -> None:
+        if self.unsettled.raised:
+            self.unsettled.raised = False
+            for weight in self.weights:
+                if weight.pending:
+                    weight.settle()
+
+    def end_window(self) -> None:
+        """Forget the micro-batches so far."""
+        for weight in self.weights:
+            if weight.gradient.fresh or self.exposed:
+                weight.gradient.reset()
+        self.exposed = False
 
     def note_step(self) -> None:
         for index, group in enumerate(self.optimizer.param_groups):

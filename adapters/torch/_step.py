@@ -36,7 +36,7 @@ class Route:
         return not self._insist and bool(self._for_good or obstacle(self.part.optimizer, self.part.dialect))
 
     def prepare(self) -> None:
-        self.gradients, self.why_generic = _generic.scaled_gradients(self.part), self._for_good
+        self.gradients, self.why_generic = self.part.gradients(), self._for_good
         try:
             if not self._for_good:
                 self.fused.prepare(self.gradients)
@@ -74,9 +74,7 @@ def step(routes: Sequence[Route], scaler: Scaler, closure: Callable[[], Any] | N
                 name = type(route.part.optimizer).__name__
                 raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
             route.prepare()
-            for weight in route.part.weights:
-                if weight.offered is not None or weight.carried is not None:
-                    weight.settle()
+            route.part.settle_loads()
         batches = [batch for route in routes for batch in route.fused.batches]
         if batches and all(b.on_device for b in batches) and not any(route.why_generic for route in routes):
             _decide_on_device(routes, scaler, batches[0].device)

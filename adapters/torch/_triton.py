@@ -15,7 +15,7 @@ from mpcore._scaler import Clip, Verdict, advance, judge, start
 from mpcore.kernels import cache as kernel_cache
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant, cut, passes
-from mpcore.kernels.triton_writer import BLOCK, CHUNK, OPTIONS
+from mpcore.kernels.triton_writer import BLOCK, CHUNK, OPTIONS, TAIL
 from mpcore.rules._rule import Rule
 
 
@@ -133,7 +133,7 @@ def check(variant: Variant, rule: Rule, device: torch.device) -> None:
     if (variant, device) in _checked:
         return
     # Whole blocks with a tail; and, one element into its memory, a tensor that is not aligned.
-    rows = reference.sample(variant, [2 * BLOCK + 3, BLOCK + 2])
+    rows = reference.sample(variant, [2 * BLOCK + 3, 2 * TAIL])
     tensors = [[upload(array.view(f"i{array.itemsize}"), device) for array in row] for row in rows]
     rows[1], tensors[1] = [array[1:] for array in rows[1]], [tensor[1:] for tensor in tensors[1]]
     batch = TritonBatch(variant, [len(row[0]) for row in rows], [0, 0], device)

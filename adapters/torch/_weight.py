@@ -11,6 +11,12 @@ from mpcore.torch._modules import walk
 from mpcore.torch._tensors import HALF, blocks, is_plain, laid_out_as, rounds_to
 
 
+class Flag:
+    """Raised for an optimizer when one of its weights needs a look, so that a step need not ask each."""
+
+    raised = True
+
+
 class Weight:
     """A parameter in training. All the optimizers that hold the parameter share this one object.
 
@@ -26,6 +32,7 @@ class Weight:
         self.came_half = parameter.dtype in HALF
         self.offered: Tensor | None = None  # The fp32 values that the model last loaded.
         self.carried: tuple[Tensor, torch.dtype] | None = None  # A master from a run in another dtype.
+        self.flags: set[Flag] = set()  # One for each optimizer.
 
     @property
     def pending(self) -> bool:
@@ -66,7 +73,9 @@ class Weight:
     def round(self) -> None:
         """Give the parameter the master's new value."""
         if self.master is not None:
-            self.parameter.detach().copy_(self.master.detach())
+            if self.master.data_ptr() != self._memory.data_ptr():  # An optimizer assigned to its `.data`.
+                self.master.data = self._memory.copy_(self.master.data)
+            self.parameter.detach().copy_(self._memory)
 
     def follow(self) -> None:
         """Catch up with a parameter that was moved, cast, resized or unfrozen."""
@@ -74,14 +83,14 @@ class Weight:
         self.gradient.watch()
         if parameter.dtype not in HALF:
             if master is not None:  # Such as after `model.float()`.
-                self.carried, self.master = (master.data, self._dtype), None
-                self.offered = None
+                self.carried, self.master, self.offered = (master.data, self._dtype), None, None
+                del self._memory
+                self._raise_flags()
         elif master is not None and master.shape == parameter.shape:
-            moved = laid_out_as(parameter, master.data, torch.float32)
-            if moved.data_ptr() != master.data_ptr():
-                master.data = moved
+            master.data = self._memory = laid_out_as(parameter, master.data, torch.float32)
             if parameter.dtype is not self._dtype:
                 self.carried, self._dtype = (master.data.clone(), self._dtype), parameter.dtype
+                self._raise_flags()
         elif master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
             self._keep(parameter.float())
 
@@ -100,13 +109,13 @@ class Weight:
 
     def restore(self, master: Tensor, dtype: torch.dtype, *, keep_own: bool = False) -> None:
         """Take a saved master, whose run had `dtype` weights. With `keep_own`, the present one is offered."""
-        parameter = self.parameter.detach()
-        master = torch.empty_like(parameter, dtype=torch.float32).copy_(master)
         if self.master is not None:
             if keep_own:
-                self.offered = self.master.data
-            self.master.data = master
-        self.carried = (master.clone(), dtype) if dtype is not parameter.dtype else None
+                self.offered = self.master.detach().clone()
+            self.master.detach().copy_(master)  # In place: the fused path holds its address.
+        same = dtype is self.parameter.dtype
+        self.carried = None if same else (master.to(self.parameter.device, torch.float32, copy=True), dtype)
+        self._raise_flags()
 
     def assign(self, value: Tensor) -> None:
         """Set both the parameter and its master."""
@@ -117,8 +126,16 @@ class Weight:
             self.master.data.copy_(value)
             self.round()
 
+    def offer(self, value: Tensor | None) -> None:
+        self.offered = value
+        self._raise_flags()
+
+    def _raise_flags(self) -> None:
+        for flag in self.flags:
+            flag.raised = True
+
     def _keep(self, master: Tensor) -> None:
-        self.master, self._dtype = nn.Parameter(master), self.parameter.dtype
+        self.master, self._memory, self._dtype = nn.Parameter(master), master, self.parameter.dtype
         self.offered = self.carried = None
 
 
@@ -133,7 +150,7 @@ class _Listener:
             weight, value = self.weights.get(id(parameter)), state_dict.get(prefix + name)
             if weight and weight.master is not None and isinstance(value, Tensor) and value.shape == parameter.shape:
                 wide = value.dtype in (torch.float32, torch.float64) and is_plain(value)
-                weight.offered = value.detach().to(parameter.device, torch.float32, copy=True) if wide else None
+                weight.offer(value.detach().to(parameter.device, torch.float32, copy=True) if wide else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Listener, ()  # A copy of the model has no masters.

@@ -18,12 +18,7 @@ Emit = Callable[..., Any]
 Jit = Callable[[Callable[..., Any]], Any]
 
 _inline: Jit = numba.njit(error_model="numpy", forceinline=True)
-kernel: Jit = numba.njit(
-    "void(int64[::1], int64[:, ::1], int64[:, ::1], float32[:, ::1], float32, float64[:, ::1])",
-    nogil=True,
-    cache=True,
-    error_model="numpy",
-)
+kernel: Jit = numba.cfunc("void(int64)", cache=True, error_model="numpy")
 
 
 def _instruction(signature: Any, emit: Emit) -> Any:
@@ -58,11 +53,12 @@ _I16, _I32, _I64, _HALF, _FLOAT = (
 )
 
 load_fp32, store_fp32 = _loader(types.float32, _FLOAT), _storer(types.float32, _FLOAT)
+load_int, store_fp64 = _loader(types.int64, _I64), _storer(types.float64, ir.DoubleType())
 _load_bits, _store_bits = _loader(types.uint16, _I16), _storer(types.uint16, _I16)
 _bits = _instruction(types.uint32(types.float32), lambda b, x: b.bitcast(x, _I32))
 _float = _instruction(types.float32(types.uint32), lambda b, x: b.bitcast(x, _FLOAT))
 
-# The next chunk that no thread has taken yet.
+# The next share of chunks that no thread has taken yet.
 claim = _instruction(
     types.int64(types.int64),
     lambda b, at: b.atomic_rmw("add", b.inttoptr(at, _I64.as_pointer()), _I64(1), "monotonic"),

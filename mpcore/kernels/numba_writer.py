@@ -21,19 +21,25 @@ _FORMS = {
 }
 _TERMS = {"sum_abs": "abs(nb.f64({0}))", "sum_squares": "nb.f64({0}) * nb.f64({0})"}
 
+# `job` is the address of int64 values, in this order. The tables behind them are row-major.
+JOB = ("cursor", "share", "count", "tensors", "chunks", "addresses", "scalars", "partials", "factor")
+
 _KERNEL = """\
 from mpcore.kernels import numba_support as nb
 
 
 @nb.kernel
-def run(cursor, chunks, addresses, scalars, unscale, partials):
+def run(job):
+{unpack}
+    unscale = nb.load_fp32(factor, 0)
     while True:
-        chunk = nb.claim(cursor.ctypes.data)
-        if chunk >= chunks.shape[1]:
+        first = nb.claim(job) * share
+        if first >= count:
             return
-        tensor, start = chunks[0, chunk], chunks[1, chunk]
+        for chunk in range(first, min(first + share, count)):
+            tensor, start = nb.load_int(chunks, chunk), nb.load_int(chunks, count + chunk)
 {before}
-        for i in range(chunks[2, chunk]):
+            for i in range(nb.load_int(chunks, 2 * count + chunk)):
 {inside}
 {after}
 """
@@ -41,14 +47,19 @@ def run(cursor, chunks, addresses, scalars, unscale, partials):
 
 def source(sweep: Pass, variant: Variant) -> str:
     before = [
-        f"p{column} = addresses[{column}, tensor] + start * {4 if dtype == 'fp32' else 2}"
+        f"p{column} = nb.load_int(addresses, {column} * tensors + tensor) + start * {4 if dtype == 'fp32' else 2}"
         for column, dtype in columns(sweep, variant).items()
     ]
-    before += [f"sx{index} = scalars[{row}, tensor]" for row, index in enumerate(sweep.scalars)]
+    before += [
+        f"sx{index} = nb.load_fp32(scalars, {row} * tensors + tensor)" for row, index in enumerate(sweep.scalars)
+    ]
     inside, after = list(sweep_lines(sweep, variant, _FORMS)), []
     for row, index in enumerate(sweep.sums):
         op = sweep.graph.ops[index]
         before.append(f"total{row} = 0.0")
         inside.append(f"total{row} = nb.accumulate(total{row}, {_TERMS[op.kind].format(f'x{op.args[0]}')})")
-        after.append(f"partials[{row}, chunk] = total{row}")
-    return _KERNEL.format(before=indent(before, 2), inside=indent(inside, 3), after=indent(after, 2))
+        after.append(f"nb.store_fp64(partials, {row} * count + chunk, total{row})")
+    unpack = [f"{name} = nb.load_int(job, {index})" for index, name in enumerate(JOB) if index]
+    return _KERNEL.format(
+        unpack=indent(unpack, 1), before=indent(before, 3), inside=indent(inside, 4), after=indent(after, 3)
+    )

@@ -7,6 +7,7 @@ from mpcore.rules._rule import STEP
 from mpcore.rules._symbols import REDUCTIONS
 
 BLOCK = 1024  # With four warps, eight elements a thread: one 128-bit access for 16-bit values.
+TAIL = 128  # One element a thread. As wide as BLOCK, the masked code would double the registers of the whole kernel.
 CHUNK = 8 * BLOCK
 OPTIONS = {
     "num_warps": 4,
@@ -33,10 +34,10 @@ _SCALAR = _SHARED | {
 _WIDE = _SHARED | {
     "div": "tl.div_rn({0}, {1})",  # In fp32, `/` and `tl.sqrt` are approximate.
     "sqrt": "tl.sqrt_rn({0})",
-    "load": "support.widen_{dtype}(support.load({0} + lanes, mask))",
-    "store": "tl.store({0} + lanes, support.narrow_{dtype}({1}), mask=mask)",
+    "load": "support.widen_{dtype}(support.load({0}, MASK))",
+    "store": "tl.store({0}, support.narrow_{dtype}({1}), mask=MASK)",
     "settle": "support.settle({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
-    "support.widen_{dtype}(support.load({1} + lanes, mask)))",
+    "support.widen_{dtype}(support.load({1}, MASK)))",
 }
 _TERMS = {"sum_abs": "tl.abs({0}.to(tl.float64))", "sum_squares": "{0}.to(tl.float64) * {0}.to(tl.float64)"}
 _ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16"}
@@ -58,16 +59,15 @@ def {name}(chunks, addresses, scalars, control, partials):
         tensors = tl.load(chunks + count - 1) + 1
         tensor, start = tl.load(chunks + chunk), tl.load(chunks + count + chunk)
         end = start + tl.load(chunks + 2 * count + chunk)
-        lanes = tl.arange(0, {block})
 {before}
         if ({alignment}) % 16 == 0:
             while start + {block} <= end:
 {whole}
                 start += {block}
         while start < end:
-            tail = start + lanes < end
+            tail = tl.arange(0, {tail_block}) < end - start
 {tail}
-            start += {block}
+            start += {tail_block}
 {after}
 """
 
@@ -134,36 +134,37 @@ def _prelude(name: str, sweep: Pass, variant: Variant) -> str:
 
 
 def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
-    used = columns(sweep, variant)
+    used, sums = columns(sweep, variant), range(len(sweep.sums))
     before = [f"a{column} = tl.load(addresses + {column} * tensors + tensor)" for column in used]
+    before += [f"sx{index} = tl.load(scalars + {row} * tensors + tensor)" for row, index in enumerate(sweep.scalars)]
     before += [
-        f"sx{index} = tl.broadcast_to(tl.load(scalars + {row} * tensors + tensor), [{BLOCK}])"
-        for row, index in enumerate(sweep.scalars)
+        f"whole{row}, rest{row} = tl.zeros([{BLOCK}], tl.float64), tl.zeros([{TAIL}], tl.float64)" for row in sums
     ]
-    before += [f"total{row} = tl.zeros([{BLOCK}], tl.float64)" for row in range(len(sweep.sums))]
     if sweep is not MEASURE:
         before.append(f"unscale = tl.load(control + {UNSCALE}).to(tl.float32)")
 
-    def block(mask: str, hint: str, term: str) -> str:
+    def block(*, pointer: str, mask: str, add: str) -> list[str]:
         lines = [
-            f"p{column} = " + hint.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
+            f"p{column} = " + pointer.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
             for column, dtype in used.items()
         ]
-        forms = _WIDE | {key: _WIDE[key].replace("mask)", f"{mask})") for key in ("load", "store", "settle")}
-        lines += sweep_lines(sweep, variant, forms)
+        lines += sweep_lines(sweep, variant, {kind: form.replace("MASK", mask) for kind, form in _WIDE.items()})
         for row, index in enumerate(sweep.sums):
             op = sweep.graph.ops[index]
-            lines.append(f"total{row} += " + term.format(_TERMS[op.kind].format(f"x{op.args[0]}")))
-        return "\n".join(lines)
+            lines.append(add.format(row, _TERMS[op.kind].format(f"x{op.args[0]}")))
+        return lines
 
-    after = [f"tl.store(partials + {row} * count + chunk, tl.sum(total{row}))" for row in range(len(sweep.sums))]
+    whole = block(pointer=f"tl.multiple_of({{}}, 16) + tl.arange(0, {BLOCK})", mask="None", add="whole{} += {}")
+    tail = block(pointer=f"{{}} + tl.arange(0, {TAIL})", mask="tail", add="rest{} += tl.where(tail, {}, 0)")
+    after = [f"tl.store(partials + {row} * count + chunk, tl.sum(whole{row}) + tl.sum(rest{row}))" for row in sums]
     return _SWEEP.format(
         name=name,
         wanted="True" if sweep is MEASURE else f"tl.load(control + {FINITE}) != 0",
         block=BLOCK,
+        tail_block=TAIL,
         before=indent(before, 2),
         alignment=" | ".join(f"a{column}" for column in used) or "start",
-        whole=indent(block("None", "tl.multiple_of({}, 16)", "{}").splitlines(), 4),
-        tail=indent(block("tail", "{}", "tl.where(tail, {}, 0)").splitlines(), 3),
+        whole=indent(whole, 4),
+        tail=indent(tail, 3),
         after=indent(after, 2),
     )

@@ -1,0 +1,50 @@
+"""What the benchmarks share: the models' shapes, and interleaved timing."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+_BLOCK = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), (768,), *[(768,)] * 4]
+SHAPES: dict[str, list[tuple[int, ...]]] = {
+    "GPT-2, 124M parameters": [(50257, 768), (1024, 768), *_BLOCK * 12, (768,), (768,)],
+    "1,000 tensors of 1,024": [(1024,)] * 1000,
+}
+
+
+def interleaved(
+    contenders: Mapping[str, Callable[[], object]], *, seconds: float, wait: Callable[[], None] = lambda: None
+) -> dict[str, float]:
+    """Median seconds a call. The contenders take turns, so that a change in the machine's load hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for work in [*contenders.values()] * 2:  # Compiles, and touches every page.
+        work()
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or min(map(len, times.values())) < 7:
+        for name, work in contenders.items():
+            wait()
+            start = time.perf_counter()
+            work()
+            wait()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def extra_memory(work: Callable[[], object]) -> int:
+    """How far `work` takes the process's resident memory above both its start and its end. Linux only."""
+
+    def status(key: str) -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = status("VmRSS")
+    work()
+    return max(status("VmHWM") - max(before, status("VmRSS")), 0)
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.processor()

@@ -1,0 +1,66 @@
+"""Sets up this checkout's environments as they are needed, and runs things in them. Standard library only."""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+
+# Each environment with its extras. They live in .venvs/.
+ENVIRONMENTS = {"current": ("torch", "examples", "dev")}
+DEMO_EXTRAS = ("torch", "examples")
+
+
+def run(*command: str | Path) -> None:
+    print("+", *command, flush=True)
+    if code := subprocess.run(command, cwd=ROOT, check=False).returncode:
+        sys.exit(code)
+
+
+def environment(name: str, extras: tuple[str, ...]) -> Path:
+    """The Python of an environment that has `extras`. It is installed again when the requirements change."""
+    folder = ROOT / ".venvs" / name
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    requirements = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "constraints.txt"))
+    digest = hashlib.sha256(requirements + os.fsencode(ROOT)).hexdigest()
+    stamps = [folder / f"{extra}.installed" for extra in extras]
+    if not all(stamp.exists() and stamp.read_text() == digest for stamp in stamps):
+        print(f"Setting up {folder}. This takes a few minutes, once.", flush=True)
+        venv.create(folder, with_pip=True, symlinks=os.name != "nt")
+        run(python, "-m", "pip", "install", "-q", "-c", "constraints.txt", "-e", f".[{','.join(extras)}]")
+        for stamp in stamps:
+            stamp.write_text(digest)
+    return python
+
+
+def demo(arguments: list[str]) -> None:
+    run(environment("current", DEMO_EXTRAS), "examples/resume_digits.py", *arguments)
+
+
+def test(arguments: list[str]) -> None:
+    python = environment("current", ENVIRONMENTS["current"])
+    run(python, "-m", "ruff", "check", ".")
+    run(python, "-m", "ruff", "format", "--check", ".")
+    run(python, "-m", "mypy")
+    run(python, "-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)), *arguments)
+
+
+def main() -> None:
+    commands = {"demo": demo, "test": test}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "command", choices=commands, help="demo: train, stop, resume and plot. test: ruff, mypy, pytest."
+    )
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo, or to pytest")
+    args = parser.parse_args()
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit(f"mpcore needs Python 3.11 or later; this is {sys.version.split()[0]}.")
+    commands[args.command](args.arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,67 @@
+"""Compiles the Triton kernels for a GPU that need not be there, and prints what the assembler made of them.
+
+It is a program of its own because the tests' process has Triton set to interpret.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.compiler import ASTSource
+
+from mpcore import LossScale, rules
+from mpcore._scaler import Clip
+from mpcore.kernels import cache, control, triton_support, triton_writer
+from mpcore.kernels.plan import Variant
+
+INTEGERS, SINGLES = ("chunks", "addresses", "groups", "first"), ("scalars", "counts")
+VARIANTS = {
+    "adamw": (rules.adamw(), "fp16"),
+    "amsgrad": (rules.adam(amsgrad=True), "bf16"),
+    "sgd": (rules.sgd(momentum=0.9), "fp32"),
+    "lamb": (rules.lamb(), "bf16"),
+    "lars": (rules.lars(), "fp16"),
+    "lion": (rules.lion(), "fp16"),
+    "rmsprop": (rules.rmsprop(centered=True, momentum=0.9), "fp16"),
+    "adagrad": (rules.adagrad(), "bf16"),
+}
+
+
+def inspect(kernel, capability):
+    signature = {
+        name: "*i64" if name in INTEGERS else "*fp32" if name in SINGLES else "*fp64" for name in kernel.arg_names
+    }
+    target = GPUTarget("cuda", capability, 32)
+    ptx = triton.compile(ASTSource(kernel, signature), target=target, options=triton_writer.OPTIONS).asm["ptx"]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.ptx").write_text(ptx)
+        command = [get_ptxas(capability).path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {
+        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "loads128": len(re.findall(r"ld\.global\S*\.(?:v4\.[bf]32|v2\.b64)", ptx)),
+        "stores128": len(re.findall(r"st\.global\S*\.(?:v4\.[bf]32|v2\.b64)", ptx)),
+        "inexact": sorted(set(re.findall(r"\b(?:fma\.rn|div\.full|\w+\.approx\S*|\S+\.ftz)\.f32", ptx))),
+    }
+
+
+def main(capability):
+    decision = triton_writer.decision_source(control.decision(LossScale(), Clip(1.0, 1e-6)))
+    kernels = {"decide": cache.load(decision, triton_support).decide, "add_partials": triton_support.add_partials}
+    for name, (rule, dtype) in VARIANTS.items():
+        module = cache.load(triton_writer.source(Variant(rule.trace(), dtype, dtype)), triton_support)
+        kernels |= {
+            f"{name}.{key}": x for key, x in vars(module).items() if key.startswith(("measure", "prelude", "sweep"))
+        }
+    print(json.dumps({name: inspect(kernel, capability) for name, kernel in kernels.items()}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
