@@ -1,5 +1,6 @@
 """The names of the precisions, and their rounding. NumPy has no bf16, so 16-bit values travel as uint16."""
 
+import re
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -18,7 +19,7 @@ _SPELLINGS = {
 
 def precision_name(dtype: object) -> str:
     """The name, "fp16", "bf16" or "fp32", of a usual spelling or of any framework's dtype."""
-    spelling = str(getattr(dtype, "__name__", dtype)).strip().lower().rpartition(".")[2]
+    spelling = re.sub(r"^[a-z.]+\.", "", str(getattr(dtype, "__name__", dtype)).strip().lower())
     for name, spellings in _SPELLINGS.items():
         if spelling in spellings and dtype is not float:  # Python's float is 64 bits wide.
             return name

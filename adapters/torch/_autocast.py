@@ -47,7 +47,7 @@ class Hooks:
     dtype: torch.dtype
     whole: bool  # The module is the whole model, whose outputs are fp32.
     fp32: bool  # It computes in fp32.
-    inputs: str | None  # Its floating inputs become "fp32", or take the dtype of its "weights".
+    inputs: str | None  # Its floating inputs become "fp32", or take the dtype of its "weights" or of "autocast".
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         call = None
@@ -66,8 +66,10 @@ class Hooks:
                 _set_mode(device, inside)
         if self.inputs == "fp32":
             return map_tensors(_widen, (args, kwargs))
-        if self.inputs == "weights" and (weight := next(module.parameters(), None)) is not None:
-            return map_tensors(lambda x: x.to(weight.dtype) if x.is_floating_point() else x, (args, kwargs))
+        if self.inputs and (weight := next(module.parameters(), None)) is not None:
+            autocasts = self.inputs == "autocast" and torch.is_autocast_enabled(weight.device.type)
+            dtype = self.dtype if autocasts else weight.dtype
+            return map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
         return None
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -126,7 +128,9 @@ def _inputs(module: nn.Module) -> str | None:
     if is_norm(module):  # Only batch norms take 16-bit inputs with fp32 weights everywhere.
         weighted = next(module.parameters(recurse=False), None) is not None
         return "weights" if weighted and not isinstance(module, nn.modules.batchnorm._BatchNorm) else None
-    return "weights" if isinstance(module, nn.RNNBase | nn.Bilinear | nn.EmbeddingBag) else None
+    if isinstance(module, nn.RNNBase):  # It picks its kernel by the input's dtype, before autocast changes that.
+        return "autocast"
+    return "weights" if isinstance(module, nn.Bilinear | nn.EmbeddingBag) else None
 
 
 def _remove(module: nn.Module) -> None:

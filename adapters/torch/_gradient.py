@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from mpcore._errors import ConfigError, show
@@ -40,6 +41,7 @@ class Gradient:
         self.exposure: _Exposure | None = None
         self._sum: Tensor | None = None
         self._incoming: Tensor | None = None
+        self._aside: Tensor | None = None
 
     def watch(self) -> None:
         """Hook into the backward pass, once the parameter takes gradients."""
@@ -102,28 +104,35 @@ class Gradient:
                 parameter.grad = grad = self._sum.to(grad.dtype)
             else:
                 grad.copy_(self._sum)
-        if not self.fresh or grad.dtype not in HALF or grad.is_sparse != incoming.is_sparse or not self._is_last():
+        if grad.dtype in HALF and grad.is_sparse and incoming.is_sparse:
+            # PyTorch would add these in 16 bits, or on a CPU not at all. It is shown only the new one.
+            self._sum, self._aside, parameter.grad = None, grad, None
+            Variable._execution_engine.queue_callback(self._rejoin)
+        elif not self.fresh or grad.dtype not in HALF or grad.is_sparse or not self._is_last():
             self._sum = None
-        elif grad.is_sparse:
-            self._sum, self._incoming = grad.clone(), incoming
         else:
-            total = self._sum
+            total, self._incoming = self._sum, incoming
             if total is None or total.shape != grad.shape or total.device != grad.device:
                 self._sum = grad.float()
             else:
                 torch.where(rounds_to(total, grad), total, grad, out=total)
-            self._incoming = incoming
+
+    def _rejoin(self) -> None:
+        """Put the earlier sparse entries beside any new ones. The step sums them in fp32."""
+        earlier, new, self._aside = self._aside, self._parameter.grad, None
+        if earlier is not None and new is not None:
+            indices = torch.cat([earlier._indices(), new._indices()], 1)
+            values = torch.cat([earlier._values(), new._values()])
+            earlier = torch.sparse_coo_tensor(indices, values, new.shape, check_invariants=False)
+        if earlier is not None:
+            self._parameter.grad = earlier
 
     def _after(self, parameter: Tensor) -> None:
         total, incoming, self._incoming, self.fresh = self._sum, self._incoming, None, True
-        if total is not None and incoming is not None and parameter.grad is not None:
-            if total.is_sparse:  # Kept side by side, and summed in fp32 by the step.
-                indices = torch.cat([total._indices(), incoming._indices()], 1)
-                values = torch.cat([total._values(), incoming._values()])
-                parameter.grad = torch.sparse_coo_tensor(indices, values, total.shape, check_invariants=False)
-                self._sum = None
-            else:
-                parameter.grad.copy_(total.add_(incoming))
+        if self._aside is not None:
+            self._rejoin()
+        elif total is not None and incoming is not None and parameter.grad is not None:
+            parameter.grad.copy_(total.add_(incoming))
         if not self._is_last():  # To see the gradient as the user's own hooks leave it.
             self._handles.pop().remove()
             self._handles.append(parameter.register_hook(_weakly(self._before)))

@@ -8,6 +8,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
@@ -18,7 +19,22 @@ Emit = Callable[..., Any]
 Jit = Callable[[Callable[..., Any]], Any]
 
 _inline: Jit = numba.njit(error_model="numpy", forceinline=True)
-kernel: Jit = numba.cfunc("void(int64)", cache=True, error_model="numpy")
+
+
+def kernel(function: Callable[[int], None]) -> Any:
+    """`function` as a C function, from the disk cache if it is there."""
+
+    def compiled(*, cache: bool) -> Any:
+        return numba.cfunc("void(int64)", cache=cache, error_model="numpy")(function)
+
+    try:
+        return compiled(cache=True)
+    except Exception:  # Numba does not survive a cache that is damaged, full or read-only.
+        try:
+            FunctionCache(function).flush()
+            return compiled(cache=True)
+        except (OSError, RuntimeError):
+            return compiled(cache=False)
 
 
 def _instruction(signature: Any, emit: Emit) -> Any:

@@ -110,7 +110,7 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
         if column == WEIGHT and rounded is not None:
             value = forms["settle"].format(value, f"p{rounded}", dtype=variant.weight)
         yield f"e{column} = {value}"
-    yield from statements(sweep.graph, sweep.body, {**forms, "element": "e{column}", "spread": "s{0}"})
+    yield from statements(sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", **forms})
     for column, index in sweep.stores:
         yield forms["store"].format(f"p{column}", f"x{index}", dtype="fp32")
         if column == WEIGHT and rounded is not None:

@@ -34,6 +34,7 @@ _SCALAR = _SHARED | {
 _WIDE = _SHARED | {
     "div": "tl.div_rn({0}, {1})",  # In fp32, `/` and `tl.sqrt` are approximate.
     "sqrt": "tl.sqrt_rn({0})",
+    "spread": "tl.broadcast_to(s{0}, [WIDTH])",
     "load": "support.widen_{dtype}(support.load({0}, MASK))",
     "store": "tl.store({0}, support.narrow_{dtype}({1}), mask=MASK)",
     "settle": "support.settle({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
@@ -143,19 +144,21 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
     if sweep is not MEASURE:
         before.append(f"unscale = tl.load(control + {UNSCALE}).to(tl.float32)")
 
-    def block(*, pointer: str, mask: str, add: str) -> list[str]:
+    def block(width: int, *, hint: str, mask: str, add: str) -> list[str]:
         lines = [
-            f"p{column} = " + pointer.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
+            f"p{column} = tl.arange(0, {width}) + "
+            + hint.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
             for column, dtype in used.items()
         ]
-        lines += sweep_lines(sweep, variant, {kind: form.replace("MASK", mask) for kind, form in _WIDE.items()})
+        forms = {kind: form.replace("MASK", mask).replace("WIDTH", str(width)) for kind, form in _WIDE.items()}
+        lines += sweep_lines(sweep, variant, forms)
         for row, index in enumerate(sweep.sums):
             op = sweep.graph.ops[index]
             lines.append(add.format(row, _TERMS[op.kind].format(f"x{op.args[0]}")))
         return lines
 
-    whole = block(pointer=f"tl.multiple_of({{}}, 16) + tl.arange(0, {BLOCK})", mask="None", add="whole{} += {}")
-    tail = block(pointer=f"{{}} + tl.arange(0, {TAIL})", mask="tail", add="rest{} += tl.where(tail, {}, 0)")
+    whole = block(BLOCK, hint="tl.multiple_of({}, 16)", mask="None", add="whole{} += {}")
+    tail = block(TAIL, hint="({})", mask="tail", add="rest{} += tl.where(tail, {}, 0)")
     after = [f"tl.store(partials + {row} * count + chunk, tl.sum(whole{row}) + tl.sum(rest{row}))" for row in sums]
     return _SWEEP.format(
         name=name,

@@ -74,6 +74,7 @@ class Definition:
         self.defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         self._takes_step = "step" in self.defaults
         self.defaults.pop("step", None)
+        self.__signature__ = inspect.Signature([p for p in parameters if p.name in self.defaults])
         self._traces: dict[tuple[Any, ...], Trace] = {}
 
     def __call__(self, **options: Any) -> Rule:

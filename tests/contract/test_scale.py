@@ -13,7 +13,7 @@ from tests.core.test_loss_scale import OVERFLOW, TRACES
 
 def step_until_stalled(backend, run, gradients, limit):
     with (
-        pytest.raises(mpcore.StalledError, match="'w'.* loss itself")
+        pytest.raises(mpcore.StalledError, match=r"'w'.* loss itself")
         if backend.raises_on_stall
         else contextlib.nullcontext()
     ):

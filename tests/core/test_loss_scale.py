@@ -29,8 +29,17 @@ def test_every_peers_trace_is_reproduced(trace):
 
 @pytest.mark.parametrize(
     ("peer", "index"),
-    [("torch", 0), ("jmp", 1), ("flax", 3), ("keras", 4), ("apex", 5), ("apex.fp16_utils", 8), ("DeepSpeed", 9), ("megatron", 14)],
-)  # fmt: skip
+    [
+        ("torch", 0),
+        ("jmp", 1),
+        ("flax", 3),
+        ("keras", 4),
+        ("apex", 5),
+        ("apex.fp16_utils", 8),
+        ("DeepSpeed", 9),
+        ("megatron", 14),
+    ],
+)
 def test_a_preset_is_its_peers_default(peer, index):
     interval = TRACES[index]["loss_scale"]["growth_interval"]
     assert scales(LossScale.like(peer, growth_interval=interval), OVERFLOW) == TRACES[index]["scale_after"]

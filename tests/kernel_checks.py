@@ -1,0 +1,61 @@
+"""What every kernel writer is held to: the reference's very bits, and no write outside a tensor."""
+
+import numpy as np
+
+from mpcore import rules
+from mpcore._dtypes import widen
+from mpcore.kernels import reference
+from mpcore.kernels.plan import passes
+
+RULES = [
+    (rules.sgd(momentum=0.9, nesterov=True), "bf16"),
+    (rules.adam(amsgrad=True, weight_decay=0.1), "fp32"),
+    (rules.adamw(), "fp16"),
+    (rules.adamw(), "bf16"),
+    (rules.lamb(weight_decay=0.1), "fp16"),
+    (rules.lars(), "fp16"),
+    (rules.lion(), "fp16"),
+    (rules.rmsprop(centered=True, momentum=0.5), "fp16"),
+    (rules.adagrad(), "fp16"),
+]
+GUARD = 16
+
+
+@rules.rule(slots=["seen"])
+def keep(w, g, seen):
+    """Rounds the slot into the weight, and widens the gradient into the slot."""
+    return seen, g
+
+
+def conversion_rows(dtype):
+    """Every 16-bit pattern as a gradient; as the slot, every value, every tie between two, and their neighbours."""
+    patterns = np.arange(2**16, dtype=np.uint16)
+    with np.errstate(all="ignore"):
+        values = widen(patterns, dtype)
+        ties = values / 2 + np.roll(values, -1) / 2
+        ties[:2] = 65520, 1e30  # Where fp16 overflows.
+        slots = [values, ties, np.nextafter(ties, np.float32(0)), np.nextafter(ties, values * 4)]
+    return [[np.zeros(2**16, np.float32), patterns, slot, np.zeros_like(patterns)] for slot in slots]
+
+
+def guarded(array):
+    """A copy, as a view between guard elements."""
+    padded = np.full(len(array) + 2 * GUARD, 77, array.dtype)
+    padded[GUARD:-GUARD] = array
+    return padded[GUARD:-GUARD]
+
+
+def assert_guards_stand(padded_arrays):
+    for padded in padded_arrays:
+        assert (padded[:GUARD] == 77).all()
+        assert (padded[-GUARD:] == 77).all()
+
+
+def assert_equal_rows(variant, rule, before, after):
+    """`after` must be `before` after step 3 with gradients times 0.25. Only a norm's rounding may differ."""
+    exact = len(passes(variant.trace.graph)) == 1
+    for old, new in zip(before, after, strict=True):
+        expected = reference.update(variant, old, [3, *variant.trace.numbers(rule.options)], 0.25)
+        for dtype, want, found in zip(variant.dtypes, expected, new, strict=True):
+            want, found = widen(want, dtype), widen(found, dtype)
+            np.testing.assert_allclose(found, want, rtol=0 if exact else 1e-6 if dtype == "fp32" else 1e-2)

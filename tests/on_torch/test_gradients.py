@@ -1,0 +1,127 @@
+"""`.grad`, `gradients()`, micro-batches, and gradients that are sparse or have gradients of their own."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+import mpcore
+from tests.contract import INF, fixed
+from tests.on_torch.driver import Run
+
+
+def test_gradients_are_unscaled_and_their_edits_count(backend):
+    run = backend.start({"a": [0], "b": [0], "c": [0], "unused": [0]}, precision=fixed(1024), lr=1.0)
+    run.backward(a=[2], b=[3], c=[4])
+    gradients = run.opt.gradients()
+    assert {name: (x.item(), x.dtype) for name, x in gradients.items()} == {
+        name: (value, torch.float32) for name, value in {"a": 2, "b": 3, "c": 4}.items()
+    }
+    gradients["a"].mul_(1.0001)
+    run.opt.gradients()["b"] = gradients["b"] * 0 + 7
+    run.step()
+    assert [x.item() for x in run.masters().values()] == pytest.approx([-2.0002, -7, -4, 0], rel=1e-7)
+    assert run.opt.gradients() == {}
+
+
+@pytest.mark.parametrize("master", ["copy", "param"])
+def test_a_backward_pass_after_an_edit_adds_to_it(backend, master):
+    run = backend.start({"w": [0]}, precision=mpcore.Policy("fp16", master=master, loss_scale=1024), lr=1.0)
+    run.backward(w=[3])
+    run.opt.gradients()["w"].clamp_(-1, 1)
+    run.step({"w": [-2.5]})
+    assert run.masters()["w"] == 1.5
+
+
+def test_an_edit_cannot_hide_an_overflow(backend):
+    run = backend.start({"w": [0]}, precision=fixed(8))
+    run.backward(w=[INF])
+    run.opt.gradients()["w"].clamp_(-1, 1)
+    run.step()
+    assert run.stats.skipped
+
+
+EDITS = {
+    "assign": (lambda run: setattr(run.model.w, "grad", torch.full_like(run.model.w, 5)), 5),
+    "data": (lambda run: run.model.w.grad.data.fill_(5), 5),
+    "clip": (lambda run: nn.utils.clip_grad_value_(run.model.parameters(), 5), 5),
+    "model.zero_grad": (lambda run: run.model.zero_grad(), 0),
+    "model.zero_": (lambda run: run.model.zero_grad(set_to_none=False), 0),
+    "opt.zero_": (lambda run: run.opt.zero_grad(set_to_none=False), 0),
+}
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+@pytest.mark.parametrize("edit", EDITS)
+def test_grad_is_what_counts(edit, exposed, backend):
+    (change, value), run = EDITS[edit], backend.start({"w": [0]}, precision="bf16", lr=1.0)
+    for more, total in [((), value), (({"w": [1]},), 2 * value + 1)]:
+        run.backward(w=[256])
+        run.backward(w=[1])  # 257 is no bf16 value.
+        if exposed:
+            run.opt.gradients()
+        change(run)
+        run.step(*more)
+        assert run.masters()["w"] == -total
+
+
+def test_a_sum_in_fp32_exists_only_for_several_micro_batches(backend):
+    run = backend.start({"w": [0]}, precision="bf16")
+    tracker = run.opt._parts[0].weights[0].gradient
+    for _ in range(2):
+        run.model(w=[1]).backward()
+        assert tracker._sum is None
+        run.model(w=[1]).backward()
+        assert tracker._sum.dtype is torch.float32
+        run.opt.step()
+        run.model.zero_grad(set_to_none=False)
+        assert tracker._sum is None
+
+
+def test_users_hooks_and_autograd_grad_do_not_disturb_the_sum(backend):
+    run = backend.start({"w": [0]}, precision="bf16", lr=1.0)
+    run.model.w.register_hook(lambda gradient: gradient / 2)
+    for gradient in (512, 2, 2):
+        run.backward(w=[gradient])
+        torch.autograd.grad(run.model(w=[64]), run.model.w)
+    run.step()
+    assert run.masters()["w"] == -258
+
+
+def test_a_gradient_penalty_gets_the_right_gradient(backend):
+    run = backend.start({"w": [3, 4]}, precision=fixed(1024), lr=1.0)
+    x = torch.ones(2, device=backend.device, requires_grad=True)
+    (inner,) = torch.autograd.grad(run.opt.scale((run.model.w * x).sum()), x, create_graph=True)
+    penalty = ((inner / run.stats.scale).norm() - 1) ** 2
+    run.opt.scale(penalty).backward()
+    assert penalty == 16
+    assert run.opt.gradients()["w"].tolist() == pytest.approx([4.8, 6.4], rel=1e-3)
+
+
+def test_tied_weights_have_one_master(backend, path):
+    def build():
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5, bias=False)).to(backend.device)
+        model[1].weight = model[0].weight
+        nn.init.zeros_(model[0].weight)
+        return Run(model, backend.wrap(model, optim.SGD(model.parameters(), lr=0.1), precision=fixed(1024)))
+
+    run, resumed = build(), build()
+    run.opt.scale(run.model[0].weight.sum() + 2 * run.model[1].weight.sum()).backward()
+    run.step()
+    run.save(path)
+    resumed.load(path)
+    assert resumed.model[0].weight is resumed.model[1].weight
+    assert list(resumed.masters()) == ["0.weight"]
+    assert resumed.masters()["0.weight"] == pytest.approx(-0.3)
+
+
+@pytest.mark.parametrize("micro_batches", [[[3, 3]], [[3], [3]], [[3], [3], [4]]])
+@pytest.mark.parametrize("optimizer", [optim.SGD, optim.SparseAdam])
+def test_sparse_gradients_stay_sparse_and_their_duplicates_sum_in_fp32(optimizer, micro_batches):
+    model = nn.Embedding(10, 2, sparse=True, _weight=torch.zeros(10, 2))
+    opt = mpcore.torch.wrap(model, optimizer(model.parameters(), lr=1.0), precision=fixed(1024))
+    for indices in micro_batches:
+        opt.scale(model(torch.tensor(indices)).sum() * 40000 / 1024).backward()
+    assert opt.gradients()["weight"].is_sparse
+    opt.step()
+    assert opt.masters()["weight"][3].tolist() == pytest.approx([-78.125 if optimizer is optim.SGD else -1] * 2)
+    assert opt.stats.path.startswith("generic")

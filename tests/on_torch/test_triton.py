@@ -1,0 +1,163 @@
+"""The GPU path: in Triton's interpreter against the reference, and compiled for real GPUs."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mpcore
+import mpcore.torch as mp
+from mpcore import rules
+from mpcore._scaler import Verdict, start
+from mpcore.kernels import control, reference, triton_writer
+from mpcore.kernels.plan import Variant
+from mpcore.torch import _scaler, _triton
+from tests import backends
+from tests.contract import INF, fixed
+from tests.kernel_checks import GUARD, RULES, assert_equal_rows, assert_guards_stand, conversion_rows, guarded, keep
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
+
+
+@pytest.fixture
+def gpu(request):
+    with backends.activate("torch-cuda" if request.config.getoption("gpu") else "torch-triton-interpreted") as driver:
+        yield driver
+
+
+def update(variant, rule, rows, device):
+    """The rows after a step, and the sums of their gradients' squares. Every second row is not aligned."""
+    device, shifts = torch.device(device), [index % 2 for index in range(len(rows))]
+    padded = [[np.pad(guarded(x).base, (shift, 0)) for x in row] for row, shift in zip(rows, shifts, strict=True)]
+    tensors = [
+        [torch.tensor(x.view(f"i{x.itemsize}"), device=device)[shift:] for x in row]
+        for row, shift in zip(padded, shifts, strict=True)
+    ]
+    batch = _triton.TritonBatch(variant, [len(row[0]) for row in rows], [0] * len(rows), device)
+    batch.addresses[:] = np.array([[tensor[GUARD:].data_ptr() for tensor in row] for row in tensors]).T
+    sums, counts = batch.measure().tolist(), torch.full((len(rows),), 2.0, device=device)
+    control_row = control.pack(start(mpcore.LossScale()), Verdict(True, 0.25, 0))
+    batch.update([variant.trace.numbers(rule.options)], counts, _triton.upload(np.array(control_row), device))
+    assert (counts == 3).all()
+    after = [
+        [t.cpu().numpy().view(x.dtype) for t, x in zip(*pair, strict=True)] for pair in zip(tensors, rows, strict=True)
+    ]
+    assert_guards_stand(array for row in after for array in row)
+    return [[array[GUARD:-GUARD] for array in row] for row in after], sums
+
+
+@pytest.mark.parametrize(("rule", "dtype"), RULES, ids=lambda x: getattr(x, "name", x))
+def test_kernels_equal_the_reference_and_stay_inside_their_tensors(gpu, rule, dtype):
+    variant = Variant(rule.trace(), dtype, dtype)
+    before = reference.sample(variant, [triton_writer.CHUNK + 1024 + 19, 1030, 0, 1])
+    after, sums = update(variant, rule, before, gpu.device)
+    np.testing.assert_allclose(sums, [reference.measure(variant, row) for row in before], rtol=1e-12)
+    assert_equal_rows(variant, rule, before, after)
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+def test_every_16_bit_value_and_every_tie_converts_exactly(gpu, dtype):
+    variant = Variant(keep().trace(), dtype, dtype)
+    before = [[np.concatenate(column) for column in zip(*conversion_rows(dtype)[:2], strict=True)]]
+    assert_equal_rows(variant, keep(), before, update(variant, keep(), before, gpu.device)[0])
+
+
+def test_more_chunks_than_one_block_of_partial_sums_add_up(gpu):
+    partials = torch.arange(1200, dtype=torch.float64, device=gpu.device).reshape(2, 600)
+    first, totals = torch.tensor([0, 590, 600], device=gpu.device), torch.zeros_like(partials[:, :2]).contiguous()
+    from mpcore.kernels.triton_support import add_partials
+
+    _triton.launch(add_partials, (2, 2), partials, first, totals)
+    assert totals.tolist() == [[row[:590].sum(), row[590:].sum()] for row in partials]
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize(("rule", "launches"), [(rules.adamw(), 5), (rules.lamb(), 8)], ids=["adamw", "lamb"])
+def test_a_step_launches_a_fixed_number_of_kernels_and_reads_nothing_back(gpu, rule, launches, monkeypatch):
+    def work(tensors):
+        gradients = {f"w{index}": [1.0, 2.0] for index in range(tensors)}
+        run = gpu.start(gradients, rule, precision=fixed(8), clip_norm=1)
+        run.step(gradients)
+        run.backward(**gradients)
+        with monkeypatch.context() as patch, Calls() as calls:
+            patch.setattr(_triton, "launch", lambda *_: calls.seen.append("launch"))
+            patch.setattr(_scaler._OnDevice, "read", None)
+            for method in ("tolist", "cpu", "item"):
+                patch.setattr(torch.Tensor, method, None)
+            run.opt.scale(torch.ones((), device=gpu.device))
+            run.opt.step()
+        assert not any("_local_scalar_dense" in call for call in calls.seen)
+        return [
+            call for call in calls.seen if not any(word in call for word in ("clone", "lift_fresh", "pin", "_to_copy"))
+        ]
+
+    few = work(2)
+    assert few == work(9)
+    assert few.count("launch") == launches
+
+
+def test_a_step_never_synchronises_with_a_real_gpu(gpu):
+    if gpu.device != "cuda":
+        pytest.skip("needs --gpu")
+    run = gpu.start({"w": [1.0]}, "adamw", clip_norm=1, lr=torch.tensor(0.1, device="cuda"), capturable=True)
+    run.step({"w": [0.5]})
+    run.backward(w=[INF])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run.opt.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert run.stats.skipped
+
+
+@pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
+def test_a_kernel_that_fails_its_first_use_gives_way_to_the_generic_path(gpu, fault, monkeypatch):
+    @rules.rule()
+    def descent(w, g, *, lr=0.5):
+        return w - lr * g
+
+    source = triton_writer.source
+    spoil = (lambda text: text.replace(" - x", " + x")) if fault == "wrong" else (lambda text: text + "\n1 / 0")
+    monkeypatch.setattr(triton_writer, "source", lambda variant: spoil(source(variant)))
+
+    def prepared(fused):
+        model = gpu.model(w=[1.0])
+        opt = mp.wrap(model, mp.from_rule(descent(), model.parameters()), precision=fixed(8), fused=fused)
+        opt.scale(model(w=[1.0])).backward()
+        return opt
+
+    opt = prepared(fused=True)
+    with pytest.raises(mpcore.ConfigError, match="fused=True, but the kernel"):
+        opt.step()
+    assert (opt.masters()["w"], opt.stats.steps) == (1, 0)
+    opt = prepared(fused=None)
+    with pytest.warns(UserWarning, match="generic path"):
+        opt.step()
+    assert opt.masters()["w"] == 0.5
+    assert opt.stats.path.startswith("generic: the kernel")
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_kernels_compile_with_128_bit_accesses_exact_arithmetic_and_no_spills(capability):
+    command = [sys.executable, "-m", "tests.on_torch.compile_for_gpu", str(capability)]
+    kernels = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+    assert {name: kernel["spilled"] for name, kernel in kernels.items()} == dict.fromkeys(kernels, 0)
+    # A thread's eight elements: two accesses for each of the master, m and v, and one for each 16-bit tensor.
+    assert (kernels["adamw.sweep0"]["loads128"], kernels["adamw.sweep0"]["stores128"]) == (8, 7)
+    for name, kernel in kernels.items():
+        if "sweep" in name or "measure" in name:
+            assert (kernel["loads128"] > 0, kernel["registers"] <= 128, kernel["inexact"]) == (True, True, []), name
