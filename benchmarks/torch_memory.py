@@ -47,9 +47,8 @@ def main() -> None:
     label, shapes = next(iter(SHAPES.items()))
     model = parameters(shapes, device)
     largest = max(parameter.nbytes for parameter in model)
-    print(
-        f"{processor() if device == 'cpu' else torch.cuda.get_device_name()}; {label}; largest tensor {largest / 1e6:.0f} MB"
-    )
+    hardware = processor() if device == "cpu" else torch.cuda.get_device_name()
+    print(f"{hardware}; {label}; largest tensor {largest / 1e6:.0f} MB")
     policy = mpcore.Policy("fp16", loss_scale=1024)
     opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision=policy, clip_norm=1.0, fused=True)
     give_gradients(model)

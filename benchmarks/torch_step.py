@@ -34,7 +34,7 @@ def ours(model: nn.ParameterList, precision: str) -> Callable[[], object]:
     opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision=policy, clip_norm=1.0, fused=True)
     opt.scale(torch.ones(()))
     give_gradients(model)
-    return opt.step
+    return lambda: opt.step()
 
 
 def pytorchs(model: nn.ParameterList, precision: str, device: str) -> Callable[[], object]:

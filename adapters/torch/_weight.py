@@ -28,6 +28,7 @@ class Weight:
         self.parameter = parameter
         self.gradient = Gradient(parameter)
         self.master: nn.Parameter | None = None  # Only a 16-bit parameter has one.
+        self._memory: Tensor  # The master's, which the fused path holds the address of.
         self._dtype = parameter.dtype  # What the master was last rounded to.
         self.came_half = parameter.dtype in HALF
         self.offered: Tensor | None = None  # The fp32 values that the model last loaded.

@@ -1,0 +1,56 @@
+"""The examples, at small sizes. The language model is a tiny GPT-2 made here, so nothing is downloaded."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_demo_resumes_exactly_where_a_naive_resume_spikes(tmp_path):
+    command = [sys.executable, EXAMPLES / "resume_digits.py", "--steps", "400", "--more", "20"]
+    output = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8")
+    unbroken, exact, naive = map(float, re.findall(r"Peak loss.*: (\S+)", output))
+    assert exact == unbroken < naive / 5
+    assert "path='numba'" in output
+    assert (tmp_path / "out" / "resume.png").stat().st_size > 0
+
+
+def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
+
+    words = "the quick brown fox jumps over a lazy dog"
+    (tmp_path / "text.txt").write_text(f"{words} " * 20)
+    tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words.split())}, "the"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "model")
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=9, n_positions=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+
+    def run(checkpoint, *options, kill_at=None):
+        command = [sys.executable, EXAMPLES / "finetune_gpt2.py", "text.txt", "--model", "model", "--steps", "40"]
+        losses = {}
+        with subprocess.Popen(
+            [*command, "--checkpoint", checkpoint, *options], cwd=tmp_path, stdout=subprocess.PIPE, text=True
+        ) as process:
+            for match in filter(None, map(re.compile(r"step (\d+) loss (\S+)").match, process.stdout)):
+                losses[int(match[1])] = float(match[2])
+                if len(losses) == kill_at:
+                    process.kill()
+                    break
+        return losses
+
+    unbroken = run("unbroken")
+    run("killed", kill_at=6)
+    resumed = run("killed")
+    assert 1 < min(resumed) < 40
+    assert resumed == {step: unbroken[step] for step in resumed}
+    assert (tmp_path / "killed").read_bytes() == (tmp_path / "unbroken").read_bytes()
+    assert unbroken == pytest.approx(run("fp32", "--precision", "fp32"), abs=0.01)
+    assert unbroken[40] < unbroken[1] - 0.05
