@@ -104,9 +104,8 @@ def main() -> None:
     plot(args.out / "resume.png", before, unbroken, exact, naive)
 
     same = (args.out / "resumed.safetensors").read_bytes() == (args.out / "unbroken.safetensors").read_bytes()
-    print(
-        f"Peak loss after the stop: {max(unbroken):.2e} never stopped, {max(exact):.2e} with mpcore, {max(naive):.2e} naively."
-    )
+    for label, losses in {"never stopped": unbroken, "mpcore resume": exact, "naive resume": naive}.items():
+        print(f"Peak loss after the stop, {label}: {max(losses):.2e}")
     print(
         f"The resumed run's last checkpoint {'equals' if same else 'DIFFERS FROM'} the unbroken one's, byte for byte."
     )
