@@ -147,7 +147,10 @@ class _Plan:
     def is_safe(self) -> bool:
         """Whether only loaders that we know will run, so that none can refuse."""
         return all(
-            part.dialect and not part.optimizer._optimizer_load_state_dict_pre_hooks for part in self.trainer.parts
+            (part.dialect or type(part.optimizer).__module__.startswith("torch.optim."))
+            and not part.optimizer._optimizer_load_state_dict_pre_hooks
+            and not part.optimizer._optimizer_load_state_dict_post_hooks
+            for part in self.trainer.parts
         )
 
 

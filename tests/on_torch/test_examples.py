@@ -47,7 +47,7 @@ def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
         return losses
 
     unbroken = run("unbroken")
-    run("killed", kill_at=6)
+    run("killed", "--steps", "35", kill_at=6)
     resumed = run("killed")
     assert 1 < min(resumed) < 40
     assert resumed == {step: unbroken[step] for step in resumed}
