@@ -50,14 +50,16 @@ class Hooks:
     inputs: str | None  # Its floating inputs become "fp32", or take the dtype of its "weights" or of "autocast".
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        call = None
+        call, recomputing = None, False
         if not torch.compiler.is_compiling():
             call = sys._getframe(1)
+            # Activation checkpointing restores autocast's state by itself, our mark of a disabled cache included.
+            recomputing = torch._C._current_graph_task_id() != -1 and not torch.is_autocast_cache_enabled()
             if self.whole:
                 close_interrupted()
         regions = _open.regions
-        first = not regions or regions[-1].model_dtype != self.dtype
-        if first or self.whole or self.fp32 or regions[-1].module is module:
+        first = regions[-1].model_dtype != self.dtype if regions else not recomputing
+        if first or self.whole or self.fp32 or (regions and regions[-1].module is module):
             device = _device(module, args, kwargs)
             if torch.amp.is_autocast_available(device):
                 # With the cache on, 16-bit copies of fp32 weights could outlive a step or a load.

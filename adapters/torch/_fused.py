@@ -8,6 +8,7 @@ import importlib.util
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, chain
+from numbers import Real
 from operator import attrgetter, is_
 from typing import Any
 
@@ -66,9 +67,9 @@ class Batch:
             return self.kernels.measure(_THREADS)
         return self.kernels.measure()
 
-    def update(self, rules: Sequence[Rule], control: Tensor | float) -> None:
+    def update(self, by_group: Sequence[Sequence[Any]], control: Tensor | float) -> None:
         """`control` is a control row for Triton, and the factor that unscales for the host."""
-        numbers = [self.variant.trace.numbers(rules[group].options) for group in self._groups]
+        numbers = [by_group[group] for group in self._groups]
         if isinstance(self.kernels, HostBatch):
             counts = self.counts.numpy()
             counts += 1
@@ -86,6 +87,7 @@ class Fused:
     def __init__(self, part: Part, scaler: Scaler) -> None:
         self._part, self._scaler = part, scaler
         self.rules: list[Rule] = []
+        self.numbers: list[list[Any]] = []  # Of each group.
         self.forget()
 
     def forget(self) -> None:
@@ -96,7 +98,7 @@ class Fused:
         self._watched: list[Tensor] = []  # Parameters and slots, which users may move,
         self._addresses: list[int] = []  # and where they were.
         self._restrided: list[int] = []
-        self._masters: list[Tensor] = []  # What the tables point into must outlive them.
+        self._held: list[Tensor] = []  # Keeps that memory alive, and so its address from being used again.
         self._gradients: list[Tensor] = []
 
     def backend(self) -> str:
@@ -118,6 +120,11 @@ class Fused:
                 n for n, g in zip(self._part.names, gradients, strict=True) if g is not None and not is_plain(g)
             )
             raise Unfusable(f"the gradient of {show(name)} is sparse") from None
+        for position in range(len(present)) if 0 in addresses else ():
+            if present[position].numel() and not addresses[position]:  # Autograd's zeros, which have no memory.
+                present[position] = torch.zeros(present[position].shape).to(present[position])
+                addresses[position] = _address(present[position])
+        self.numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
         shapes = (
             [rule.trace() for rule in self.rules],
             [len(group["params"]) for group in groups],
@@ -144,7 +151,10 @@ class Fused:
 
     def _state(self) -> list[Any]:
         state = self._part.optimizer.state
-        return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+        try:
+            return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+        except TypeError:  # The user keeps something else there too.
+            return [*state, *(x for entry in state.values() if isinstance(entry, dict) for x in entry.values())]
 
     def _memory_stands(self) -> bool:
         """Whether no tensor that the tables point at has been replaced, or given other memory.
@@ -167,6 +177,8 @@ class Fused:
             raise Unfusable(f"{name} is {parameter.dtype}")
         if not parameter.is_contiguous() and not same_layout(parameter, torch.empty_like(parameter, device="meta")):
             raise Unfusable(f"{name} is not dense in memory")
+        if parameter.numel() and not _address(parameter):
+            raise Unfusable(f"{name} has no memory")
         if not _triton.runs_on(parameter.device) and not parameter.is_cpu:
             raise Unfusable(f"there are no kernels for {parameter.device.type}")
         backend = "triton" if _triton.runs_on(parameter.device) else "numba"
@@ -194,6 +206,12 @@ class Fused:
                 "gradient": gradient,
                 **{key: state.get(key) for key in dialect.slots.values()},
             }.items():
+                if (
+                    key != "gradient"
+                    and tensor is not None
+                    and not (is_plain(tensor) and (_address(tensor) or not tensor.numel()))
+                ):
+                    raise Unfusable(f"the {key} of {show(part.names[place])} is sparse, or has no memory")
                 if tensor is not None and tensor.shape != parameter.shape:
                     raise ConfigError(
                         f"The {key} of {show(part.names[place])}: expected shape {tuple(parameter.shape)}, found "
@@ -240,13 +258,25 @@ class Fused:
         addresses[WEIGHT] = list(map(_address, masters))
         if batch.variant.rounded is not None:
             addresses[batch.variant.rounded] = list(map(_address, parameters))
-            self._masters += [master.detach() for master in masters]
+        self._held += [tensor.detach() for tensor in (*masters, *parameters)]
         self._watched += parameters
         for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
             _allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
             addresses[column] = [_address(state[key]) for state in states]
             self._watched += [state[key] for state in states]
+
+
+def _numbers(rule: Rule, group: int) -> list[Any]:
+    """A rule's run-time numbers. They are checked here so that a step cannot fail half way."""
+    trace = rule.trace()
+    numbers = trace.numbers(rule.options)
+    for key, value in zip(trace.options, numbers, strict=False):
+        if not (
+            isinstance(value, float | Real) or (isinstance(value, Tensor | np.ndarray) and len(value.reshape(-1)) == 1)
+        ):
+            raise ConfigError(f"{key} of parameter group {group}: expected a number, found {show(value)}.")
+    return numbers
 
 
 def _allocate(

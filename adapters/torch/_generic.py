@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,32 +12,39 @@ import torch
 from torch import Tensor
 
 from mpcore._dtypes import Array
-from mpcore._errors import StalledError
-from mpcore.torch._gradient import widened
+from mpcore._errors import ConfigError, StalledError, show
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
-from mpcore.torch._tensors import blocks
+from mpcore.torch._tensors import blocks, rounds_to, widened
+from mpcore.torch._weight import Weight
 
 
 def measure(gradients: Sequence[Tensor | None]) -> Array:
     """The float64 sum of the squares of each gradient."""
-    sums = [None if gradient is None else _sum_squares(gradient.detach()) for gradient in gradients]
-    return np.array([0.0 if total is None else float(total) for total in sums])
+    sums, by_device = np.zeros(len(gradients)), defaultdict[torch.device, dict[int, Tensor]](dict)
+    for place, gradient in enumerate(gradients):
+        if gradient is not None:
+            total = _sum_squares(gradient.detach())
+            by_device[total.device][place] = total
+    for totals in by_device.values():  # One wait for each device.
+        sums[list(totals)] = torch.stack(list(totals.values())).tolist()
+    return sums
 
 
-def _sum_squares(gradient: Tensor) -> Tensor | float:
+def _sum_squares(gradient: Tensor) -> Tensor:
     values = gradient if gradient.layout is torch.strided else widened(gradient.to_sparse_coo()).values()
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     values = values if values.is_cuda else values.cpu()  # Other accelerators may lack float64.
-    return sum(torch.linalg.vector_norm(block, dtype=torch.float64).square() for (block,) in blocks(values))
+    norms = [torch.linalg.vector_norm(block, dtype=torch.float64) for (block,) in blocks(values)]
+    return torch.stack(norms).square().sum()
 
 
 class Session:
-    """The optimizer at work on its masters. The parameters' own `.grad` is as it was when this ends."""
+    """The optimizer at work on its masters. The parameters' own `.grad` is left as it was, unless it clears them."""
 
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self._displaced: list[tuple[Tensor, Tensor | None]] = []
+    def __init__(self, part: Part, *, may_only_look: bool = False) -> None:
+        self._part, self._may_only_look = part, may_only_look
+        self._given: list[tuple[Weight, Tensor | None, Tensor | None, int]] = []
 
     @contextmanager
     def running(self) -> Iterator["Session"]:
@@ -63,24 +71,49 @@ class Session:
     def give(self, gradients: Sequence[Tensor | None], unscale: float) -> None:
         for weight, gradient in zip(self._part.weights, gradients, strict=True):
             wide = weight.wide
-            self._displaced.append((wide, wide.grad))
             if gradient is not None and (unscale != 1 or gradient.dtype is not wide.dtype):
                 # A gradient with a graph keeps it: second-order optimizers differentiate through it.
                 gradient = (gradient.to(wide.dtype) if gradient.requires_grad else widened(gradient)) * unscale
+            self._given.append((weight, wide.grad, gradient, 0 if gradient is None else gradient._version))
             wide.grad = gradient
 
     def _put_back(self) -> None:
-        while self._displaced:
-            wide, gradient = self._displaced.pop()
-            wide.grad = gradient
+        while self._given:
+            weight, displaced, given, version = self._given.pop()
+            dropped = given is not None and weight.wide.grad is None
+            zeroed = given is not None and given._version != version and not given.any()
+            weight.wide.grad = displaced
+            if dropped or zeroed:  # The optimizer called its own `zero_grad`, as SAM does.
+                grad = weight.parameter.grad
+                weight.parameter.grad = None if dropped or grad is None else grad.detach().zero_()
+                weight.gradient.reset()
         for weight in self._part.weights:
-            weight.round()
+            # A needless write would spoil a graph that is waiting for its backward pass.
+            if not (self._may_only_look and rounds_to(weight.wide.detach(), weight.parameter.detach()).all()):
+                weight.round()
+            weight.reclaim()
 
 
-def step(part: Part, gradients: Sequence[Tensor | None], unscale: float) -> None:
+def step(part: Part, gradients: Sequence[Tensor | None], unscale: float, options: Mapping[str, Any]) -> None:
     with Session(part).running() as session:
         session.give(gradients, unscale)
-        part.optimizer.step()
+        part.optimizer.step(**options)
+
+
+def call(part: Part, scaler: Scaler, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Run another of the optimizer's methods on the masters, with the unscaled gradients if they are finite."""
+    gradients = part.gradients()
+    verdict = scaler.judge(measure(gradients))
+    if "step" in method.__name__.split("_")[1:] and not method.__name__.startswith(("get", "set")):
+        may_overflow = scaler.settings.min_scale < scaler.settings.max_scale
+        if may_overflow or not verdict.finite:
+            raise ConfigError(
+                f"{show(method.__name__)} can neither skip gradients that are not finite nor adjust the loss scale. "
+                "Call step(closure) in its place."
+            )
+    with Session(part, may_only_look=True).running() as session:
+        session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)
+        return method(*args, **kwargs)
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
@@ -96,7 +129,7 @@ class _Skipped(BaseException):
     """Ends an optimizer's step from inside its closure, before it has changed anything."""
 
 
-def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any]) -> Any:
+def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], options: Mapping[str, Any]) -> Any:
     """Let the optimizer call `closure` when, and as often as, it likes.
 
     An overflow in an ordinary optimizer's one evaluation skips the step. A search such as L-BFGS cannot be
@@ -138,7 +171,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any]) ->
             versions = [weight.wide._version for weight in part.weights]
             if verdict.finite:
                 session.give(gradients, verdict.unscale)
-            loss = part.optimizer.step(evaluate)
+            loss = part.optimizer.step(evaluate, **options)
     except _Skipped:
         pass
     scaler.decide(sums, part.names)

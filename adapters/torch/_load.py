@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from torch.optim import Optimizer
 from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint import container, matching, schema
+from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.torch import _state_dict
 from mpcore.torch._dialects import IMPLEMENTATION_KEYS
-from mpcore.torch._part import Part
+from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
-from mpcore.torch._tensors import fetch, laid_out_as
+from mpcore.torch._tensors import fetch, laid_out_as, revive
 
 
 def load(
@@ -78,7 +80,7 @@ def _load(run: Run, reader: container.Reader, strict: bool, rename: Mapping[str,
         plans = [_Plan.of(trainer, k, contents, sources, strict) for k, trainer in enumerate(run.trainers)]
         modules = _module_states(run, contents, strict, rename)
         set_generators = _generators(contents) if rng and run.trainers else None
-    extra = resolve(contents.extra, fetch)
+    extra = resolve(contents.extra, revive)
 
     # Users' own loaders may still refuse, so they go first, and are undone if one does.
     _restore_modules(modules, lambda: _restore_optimizers(plans))
@@ -121,7 +123,9 @@ class _Plan:
                 f"Found but not in it: {listing(sorted(unused))}. Pass strict=False to load those that match."
             )
         exact = all(contents.weights[name].tensor.dtype not in ("F16", "BF16") for name in saved.state)
-        loaded = _state_dict.Loaded(progress=saved.progress if trainer.mixed else None, exact=exact)
+        loaded = _state_dict.Loaded(
+            progress=saved.progress.under(trainer.mixed._policy) if trainer.mixed else None, exact=exact
+        )
         rests = saved.native if len(saved.native) == len(trainer.parts) else [{}] * len(trainer.parts)
         for part, rest in zip(trainer.parts, rests, strict=True):
             hyperparameters, last_lrs = [], {}
@@ -197,73 +201,61 @@ def _native_state(part: Part, saved: schema.State) -> Any:
 
 
 def _restore_optimizers(plans: Sequence[_Plan]) -> None:
-    undo = []
-    try:
+    with undone_on_error([part for plan in plans if not plan.is_safe for part in plan.trainer.parts]):
         for plan in sorted(plans, key=lambda plan: plan.is_safe):
             parts, mixed, loaded = plan.trainer.parts, plan.trainer.mixed, plan.loaded
-            progress = loaded.progress.under(mixed._policy) if mixed and loaded.progress else None
             if mixed:
                 mixed._forget_tables()
-            for part in parts:
-                if plan.is_safe:  # Frees the old state before the new is read.
-                    part.optimizer.state.clear()
-                else:
-                    undo.append((part, part.optimizer.state, part.optimizer.param_groups))
+            for part in parts if plan.is_safe else ():  # Frees the old state before the new is read.
+                part.optimizer.state.clear()
             loaded.natives = [_fetched(part, native) for part, native in zip(parts, loaded.natives, strict=True)]
             _state_dict.restore(parts, loaded)
             loaded.natives = []
-            if mixed and progress:
-                mixed._scaler.write(progress)
-    except BaseException:
-        for part, state, groups in undo:
-            part.optimizer.state, part.optimizer.param_groups = state, groups
-            part.swap(to_masters=False)
-        raise
+    for plan in plans:
+        if plan.trainer.mixed and plan.loaded.progress:
+            plan.trainer.mixed._scaler.write(plan.loaded.progress)
 
 
 def _fetched(part: Part, native: dict[str, Any]) -> Any:
     """A state dict with its tensors read, each straight to its parameter's device and layout."""
+
+    def read(parameter: Tensor, saved: Any) -> Any:
+        value = revive(saved)
+        is_slot = isinstance(saved, Stored) and saved.shape and saved.shape == parameter.shape
+        return laid_out_as(parameter, value, value.dtype) if is_slot else value
+
     for place, parameter in enumerate(part.parameters):
         if place in native.get("state", ()):
-
-            def read(stored: Any, parameter: Tensor = parameter) -> Tensor:
-                value = fetch(stored)
-                return (
-                    laid_out_as(parameter, value, value.dtype)
-                    if value.shape == parameter.shape and value.ndim
-                    else value
-                )
-
-            native["state"][place] = resolve(native["state"][place], read)
-    return resolve(native, fetch)
+            native["state"][place] = resolve(native["state"][place], partial(read, parameter))
+    return resolve(native, revive)
 
 
 def _module_states(
     run: Run, contents: schema.Contents, strict: bool, rename: Mapping[str, str] | None
-) -> list[tuple[nn.Module, Any]]:
-    live = run.stateful_modules()
+) -> list[tuple[Callable[[Any], None], Any, Any]]:
+    """For each piece of state that is no dense tensor: its setter, its present value and its saved one."""
+    live = run.irregular_state()
     saved = {matching.renamed(name, rename or {}): value for name, value in contents.native["modules"].items()}
     if strict and live.keys() != saved.keys():
         raise CheckpointError(
             f"expected extra state for {listing(live)}, found it for {listing(saved)}. Pass strict=False to go on."
         )
-    return [(module, resolve(saved[name], fetch)) for name, module in live.items() if name in saved]
+    return [(put, now, resolve(saved[name], revive)) for name, (now, put) in live.items() if name in saved]
 
 
-def _restore_modules(states: Sequence[tuple[nn.Module, Any]], then: Callable[[], None]) -> None:
-    before = [(module, module.get_extra_state()) for module, _ in states]
+def _restore_modules(states: Sequence[tuple[Callable[[Any], None], Any, Any]], then: Callable[[], None]) -> None:
     try:
-        for module, state in states:
-            module.set_extra_state(state)
+        for put, _, saved in states:
+            put(saved)
         then()
     except BaseException:
-        for module, state in before:
-            module.set_extra_state(state)
+        for put, before, _ in states:
+            put(before)
         raise
 
 
 def _generators(contents: schema.Contents) -> Callable[[], None]:
-    saved = resolve(contents.native["rng"], fetch)
+    saved = resolve(contents.native["rng"], revive)
     try:
         torch.Generator().set_state(saved["cpu"])
     except RuntimeError as error:

@@ -5,16 +5,18 @@ import inspect
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.optim import Optimizer
 
-from mpcore._errors import ConfigError, show, warn
+from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._lazy import LazyMapping
 from mpcore._stats import Stats
 from mpcore.torch import _autocast, _generic, _state_dict, _step
+from mpcore.torch._exposure import Exposure
 from mpcore.torch._part import Part
 from mpcore.torch._placement import Placement
 from mpcore.torch._scaler import Scaler
@@ -37,6 +39,7 @@ class MixedOptimizer(Optimizer):
         self._parts = [Part(optimizer) for optimizer in optimizers]
         self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
         self._scale_is_known = self._scaler.settings.max_scale == 1
+        self._gradients: dict[str, Tensor] = {}  # What `gradients()` last handed out.
         super().__setstate__({})  # The hook tables, without the groups and state that `__init__` would make.
 
     def scale(self, loss: Any) -> Any:
@@ -70,25 +73,33 @@ class MixedOptimizer(Optimizer):
         """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""
         self._track()
         weights, scale = self._named_weights(), self._scaler.scale
-        earlier = (weight.gradient.exposure for weight in weights.values())
-        gradients = next((exposure.mapping for exposure in earlier if exposure and exposure.owner is self._scaler), {})
+        standing = {name: x for name, weight in weights.items() if (x := weight.gradient.exposure) and x.stands()}
+        if len(standing) < len(weights) or any(x.mapping is not self._gradients for x in standing.values()):
+            self._gradients = {}  # An earlier result is the user's to keep.
         for name, weight in weights.items():
-            weight.gradient.expose(self._scaler, gradients, name, scale)
+            if name in standing:
+                standing[name].renew(self._gradients)
+            else:
+                weight.gradient.exposure = Exposure(weight.parameter, self._gradients, name, scale)
         for part in self._parts:
             part.exposed = True
-        return gradients
+        return self._gradients
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Update the weights, or skip if any gradient is not finite; then adjust the scale."""
         _autocast.close_interrupted()
-        loss = _step.step(self._routes, self._scaler, closure, self._track)
+        if self._gradients and (unknown := self._gradients.keys() - self._named_weights().keys()):
+            raise ConfigError(
+                f"gradients(): expected the names of the optimizer's parameters, found {listing(unknown)}."
+            )
+        loss = _step.step(self._routes, self._scaler, closure, self._track, options)
         if not self._scale_is_known and any(w.gradient.fresh for part in self._parts for w in part.weights):
             self._scale_is_known = True
             warn("The loss was not scaled, so its gradients came out far too small. Use opt.scale(loss).backward().")
         for part in self._parts:
             part.note_step()
-            part.end_window()
+        self._end_window()
         self._scaler.raise_if_stalled()
         return loss
 
@@ -96,7 +107,7 @@ class MixedOptimizer(Optimizer):
         _autocast.close_interrupted()
         for part in self._parts:  # Older optimizers take no argument.
             part.optimizer.zero_grad() if set_to_none else part.optimizer.zero_grad(set_to_none=False)
-            part.end_window()
+        self._end_window()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, to the last optimizer if there are several, and round its parameters."""
@@ -131,7 +142,7 @@ class MixedOptimizer(Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         groups = [part.optimizer.param_groups for part in self._parts]
-        return functools.reduce(operator.add, groups)
+        return _JoinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -157,7 +168,7 @@ class MixedOptimizer(Optimizer):
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         """For several optimizers, the first one's values of the keys that all have."""
-        first, *others = (part.optimizer.defaults for part in self._parts)
+        first, *others = (getattr(part.optimizer, "defaults", {}) for part in self._parts)
         return {key: first[key] for key in first if all(key in other for other in others)} if others else first
 
     def __getattr__(self, name: str) -> Any:
@@ -166,6 +177,13 @@ class MixedOptimizer(Optimizer):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         value = getattr(self._parts[0].optimizer, name)
         return functools.partial(self._call_on_masters, value) if inspect.ismethod(value) else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = self._parts[0].optimizer if "_parts" in vars(self) and len(self._parts) == 1 else None
+        if inner and name in vars(inner) and not name.startswith("_") and not hasattr(type(self), name):
+            setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         # The optimizers pickle their own state. The state dict shares those tensors, and adds ours.
@@ -194,12 +212,19 @@ class MixedOptimizer(Optimizer):
             for now, part in zip(listed, self._parts, strict=True)
         ):
             return
+        # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
+        keep_dtypes = (
+            not placement
+            and bool(self._parts[0].weights)
+            and distributed.is_available()
+            and distributed.is_initialized()
+        )
         placement = placement or Placement(self._model, self._policy)
         known = {weight.parameter: weight for part in self._parts for weight in part.weights}
         dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
         check_disjoint(listed, placement)
         placement.check(dtypes)
-        known |= placement.track(dtypes)
+        known |= placement.track(dtypes, keep_dtypes=keep_dtypes)
         name_parts(self._parts, placement.names)
         for route in self._routes:
             route.fused.forget()
@@ -220,13 +245,14 @@ class MixedOptimizer(Optimizer):
     def _named_weights(self) -> dict[str, Weight]:
         return {name: weight for part in self._parts for name, weight in zip(part.names, part.weights, strict=True)}
 
+    def _end_window(self) -> None:
+        self._gradients = {}
+        for part in self._parts:
+            part.end_window()
+
     def _call_on_masters(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._track()
-        gradients = self._parts[0].gradients()
-        verdict = self._scaler.judge(_generic.measure(gradients))
-        with _generic.Session(self._parts[0]).running() as session:
-            session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)
-            return method(*args, **kwargs)
+        return _generic.call(self._parts[0], self._scaler, method, *args, **kwargs)
 
 
 def name_parts(parts: Sequence[Part], names: Mapping[Tensor, Sequence[str]]) -> None:
@@ -246,6 +272,18 @@ def check_disjoint(listed: Sequence[Sequence[Tensor]], placement: Placement) -> 
             name = placement.names.get(parameter, ["a parameter"])[0]
             raise ConfigError(f"{show(name)} is in two of the optimizers. Give each parameter to one of them.")
         seen.update(parameters)
+
+
+class _JoinedGroups(list[dict[str, Any]]):
+    """The groups of several optimizers. Each group may be edited, but an edit of this list would be lost."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise ConfigError("Use add_param_group, or edit the `param_groups` of one of the optimizers that were wrapped.")
+
+    append = extend = insert = remove = pop = clear = __setitem__ = __delitem__ = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class _JoinedState(ChainMap[Any, Any]):

@@ -1,6 +1,6 @@
 """One of the user's optimizers, and how it is made to see the fp32 masters in place of its parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -86,7 +86,7 @@ class Part:
 
         Swapping the parameters' `.data` would be simpler, but makes autograd drop DDP's hooks.
         """
-        self._drop_unstepped()
+        self.drop_unstepped()
         self.swap(to_masters=True)
         try:
             yield
@@ -117,9 +117,12 @@ class Part:
 
     def restore(self, native: dict[str, Any], *, exact: bool) -> None:
         """Load the optimizer's own state dict. If `exact`, its floats have the dtypes that they should keep."""
+        saved = native.get("state", {})
+        for place, weight in enumerate(self.weights):
+            if weight.flags:  # Without its master, a parameter that is frozen just now would have its state rounded.
+                weight.follow(trained=place in saved)
         with self.on_masters():
             self.optimizer.load_state_dict(native)
-            saved = native.get("state", {})
             for index, wide in enumerate(self.listed()):
                 state = self.optimizer.state.get(wide)
                 if isinstance(state, dict) and isinstance(saved.get(index), dict):
@@ -127,12 +130,25 @@ class Part:
                         if key in state and key != "step" and _is_mangled(value, exact and not self.dialect):
                             state[key] = map_tensors(lambda x, wide=wide: x.to(wide.device), value)  # type: ignore[misc]
 
-    def _drop_unstepped(self) -> None:
+    def drop_unstepped(self) -> None:
         """A skipped first step leaves no state behind."""
         for parameter in self.unstepped:
             if self.optimizer.state.get(parameter, {}).get("step") == 0:
                 del self.optimizer.state[parameter]
         self.unstepped = []
+
+
+@contextmanager
+def undone_on_error(parts: Sequence[Part]) -> Iterator[None]:
+    """A user's own loader may refuse. PyTorch's loader replaces the state and groups, so the old ones are intact."""
+    before = [(part, part.optimizer.state, part.optimizer.param_groups) for part in parts]
+    try:
+        yield
+    except BaseException:
+        for part, state, groups in before:
+            part.optimizer.state, part.optimizer.param_groups = state, groups
+            part.swap(to_masters=False)
+        raise
 
 
 def _is_mangled(value: Any, exact: bool) -> bool:

@@ -56,11 +56,11 @@ class Placement:
         known = weights_of(self.model)
         self._convert(known.get(parameter) or Weight(parameter) for parameter in parameters)
 
-    def track(self, parameters: Iterable[Tensor]) -> dict[Tensor, Weight]:
+    def track(self, parameters: Iterable[Tensor], *, keep_dtypes: bool) -> dict[Tensor, Weight]:
         """Round `parameters` for training. Frozen ones stay as they are."""
         known = weights_of(self.model)
         weights = {parameter: known.get(parameter) or Weight(parameter) for parameter in parameters}
-        self._convert(weight for weight in weights.values() if weight.parameter.requires_grad)
+        self._convert(weight for weight in weights.values() if weight.parameter.requires_grad and not keep_dtypes)
         for weight in weights.values():
             weight.follow()
         announce(self.model, weights)

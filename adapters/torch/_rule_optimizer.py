@@ -9,8 +9,7 @@ from torch import Tensor
 from mpcore._errors import ConfigError, show
 from mpcore.rules._graph import evaluate, operations
 from mpcore.rules._rule import Rule, as_rule
-from mpcore.torch._gradient import widened
-from mpcore.torch._tensors import HALF
+from mpcore.torch._tensors import HALF, widened
 
 _TORCH = operations(torch, Tensor.to)
 

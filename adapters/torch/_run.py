@@ -1,7 +1,9 @@
 """A model and its optimizers, by name, as `save` and `load` both see them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -28,6 +30,8 @@ class Run:
     def __init__(self, model: nn.Module, opt: Optimizer | Sequence[Optimizer] | None) -> None:
         self.model = checked_model(model)
         self.names, self.buffers = parameter_names(model), buffer_names(model)
+        self._sparse = {buffer for buffer in self.buffers if buffer.is_sparse}
+        self.buffers = {buffer: names for buffer, names in self.buffers.items() if not buffer.is_sparse}
         for tensor, names in (self.names | self.buffers).items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ConfigError(f"{show(names[0])} has no memory yet. Run or materialise the model first.")
@@ -36,13 +40,16 @@ class Run:
         outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
         self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
 
-    def stateful_modules(self) -> dict[str, nn.Module]:
-        """Those that keep state of their own through `get_extra_state`."""
-        return {
-            join(path, "_extra_state"): module
-            for path, module in walk(self.model)
-            if getattr(type(module), "get_extra_state", None) not in (None, nn.Module.get_extra_state)
-        }
+    def irregular_state(self) -> dict[str, tuple[Any, Callable[[Any], None]]]:
+        """Modules' extra state and their sparse buffers by name, each with a function that sets it."""
+        found: dict[str, tuple[Any, Callable[[Any], None]]] = {}
+        for path, module in walk(self.model):
+            if getattr(type(module), "get_extra_state", None) not in (None, nn.Module.get_extra_state):
+                found[join(path, "_extra_state")] = module.get_extra_state(), module.set_extra_state
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer in self._sparse:
+                    found[join(path, name)] = buffer, partial(_set_buffer, module, name)
+        return found
 
     def _trainer(self, optimizer: Optimizer) -> Trainer:
         if isinstance(optimizer, MixedOptimizer):
@@ -58,3 +65,7 @@ class Run:
                 )
         part.weights = list(map(Weight, part.parameters))
         return Trainer([part], None)
+
+
+def _set_buffer(module: nn.Module, name: str, value: Tensor) -> None:
+    setattr(module, name, value.to(getattr(module, name)))

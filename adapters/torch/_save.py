@@ -18,7 +18,7 @@ from mpcore.torch import _state_dict
 from mpcore.torch._modules import axes, walk
 from mpcore.torch._part import Part
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
-from mpcore.torch._tensors import HALF, blocks, is_plain, store, to_numpy
+from mpcore.torch._tensors import HALF, blocks, describe, is_plain, store, to_numpy
 
 
 def save(
@@ -53,13 +53,13 @@ def save(
                 for tensor, (name, *aliases) in named.items()
             }
 
-        native = {"modules": {name: module.get_extra_state() for name, module in run.stateful_modules().items()}}
+        native = {"modules": {name: value for name, (value, _) in run.irregular_state().items()}}
         if run.trainers:
             cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
             native["rng"] = {"cpu": torch.get_rng_state(), "cuda": cuda}
         optimizers = [_optimizer(run, trainer) for trainer in run.trainers]
         contents = schema.Contents(FRAMEWORK, entries(run.names), entries(run.buffers), optimizers, extra, native)
-        schema.write(path, contents, store)
+        schema.write(path, contents, describe)
     if spoiled := [names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)]:
         warn(
             f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "

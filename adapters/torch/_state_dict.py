@@ -18,8 +18,8 @@ from torch import Tensor
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
-from mpcore.torch._part import Part
-from mpcore.torch._tensors import DTYPES, HALF, bits, map_tensors
+from mpcore.torch._part import Part, undone_on_error
+from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors
 
 RECORD, MASTER, VERSION = "mpcore", "mpcore_master", 1
 
@@ -31,6 +31,7 @@ class Loaded:
     natives: list[dict[str, Any]] = field(default_factory=list)  # Each part's own state dict.
     last_lrs: list[dict[int, Any]] = field(default_factory=list)
     masters: dict[str, Tensor] = field(default_factory=dict)
+    rounded_to: dict[str, str] = field(default_factory=dict)  # By name, where that is not the run's dtype.
     progress: Progress | None = None
     exact: bool = False  # Whether the dtypes of the state are the optimizer's own choice.
 
@@ -84,6 +85,8 @@ def pack(parts: Sequence[Part], progress: Progress) -> dict[str, Any]:
                 entry, spare = _entry(part, place, state.get(place))
                 group["params"].append(offset + place)
                 group[RECORD]["names"].append(part.names[place])
+                if carried := part.weights[place].carried:  # The weight still is what another precision made it.
+                    group[RECORD].setdefault("rounded_to", {})[part.names[place]] = PRECISIONS[carried[1]]
                 if spare:
                     group[RECORD]["spare"][part.names[place]] = spare
                 if entry is not None:
@@ -96,7 +99,9 @@ def pack(parts: Sequence[Part], progress: Progress) -> dict[str, Any]:
 
 def _entry(part: Part, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
     weight, master = part.weights[place], {}
-    if weight.master is not None:
+    if weight.carried:
+        master = {MASTER: weight.carried[0]}
+    elif weight.master is not None:
         master = {MASTER: weight.value() if weight.pending else weight.master.detach()}
     if not entry or not isinstance(entry, dict):
         return entry or None, master
@@ -139,6 +144,8 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
                 entry = _repaired(all_state.get(index), records[source].get("spare", {}).get(name, {}))
                 if isinstance(entry, dict) and MASTER in entry:
                     loaded.masters[part.names[place]] = entry.pop(MASTER)
+                if dtype := records[source].get("rounded_to", {}).get(name):
+                    loaded.rounded_to[part.names[place]] = PRECISIONS[DTYPES[dtype]]
                 _check_shapes(part, place, entry, loaded.masters)
                 if entry:
                     state[place] = map_tensors(lambda x: x.detach().clone(), entry)
@@ -226,18 +233,13 @@ def _hyperparameters(part: Part, saved: Mapping[str, Any], live: Mapping[str, An
 
 
 def restore(parts: Sequence[Part], loaded: Loaded, *, at_wrap: bool = False) -> None:
-    before = [(part.optimizer, part.optimizer.state, part.optimizer.param_groups) for part in parts]
-    try:
+    with undone_on_error(parts):
         for part, native in zip(parts, loaded.natives, strict=True):
             part.restore(native, exact=loaded.exact)
-    except BaseException:  # A user's own loader may refuse.
-        for part, (optimizer, state, groups) in zip(parts, before, strict=True):
-            optimizer.state, optimizer.param_groups = state, groups
-            part.swap(to_masters=False)
-        raise
     for part, last_lrs in zip(parts, loaded.last_lrs, strict=True):
         part.last_lrs = last_lrs
         for name, weight in zip(part.names, part.weights, strict=True):
             if name in loaded.masters and loaded.progress:
-                weight.follow()
-                weight.restore(loaded.masters[name], DTYPES[loaded.progress.policy.dtype], keep_own=at_wrap)
+                weight.follow(trained=True)
+                dtype = DTYPES[loaded.rounded_to.get(name, loaded.progress.policy.dtype)]
+                weight.restore(loaded.masters[name], dtype, keep_own=at_wrap)

@@ -1,6 +1,6 @@
 """One step over all of a wrapper's optimizers: one norm, one decision, and each on the best path it has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._errors import ConfigError, warn
+from mpcore._errors import ConfigError, listing, warn
 from mpcore.torch import _generic
 from mpcore.torch._dialects import obstacle
 from mpcore.torch._fused import Broken, Fused, Unfusable
@@ -58,12 +58,22 @@ def refusal(reason: str) -> ConfigError:
     return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")
 
 
-def step(routes: Sequence[Route], scaler: Scaler, closure: Callable[[], Any] | None, track: Callable[[], None]) -> Any:
-    """`track` brings the parts up to date with their optimizers' groups."""
+def step(
+    routes: Sequence[Route],
+    scaler: Scaler,
+    closure: Callable[[], Any] | None,
+    track: Callable[[], None],
+    options: Mapping[str, Any],
+) -> Any:
+    """`track` brings the parts up to date with their optimizers' groups. `options` go to the user's own `step`."""
     first, loss = routes[0], None
+    if options and not all(route.always_generic for route in routes):
+        raise ConfigError(f"step: expected no arguments but a closure for this optimizer, found {listing(options)}.")
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        raise ConfigError("A CUDA graph cannot capture this step. Call it outside the capture.")
     if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
         track()
-        return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure))
+        return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure), options)
     if closure:
         with torch.enable_grad():
             loss = closure()
@@ -79,7 +89,7 @@ def step(routes: Sequence[Route], scaler: Scaler, closure: Callable[[], Any] | N
         if batches and all(b.on_device for b in batches) and not any(route.why_generic for route in routes):
             _decide_on_device(routes, scaler, batches[0].device)
         else:
-            _decide_on_host(routes, scaler)
+            _decide_on_host(routes, scaler, options)
     finally:
         for route in routes:
             route.release()
@@ -99,10 +109,10 @@ def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.dev
     row = scaler.decide_on_device(sums, names)
     for route in routes:
         for batch in route.fused.batches:
-            batch.update(route.fused.rules, row)
+            batch.update(route.fused.numbers, row)
 
 
-def _decide_on_host(routes: Sequence[Route], scaler: Scaler) -> None:
+def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[str, Any]) -> None:
     sums = []
     for route in routes:
         sums.append(_generic.measure(route.gradients) if route.why_generic else np.zeros(len(route.gradients)))
@@ -112,14 +122,16 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler) -> None:
     before = scaler.read()
     verdict = scaler.decide(np.concatenate(sums), _names(routes))
     if not verdict.finite:
+        for route in routes:
+            route.part.drop_unstepped()
         return
     try:  # Users' own optimizers go first, since only they can fail.
         for route in routes:
             if route.why_generic:
-                _generic.step(route.part, route.gradients, verdict.unscale)
+                _generic.step(route.part, route.gradients, verdict.unscale, options)
     except BaseException:
         scaler.write(before)
         raise
     for route in routes:
         for batch in route.fused.batches:
-            batch.update(route.fused.rules, scaler.row(verdict, batch.device) if batch.on_device else verdict.unscale)
+            batch.update(route.fused.numbers, scaler.row(verdict, batch.device) if batch.on_device else verdict.unscale)

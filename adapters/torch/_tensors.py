@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from mpcore._dtypes import Array
-from mpcore._errors import CheckpointError
+from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.checkpoint.values import Tagged
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
@@ -38,6 +39,12 @@ def bits(tensor: Tensor) -> Tensor:
 def rounds_to(wide: Tensor, narrow: Tensor) -> Tensor:
     """Where `wide`, rounded to the dtype of `narrow`, has the very bits of `narrow`."""
     return bits(wide.to(narrow.dtype)) == bits(narrow)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A tensor in at least fp32. A sparse one's duplicates are summed only then, so they cannot overflow."""
+    wide = tensor.detach().float() if tensor.dtype in HALF else tensor.detach()
+    return wide.coalesce() if wide.is_sparse else wide
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
@@ -80,6 +87,29 @@ def store(value: object) -> Stored | None:
             f"with {value.dtype} and {value.layout} on {value.device}"
         )
     return Stored(TAGS[value.dtype], tuple(value.shape), lambda: to_numpy(value))
+
+
+def describe(value: object) -> Stored | Tagged | None:
+    """One of PyTorch's objects inside a nested value, as the checkpoint takes it. `revive` is the inverse."""
+    if isinstance(value, torch.dtype | torch.device):
+        return Tagged(f"torch.{type(value).__name__}", str(value))
+    if isinstance(value, Tensor) and value.is_sparse:
+        return Tagged("torch.sparse", (value._indices(), value._values(), tuple(value.shape), value.is_coalesced()))
+    return store(value)
+
+
+def revive(saved: Stored | Tagged) -> Any:
+    if isinstance(saved, Stored):
+        return fetch(saved)
+    try:
+        if saved.kind == "torch.sparse":
+            *parts, coalesced = saved.content
+            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        if saved.kind == "torch.device":
+            return torch.device(saved.content)
+        return {str(x): x for x in vars(torch).values() if isinstance(x, torch.dtype)}[saved.content]
+    except (RuntimeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(f"this PyTorch cannot make its {show(saved.kind)}: {show(error)}.") from None
 
 
 def blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:

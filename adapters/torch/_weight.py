@@ -74,12 +74,15 @@ class Weight:
     def round(self) -> None:
         """Give the parameter the master's new value."""
         if self.master is not None:
-            if self.master.data_ptr() != self._memory.data_ptr():  # An optimizer assigned to its `.data`.
-                self.master.data = self._memory.copy_(self.master.data)
-            self.parameter.detach().copy_(self._memory)
+            self.parameter.detach().copy_(self.master.detach())
 
-    def follow(self) -> None:
-        """Catch up with a parameter that was moved, cast, resized or unfrozen."""
+    def reclaim(self) -> None:
+        """Bring the master back to its own memory, if an optimizer assigned to its `.data`."""
+        if self.master is not None and self.master.data_ptr() != self._memory.data_ptr():
+            self.master.data = self._memory.copy_(self.master.data)
+
+    def follow(self, *, trained: bool = False) -> None:
+        """Catch up with a parameter that was moved, cast, resized or unfrozen, or that a saved run had `trained`."""
         parameter, master = self.parameter.detach(), self.master
         self.gradient.watch()
         if parameter.dtype not in HALF:
@@ -92,7 +95,7 @@ class Weight:
             if parameter.dtype is not self._dtype:
                 self.carried, self._dtype = (master.data.clone(), self._dtype), parameter.dtype
                 self._raise_flags()
-        elif master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
+        elif trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
             self._keep(parameter.float())
 
     def convert(self, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import as_policy
 from mpcore.torch import _state_dict, _step
 from mpcore.torch._modules import checked_model
@@ -61,6 +61,8 @@ def wrap(
         if any(_state_dict.RECORD in group for group in part.optimizer.param_groups)
     ]
 
+    if clip_norm is None and any(each._scaler.clip for each in wrapped):
+        warn("The optimizer clipped its gradients, and now does not. Pass clip_norm again, or math.inf for none.")
     mixed._track(placement)
     placement.install_hooks()
     for part, loaded in loaded_first:

@@ -6,7 +6,7 @@ JSON's own scalars and lists stand for themselves. Anything else is an object wi
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,15 @@ from mpcore.checkpoint.tensor import Stored, from_numpy
 
 MAX_DEPTH = 64
 
-Convert: TypeAlias = Callable[[Any], Stored | None]  # Gives a `Stored` for a framework's tensor.
+
+class Tagged(NamedTuple):
+    """A framework's object that is no dense tensor, such as a dtype, as a kind and a nested value."""
+
+    kind: str
+    content: Any
+
+
+Convert: TypeAlias = Callable[[Any], Stored | Tagged | None]  # For a framework's objects; None for any other.
 
 # Subclasses come first. MultiStepLR needs its Counter back as one.
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
@@ -38,7 +46,9 @@ class Encoder:
             return self(item, f"{where}[{show(key, 40)}]", depth + 1)
 
         if isinstance(value, np.ndarray | np.generic) and not isinstance(value, str | bytes):
-            return {"array" if isinstance(value, np.ndarray) else "scalar": self._add(from_numpy, value, where)}
+            return {
+                "array" if isinstance(value, np.ndarray) else "scalar": self._add(_convert(from_numpy, value, where))
+            }
         if isinstance(value, float) and not math.isfinite(value):
             return {"float": str(float(value))}
         if isinstance(value, int) and abs(value) >= 2**63:
@@ -46,7 +56,9 @@ class Encoder:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, bytes):
-            return {"bytes": self._add(from_numpy, np.frombuffer(value, np.uint8), where)}
+            return {"bytes": self._add(from_numpy(np.frombuffer(value, np.uint8)))}
+        if isinstance(value, Tagged):
+            return {"tagged": [value.kind, inner(value.content, value.kind)]}
         if isinstance(value, list):
             return [inner(item, index) for index, item in enumerate(value)]
         if isinstance(value, Mapping):
@@ -56,21 +68,26 @@ class Encoder:
             if isinstance(value, cls):  # Sets are sorted so that equal state gives equal bytes.
                 items = value if cls is tuple else sorted(value, key=repr)
                 return {kind: [inner(item, index) for index, item in enumerate(items)]}
-        return {"tensor": self._add(self._convert, value, where)}
+        converted = value if isinstance(value, Stored) else _convert(self._convert, value, where)
+        return inner(converted, "") if isinstance(converted, Tagged) else {"tensor": self._add(converted)}
 
-    def _add(self, convert: Convert, value: Any, where: str) -> str:
-        try:
-            tensor = value if isinstance(value, Stored) else convert(value)
-        except CheckpointError as error:
-            raise CheckpointError(f"{where}: {error}.") from None
-        if tensor is None:
-            raise CheckpointError(
-                f"{where}: expected a number, a string, bytes, a tensor or a container of those, found "
-                f"{show(type(value))}. Nothing is pickled: save its state_dict() or another plain form."
-            )
+    def _add(self, tensor: Stored) -> str:
         key, self._count = f"values/{self._count}", self._count + 1
         self._tensors[key] = tensor
         return key
+
+
+def _convert(convert: Convert, value: Any, where: str) -> Any:
+    try:
+        converted = convert(value)
+    except CheckpointError as error:
+        raise CheckpointError(f"{where}: {error}.") from None
+    if converted is None:
+        raise CheckpointError(
+            f"{where}: expected a number, a string, bytes, a tensor or a container of those, found "
+            f"{show(type(value))}. Nothing is pickled: save its state_dict() or another plain form."
+        )
+    return converted
 
 
 def decode(encoded: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
@@ -86,6 +103,8 @@ def decode(encoded: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
         return _MAPPINGS[kind](dict(decode(content, tensors, depth)))
     if kind in _COLLECTIONS:
         return _COLLECTIONS[kind](decode(content, tensors, depth))
+    if kind == "tagged":
+        return Tagged(*decode(content, tensors, depth))
     if kind == "float":
         return float(content)
     if kind == "int":
@@ -101,8 +120,10 @@ def decode(encoded: Any, tensors: Mapping[str, Stored], depth: int = 0) -> Any:
     return readers[kind](tensor.fetch() if kind != "bytes" else tensor.fetch().data)
 
 
-def resolve(value: Any, convert: Callable[[Stored], Any]) -> Any:
-    """A copy of a decoded value with every `Stored` fetched, through `convert`."""
+def resolve(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """A copy of a decoded value with every `Stored` and every `Tagged` put through `convert`."""
+    if isinstance(value, Tagged):
+        return convert(Tagged(value.kind, resolve(value.content, convert)))
     if isinstance(value, Stored):
         return convert(value)
     if type(value) in _MAPPINGS.values():

@@ -8,7 +8,7 @@ from mpcore._lazy import LazyMapping
 from mpcore._policy import Policy
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.values import resolve
+from mpcore.checkpoint.values import Tagged, resolve
 
 
 class Checkpoint:
@@ -74,6 +74,8 @@ class Checkpoint:
     def _entries(self, entries: Mapping[str, schema.Entry]) -> Mapping[str, Array]:
         return LazyMapping({name: entry.tensor for name, entry in entries.items()}, self._numpy)
 
-    def _numpy(self, tensor: Stored) -> Array:
+    def _numpy(self, tensor: Stored | Tagged) -> Any:
+        if isinstance(tensor, Tagged):
+            return tuple(tensor)
         with container.about(self._path, "read"):
             return tensor.numpy()

@@ -33,6 +33,17 @@ def main(rendezvous, rank):
         assert (opt.stats.scale, opt.stats.steps) == (4, 3)
         results.append([master.tolist() for master in opt.masters().values()])
 
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1))
+    opt = mp.wrap(model, optim.SGD(model[1].parameters()), precision="bf16")
+    parallel = nn.parallel.DistributedDataParallel(model)
+    opt.add_param_group({"params": model[0].parameters()})
+    torch.manual_seed(rank)
+    for _ in range(2):
+        parallel(torch.randn(5, 4)).sum().backward()
+        opt.step()
+    results.append(model[0].weight.tolist())
+
     late = nn.parallel.DistributedDataParallel(nn.Linear(1, 1))
     with pytest.raises(mpcore.ConfigError, match="Wrap the model first"):
         mp.wrap(late, optim.Adam(late.parameters()), precision="fp16")

@@ -239,3 +239,28 @@ def test_a_compiled_model_trains_as_the_eager_one(kind, inside, compiler, path):
         found = trained(lambda x: torch.compile(x, backend=compiler, fullgraph=kind != "break"))
     torch.testing.assert_close(found, trained(lambda x: x), rtol=0, atol=0.02 if compiler == "inductor" else 0)
     assert not torch.is_autocast_enabled("cpu")
+
+
+class Recomputed(nn.Linear):
+    def __init__(self, how):
+        super().__init__(3, 3)
+        self.router, self.how = nn.Linear(3, 3), how
+
+    def block(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return self.router(x).sin()
+
+    def forward(self, x):
+        return super().forward(self.how(self.block, x))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_recomputation_has_the_precision_of_the_first_pass(reentrant):
+    def gradients(how):
+        torch.manual_seed(0)
+        model, x = mp.cast(Recomputed(how), mpcore.Policy("bf16", master="param")), torch.randn(3, requires_grad=True)
+        (model(x).sum() + how(model.router, x).sum()).backward()  # The second is called from outside the model.
+        return x.grad, model.router.weight.grad
+
+    found = gradients(lambda f, x: checkpoint(f, x, use_reentrant=reentrant))
+    torch.testing.assert_close(found, gradients(lambda f, x: f(x)), rtol=0, atol=0)

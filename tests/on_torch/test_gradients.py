@@ -125,3 +125,40 @@ def test_sparse_gradients_stay_sparse_and_their_duplicates_sum_in_fp32(optimizer
     opt.step()
     assert opt.masters()["weight"][3].tolist() == pytest.approx([-78.125 if optimizer is optim.SGD else -1] * 2)
     assert opt.stats.path.startswith("generic")
+
+
+def test_torchs_clipping_functions_work_on_the_gradients(backend):
+    run = backend.start({"w": [0, 0]}, precision=fixed(1024), lr=1.0)
+    run.backward(w=[3, 4])
+    assert nn.utils.clip_grad_norm_(run.opt.gradients().values(), 1) == 5
+    run.step()
+    assert run.masters()["w"] == pytest.approx([-0.6, -0.8])
+
+
+def test_an_earlier_result_is_not_overwritten(backend):
+    run = backend.start({"trunk": [0], "a": [0], "b": [0]}, precision=fixed(8))
+    run.backward(trunk=[1], a=[2])
+    first = run.opt.gradients()
+    run.model.zero_grad()
+    run.backward(trunk=[3], b=[4])
+    assert (run.opt.gradients(), first) == ({"trunk": 3, "b": 4}, {"trunk": 1, "a": 2})
+
+
+def test_edits_outlast_autograd_grad_and_may_give_a_first_gradient(backend):
+    run = backend.start({"a": [0], "b": [0]}, precision=fixed(8), lr=1.0)
+    run.backward(a=[1])
+    gradients = run.opt.gradients()
+    gradients["a"] += torch.autograd.grad(run.model(a=[3]), run.model.a)[0]
+    gradients["b"] = gradients["typo"] = gradients["a"] * 2
+    with pytest.raises(mpcore.ConfigError, match="found 'typo'"):
+        run.step()
+    del gradients["typo"]
+    run.step()
+    assert run.masters() == {"a": -4, "b": -8}
+
+
+def test_a_gradient_of_zeros_without_memory_is_zero(backend):
+    run = backend.start({"w": [1, 2]}, precision="fp32", lr=0.5, weight_decay=1.0)
+    torch.sgn(run.model.w).sum().backward()
+    run.step()
+    assert run.masters()["w"].tolist() == [0.5, 1]

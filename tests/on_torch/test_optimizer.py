@@ -413,3 +413,33 @@ def test_mistakes_that_would_be_silent_are_warned_of():
     run.model(w=[1]).backward()
     with pytest.warns(UserWarning, match="loss was not scaled"):
         run.opt.step()
+
+
+def test_a_hyperparameter_that_is_no_number_stops_the_step_before_it_starts():
+    groups = lambda model: optim.SGD([{"params": [model.a]}, {"params": [model.b], "momentum": 0.5}])  # noqa: E731
+    run = run_of(groups, {"a": [1], "b": [1]})
+    run.opt.state["note"] = 3
+    run.opt.param_groups[1]["lr"] = [0.1]
+    with pytest.raises(mpcore.ConfigError, match="lr of parameter group 1"):
+        run.step({"a": [1], "b": [1]})
+    assert (run.masters(), run.stats.steps) == ({"a": 1, "b": 1}, 0)
+    run.opt.param_groups[1]["lr"] = 0.5
+    run.step()
+    assert run.masters()["b"] == 0.5
+
+
+def test_a_parameters_address_cannot_come_back_with_another_dtype():
+    for _ in range(20):
+        run = run_of(lambda model: optim.SGD(model.parameters()), {"w": np.ones(64)})
+        run.step({"w": np.ones(64)})
+        run.model.float().bfloat16()
+        run.step({"w": np.ones(64)})
+        assert run.stats.grad_norm == 8
+
+
+def test_edits_that_would_be_lost_are_refused_or_warned_of():
+    run = run_of(lambda model: [optim.SGD([model.a]), optim.SGD([model.b])], {"a": [1], "b": [1]}, clip_norm=1)
+    with pytest.raises(mpcore.ConfigError, match="add_param_group"):
+        del run.opt.param_groups[0]
+    with pytest.warns(UserWarning, match="Pass clip_norm again"):
+        mp.wrap(run.model, run.opt, precision=fixed(8))

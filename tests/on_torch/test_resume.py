@@ -15,6 +15,7 @@ import mpcore
 import mpcore.torch as mp
 from mpcore import rules
 from tests.contract import fixed
+from tests.on_torch.driver import Run
 
 DATA = Path(__file__).parents[1] / "data"
 POLICY = fixed(1024, growth_interval=2)
@@ -141,6 +142,7 @@ def test_masters_cross_precisions_through_state_dicts(precision):
     other_model, other = wrapped(1, precision=precision)
     other.load_state_dict(opt.state_dict())
     other_model.load_state_dict(model.state_dict())
+    other.load_state_dict(other.state_dict())  # As accelerate does.
     assert_equal(other.masters(), opt.masters())
     other.step()
     assert_equal(other.masters(), opt.masters())
@@ -316,3 +318,26 @@ def test_batch_statistics_that_an_overflow_spoiled_are_named(path):
     opt.step()
     with pytest.warns(UserWarning, match=r"'1\.running_mean', '1\.running_var'"):
         mp.save(path, model, opt)
+
+
+@pytest.mark.parametrize("through", ["file", "native"])
+def test_a_parameter_that_thaws_later_sums_and_resumes_in_fp32(backend, through, path):
+    def start():
+        model = backend.model(a=[1.0], late=[1.0]).bfloat16()
+        model.late.requires_grad_(False)
+        return Run(model, backend.wrap(model, optim.Adam(model.parameters(), lr=1e-4), precision="bf16"))
+
+    first, second = start(), start()
+    first.model.requires_grad_()
+    first.step({"late": [256]}, {"late": [1]}, {"late": [1]})
+    assert first.stats.grad_norm == 258
+    if through == "file":
+        first.save(path)
+        second.load(path)
+    else:
+        second.load_native_state(first.native_state())
+    second.model.requires_grad_()
+    for run in (first, second):
+        run.step({"late": [3]})
+    assert_equal(second.opt.masters(), first.opt.masters())
+    assert_equal(moments(second.opt), moments(first.opt))
