@@ -1,0 +1,99 @@
+"""Where each leaf of an Optax state belongs in a checkpoint.
+
+Optax hides its hyperparameters in closures, but the types of its states tell which slots they hold.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+from mpcore.jax._rule_optimizer import RuleState
+from mpcore.jax._trees import Path, Tree, spelled, walk
+
+_ADAM = {"mu": "m", "nu": "v", "nu_max": "v_max"}
+# By name, since Optax does not export them all. Each has the family of rules that it belongs to, and its slots.
+_DIALECTS = {
+    "ScaleByAdamState": ("adam", _ADAM),
+    "ScaleByAmsgradState": ("adam", _ADAM),
+    "ScaleByLionState": ("lion", _ADAM),
+    "ScaleByRmsState": ("rmsprop", _ADAM),
+    "ScaleByRmsWithCountState": ("rmsprop", _ADAM),
+    "ScaleByRStdDevState": ("rmsprop", _ADAM),
+    "ScaleByRStdDevWithCountState": ("rmsprop", _ADAM),
+    "ScaleByRssState": ("adagrad", {"sum_of_squares": "sum_squares"}),
+    "TraceState": ("sgd", {"trace": "velocity"}),
+}
+_FAMILIES = {"adamw": "adam", "lamb": "adam", "lars": "sgd"}
+
+
+class Holder(NamedTuple):
+    """A known state, such as Adam's."""
+
+    family: str
+    node: Any
+    lr_in_momentum: bool = False
+
+
+class Place(NamedTuple):
+    """What one leaf of a state is."""
+
+    leaf: Any
+    key: str  # Its path, without the parameter's.
+    name: str | None  # The parameter that it belongs to.
+    slot: str | None = None  # Its canonical name.
+    holder: Holder | None = None
+    is_count: bool = False  # It equals the number of updates, so it can be made up where a checkpoint lacks it.
+    is_record: bool = False  # It has no effect on any step.
+
+    @property
+    def negated(self) -> bool:
+        """Optax's momentum, where it holds the learning rate, holds its minus sign too. A rule's does not."""
+        return bool(
+            self.slot and self.holder and self.holder.lr_in_momentum and not isinstance(self.holder.node, RuleState)
+        )
+
+
+def places(state: Tree, params: Mapping[str, Path], shapes: Mapping[str, tuple[int, ...]]) -> list[Place]:
+    """A place for every leaf, in JAX's order. Where two states of a chain have one slot, the first gets the name."""
+    names, found, taken = {path: name for name, path in params.items()}, [], set()
+    fields = dict(_fields(state, ()))
+    for path, leaf in walk(state):
+        cut = next((cut for cut in range(len(path) + 1) if path[cut:] in names), len(path))
+        name = names.get(path[cut:])
+        if name is None or getattr(leaf, "shape", None) != shapes.get(name):
+            cut, name = len(path), None
+        role, holder = fields.get(path[:cut], ("", None))
+        if role in ("count", "record") and holder is None:
+            found.append(Place(leaf, ".".join(path), None, is_count=role == "count", is_record=role == "record"))
+        elif holder and name is not None and (name, role) not in taken:
+            taken.add((name, role))
+            found.append(Place(leaf, ".".join(path[:cut]), name, role, holder))
+        else:
+            found.append(Place(leaf, ".".join(path[:cut]), name))
+    return found
+
+
+def _fields(node: Any, path: Path, *, ends_chain: bool = False) -> Iterator[tuple[Path, tuple[str, Holder | None]]]:
+    """The paths of the known fields under `node`: a slot with its holder, "count" or "record"."""
+    kind = type(node)
+    if isinstance(node, RuleState):
+        name, options, *_ = node.rule
+        holder = Holder(_FAMILIES.get(name, name), node, name == "lars" or options.get("lr_in_momentum") is True)
+        yield from (((*path, "slots", slot), (slot, holder)) for slot in node.slots)
+        yield from (((*path, "options", key), ("record", None)) for key in node.options)
+        yield (*path, "count"), ("count", None)
+    elif kind.__module__.startswith("optax.") and kind.__name__ in _DIALECTS:
+        name, slots = _DIALECTS[kind.__name__]
+        # The learning rate ends a chain, unless it was applied before the momentum.
+        holder = Holder(name, node, lr_in_momentum=ends_chain and name == "sgd")
+        yield from (((*path, field), (slot, holder)) for field, slot in slots.items())
+        yield (*path, "count"), ("count", None)
+    elif isinstance(node, optax.ScaleByScheduleState):
+        yield (*path, "count"), ("count", None)
+    else:
+        for keys, child in jax.tree.leaves_with_path(node, is_leaf=lambda x: x is not node):
+            if keys:
+                is_last = kind is tuple and len(node) > 1 and child is node[-1]
+                yield from _fields(child, path + spelled(keys), ends_chain=is_last)

@@ -1,0 +1,94 @@
+"""Norms that neither overflow nor vanish, without float64.
+
+Squares need twice the exponents that fp32 has. So they are summed at three magnifications in one pass, and the sum
+that stayed in range is used.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mpcore.jax._tensors import widen
+
+_PLAIN, _MAGNIFIED, _SHRUNK = range(3)
+_FACTORS = (1.0, 2.0**80, 2.0**-80)
+_TOO_SMALL = 2.0**-50  # Below this sum, the squares that were flushed to zero may matter.
+_SMALL = 2**14  # Fewer elements are not worth the time that it takes to compile a faster sum.
+_BLOCK = (32, 16)  # Few enough rows for LLVM to unroll, of a vector's width.
+
+
+@jax.jit
+def squares(x: Array) -> Array:
+    """The three sums of the squares of `x`. Those of several arrays may be added."""
+    # The barrier stops XLA from squaring first and scaling afterwards.
+    return _sums(x, lax.optimization_barrier(_FACTORS))
+
+
+def table(arrays: Sequence[Array]) -> Array:
+    """`squares` of each array, in rows."""
+
+    def thorough() -> Array:
+        return jnp.stack([squares(x) for x in arrays])
+
+    def quick() -> Array:
+        """A CPU pays for each sum but branches for free, and the first sum is nearly always enough."""
+        plain = jnp.stack([_sums(x, (1.0,)) for x in arrays])
+        enough = (plain.sum() > 2.0**20 * _TOO_SMALL) & (plain.sum() < 2.0**80)  # With room for other devices' shares.
+        rows: Array = lax.cond(enough, lambda: jnp.pad(plain, ((0, 0), (0, 2))), thorough)
+        return rows
+
+    if not arrays:
+        return jnp.zeros((0, len(_FACTORS)), jnp.float32)
+    if sum(x.size for x in arrays) < _SMALL:
+        return thorough()
+    rows: Array = lax.platform_dependent(cpu=quick, default=thorough)
+    return rows
+
+
+def are_finite(sums: Array) -> Array:
+    """Whether every element was. No finite fp32 values can overflow the shrunk sum."""
+    return jnp.isfinite(sums[..., _SHRUNK])
+
+
+def in_range(sums: Array) -> tuple[Array, Array]:
+    """The one to use of three sums, and the factor that its elements were multiplied by."""
+    large, small = ~jnp.isfinite(sums[_PLAIN]), sums[_PLAIN] < _TOO_SMALL
+
+    def chosen(options: Any) -> Array:
+        return jnp.where(large, options[_SHRUNK], jnp.where(small, options[_MAGNIFIED], options[_PLAIN]))
+
+    return chosen(sums), chosen(np.array(_FACTORS, np.float32))
+
+
+def norm(x: Array) -> Array:
+    total, factor = in_range(squares(x))
+    return jnp.sqrt(total) / factor
+
+
+def _terms(x: Array, factors: Sequence[Any]) -> list[Array]:
+    wide = jnp.abs(x) if jnp.iscomplexobj(x) else widen(x)
+    return [jnp.square((wide * factor).astype(jnp.float32)) for factor in factors]
+
+
+@jax.jit
+def _sums(x: Array, factors: Sequence[Any]) -> Array:
+    def whole(x: Array) -> Array:
+        return jnp.stack([term.sum() for term in _terms(x, factors)])
+
+    def blocked(x: Array) -> Array:
+        """For a CPU, XLA stores all that a lone reduction reads: an fp32 copy of `x`. It fuses a joint one."""
+        half = x.size // (2 * _BLOCK[0] * _BLOCK[1]) * _BLOCK[0] * _BLOCK[1]
+        *halves, tail = jnp.split(x.ravel(), [half, 2 * half])
+        terms = [term for part in halves for term in _terms(part.reshape(-1, *_BLOCK), factors)]
+        columns = lax.reduce(terms, [np.float32(0)] * len(terms), partial(jax.tree.map, lax.add), [1])
+        return jnp.stack([each.sum() for each in columns]).reshape(2, -1).sum(0) + whole(tail)
+
+    if x.size < _SMALL or not jax.typeof(x).sharding.mesh.empty:  # Blocks would cut across shards.
+        return whole(x)
+    sums: Array = lax.platform_dependent(x, cpu=blocked, default=whole)
+    return sums

@@ -1,0 +1,164 @@
+"""A rule as an Optax transformation."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+from mpcore._errors import ConfigError, listing, show
+from mpcore.jax._operations import OPERATIONS
+from mpcore.jax._tensors import is_inexact, wide_dtype
+from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, with_static_setup
+from mpcore.rules._graph import evaluate
+from mpcore.rules._rule import Rule, as_rule
+
+DECAY = "weight_decay"
+
+
+class Description(NamedTuple):
+    """What a checkpoint says of a rule."""
+
+    name: str
+    options: dict[str, Any]
+    undecayed: list[str]  # The parameters that a mask exempts.
+    scheduled: list[str]  # The options that change from step to step.
+
+
+@with_static_setup
+class RuleState(NamedTuple):
+    count: Array  # type: ignore[assignment]  # Updates applied, under Optax's name for them.
+    slots: dict[str, Tree]
+    options: dict[str, Array]  # The numbers that the latest update used. They are only a record.
+    setup: str  # A `Description` without those numbers.
+
+    @property
+    def rule(self) -> Description:
+        return Description(*json.loads(self.setup))
+
+    def describe(self) -> Description:
+        numbers = {key: as_written(x) for key, x in named(self.options).items() if isinstance(x, Array | np.ndarray)}
+        return self.rule._replace(options=self.rule.options | numbers)
+
+
+def as_written(number: Any) -> float:
+    """The shortest decimal that gives this fp32 number, which is 0.999 if the user wrote 0.999."""
+    return float(str(np.float32(number)))
+
+
+def scheduled(rule: Rule) -> list[str]:
+    return [key for key, value in rule.options.items() if callable(value)]
+
+
+def options_at(rule: Rule, count: Any) -> dict[str, Any]:
+    """The rule's run-time numbers after `count` updates. Python's stay on the host, in float64."""
+    numbers = {}
+    for key in rule.trace().options:
+        value = rule.options[key]
+        value = value(count) if callable(value) else value
+        if not isinstance(value, int | float | np.number | np.ndarray | Array) or np.ndim(value):
+            raise ConfigError(f"Rule {show(rule.name)}: {key}: expected one number, found {show(value)}.")
+        numbers[key] = value.astype(jnp.float32) if isinstance(value, Array) else np.float64(value)
+    return numbers
+
+
+def from_rule(rule: Rule, *, decay_mask: Any = None) -> optax.GradientTransformationExtraArgs:
+    """An Optax transformation that runs `rule`, for `wrap` or on its own.
+
+    Args:
+        rule: Such as `rules.adamw(lr=1e-3)`. Any of its numbers may be a schedule, which is called as Optax calls
+            one: with the number of updates so far.
+        decay_mask: Which parameters `weight_decay` applies to: a tree of booleans like the parameters or a prefix
+            of them, or a function from the parameters to one.
+    """
+    rule = as_rule(rule)
+    if decay_mask is not None and DECAY not in rule.trace().options:
+        raise ConfigError(f"decay_mask: expected a rule with the number {DECAY!r}, found {show(rule)}.")
+    optimizer = _RuleOptimizer(rule, decay_mask)
+    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+
+
+@dataclass(frozen=True, eq=False)
+class _RuleOptimizer:
+    rule: Rule
+    decay_mask: Any
+
+    def init(self, params: Tree) -> RuleState:
+        slots = {
+            slot: filled(
+                params, {k: jnp.full_like(x, self.rule.initial(slot), wide_dtype(x)) for k, x in arrays(params).items()}
+            )
+            for slot in self.rule.trace().slots
+        }
+        count = jnp.int32(0)
+        return self._state(count, slots, options_at(self.rule, count), self._undecayed(params))
+
+    def update(self, updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, RuleState]:
+        trace, gradients = self.rule.trace(), arrays(updates)
+        if params is None:
+            raise ConfigError(f"params: expected {listing(gradients)}, found None. Call update(grads, state, params).")
+        if not isinstance(state, RuleState) or state.slots.keys() != set(trace.slots):
+            raise ConfigError(
+                f"state: expected that of {show(self.rule.name)}, with the slots {listing(trace.slots)}, found "
+                f"{show(state, 80)}. Pass what its `init` made."
+            )
+        weights = {name: x for name, x in arrays(params).items() if name in gradients or is_inexact(x)}
+        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        slots = {slot: named(state.slots[slot]) for slot in trace.slots}
+        for argument, found in {"grads": gradients, **{f"the slot {k}": x for k, x in slots.items()}}.items():
+            check_shapes(argument, found, shapes, "params")
+
+        options, undecayed = options_at(self.rule, state.count), self._undecayed(params)
+        count, changes = optax.safe_increment(state.count), {}
+        for name, weight in weights.items():
+            numbers = trace.numbers(options | {DECAY: 0.0} if name in undecayed else options)
+            changes[name], *new = _apply(
+                self.rule, weight, gradients[name], [x[name] for x in slots.values()], count, numbers
+            )
+            for values, value in zip(slots.values(), new, strict=True):
+                values[name] = value
+        trees = {slot: filled(state.slots[slot], values) for slot, values in slots.items()}
+        return filled(updates, changes), self._state(count, trees, options, undecayed)
+
+    def _state(self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str]) -> RuleState:
+        static = {key: None if key in options else value for key, value in self.rule.options.items()}
+        record = {key: jnp.array(value, jnp.float32) for key, value in options.items()}
+        description = Description(self.rule.name, static, sorted(undecayed), scheduled(self.rule))
+        return RuleState(count, slots, record, json.dumps(description))
+
+    def _undecayed(self, params: Tree) -> set[str]:
+        mask = self.decay_mask
+        if mask is None:
+            return set()
+        if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox module is callable too.
+            mask = mask(params)
+        if jax.tree_util.all_leaves([mask]):
+            flags = dict.fromkeys(arrays(params), mask)
+        else:
+            flags = named(mask)
+        undecayed = set()
+        for name in arrays(params):
+            flag = next((flags[key] for key in accumulate(name.split("."), "{}.{}".format) if key in flags), None)
+            if flag is None or isinstance(flag, jax.core.Tracer) or np.ndim(flag) or flag not in (True, False):
+                raise ConfigError(f"decay_mask: {show(name)}: expected True or False, found {show(flag)}.")
+            if not flag:
+                undecayed.add(name)
+        return undecayed
+
+
+def _apply(rule: Rule, weight: Any, gradient: Any, slots: list[Array], count: Any, numbers: list[Any]) -> list[Array]:
+    """The change of one weight, and its new slots."""
+    if not is_inexact(weight):
+        return [jnp.zeros_like(weight), *slots]
+    elements = [jnp.asarray(x, wide_dtype(weight)) for x in (weight, gradient, *slots)]
+    scalars = [jnp.float32(count), *(x if isinstance(x, Array) else np.float64(x) for x in numbers)]
+    with np.errstate(all="ignore"):
+        outputs = evaluate(rule.trace().graph, OPERATIONS, elements, scalars)
+    new, *slots = (x if x.shape == weight.shape else jnp.full_like(elements[0], x) for x in outputs)
+    return [new - elements[0], *slots]

@@ -1,0 +1,98 @@
+"""Parameters and their optimizer's state, by name, as `save` and `load` both see them."""
+
+from collections.abc import Callable
+from dataclasses import is_dataclass
+from functools import cache
+from typing import Any
+
+import jax
+import numpy as np
+
+from mpcore._errors import ConfigError, listing, show
+from mpcore.checkpoint import schema
+from mpcore.jax._dialects import Place, places
+from mpcore.jax._rule_optimizer import DECAY, Description, RuleState, as_written, options_at, scheduled
+from mpcore.jax._state import MixedState, find_mixed, parameters, setup_of
+from mpcore.jax._trees import Tree, arrays, is_traced, named, paths
+from mpcore.rules._rule import Rule, as_rule
+
+FRAMEWORK = "jax"
+BUFFERS = "buffers"  # The key of `extra` under which `load` returns them.
+
+
+class Run:
+    def __init__(self, params: Tree, state: Tree, rule: Rule | None) -> None:
+        if is_traced((params, state)):
+            raise ConfigError("params: expected arrays with values, found traced ones. Save and load outside `jit`.")
+        self.weights = arrays(params)
+        if not self.weights or find_mixed(params) is not None:
+            raise ConfigError(
+                f"params: expected a tree of weights, found {show(params, 80)}. Pass the parameters and the "
+                "optimizer's state apart, such as a TrainState's `params` and `opt_state`."
+            )
+        self.mixed: MixedState | None = None
+        self.trained, self.copies, self.inner = self.weights, dict[str, Any](), state
+        if find_mixed(state) is not None:
+            self.trained = parameters(params, setup_of(state))
+            self.mixed, self.copies, self.inner = state, named(state.masters), state.inner
+        elif state is not None and not _is_optax_state(state):
+            setup_of(state)  # Refuses it.
+        self.places = places(self.inner, paths(params), {name: tuple(x.shape) for name, x in self.weights.items()})
+        self.slots: dict[str, dict[str, Place]] = {name: {} for name in self.weights}
+        for place in self.places:
+            if place.name is not None and place.slot:
+                self.slots[place.name][place.slot] = place
+        self._rule = None if rule is None else as_rule(rule)
+        for name in self.trained if self._rule and state is not None else ():
+            assert self._rule
+            if self.slots[name].keys() != set(expected := self._rule.trace().slots):
+                raise ConfigError(
+                    f"rule: {show(name)}: expected the slots of {show(self._rule.name)}, {listing(expected)}, found "
+                    f"{listing(self.slots[name])}. Pass the rule that the transformation equals, or none."
+                )
+
+    def groups(self, steps: int) -> list[schema.Group]:
+        """The parameters that one rule updates alike, after so many `steps`."""
+        rules = [x for x in jax.tree.leaves(self.inner, is_leaf=_is_rule) if _is_rule(x)]
+        describe: Callable[[int], Description] = cache(lambda key: next(x for x in rules if id(x) == key).describe())
+        declared = self._declared(steps)
+        members: dict[str, list[str]] = {}
+        kinds: dict[str, tuple[str, Description | None]] = {}
+        for name in self.trained:
+            holders = [place.holder for place in self.slots[name].values() if place.holder]
+            optimizer = holders[0].family if holders else "optax"
+            if any(holder.lr_in_momentum for holder in holders):
+                optimizer += " with the learning rate in its momentum"
+            node = holders[0].node if holders else self.inner
+            rule = describe(id(node)) if _is_rule(node) else declared
+            if rule:
+                rule = rule._replace(
+                    options=rule.options | ({DECAY: 0.0} if name in rule.undecayed else {}), undecayed=[]
+                )
+            kinds[key := repr((optimizer, rule))] = optimizer, rule
+            members.setdefault(key, []).append(name)
+        return [_group(tuple(members[key]), *kind, steps) for key, kind in kinds.items()]
+
+    def _declared(self, steps: int) -> Description | None:
+        if self._rule is None:
+            return None
+        numbers = options_at(self._rule, np.int32(max(steps - 1, 0)))
+        options = {**self._rule.options, **{key: as_written(x) for key, x in numbers.items()}}
+        return Description(self._rule.name, options, [], scheduled(self._rule))
+
+
+def _is_rule(node: object) -> bool:
+    return isinstance(node, RuleState)
+
+
+def _group(names: tuple[str, ...], optimizer: str, rule: Description | None, steps: int) -> schema.Group:
+    if rule is None:
+        return schema.Group(names, optimizer, None, {}, None, {})
+    lr = rule.options.get("lr")
+    last_lr = lr if steps and isinstance(lr, float) else None
+    return schema.Group(names, optimizer, rule.name, rule.options, last_lr, {"scheduled": rule.scheduled})
+
+
+def _is_optax_state(state: object) -> bool:
+    """A plain one is a named tuple, a dataclass or a chain. One restored without a target has decayed to neither."""
+    return isinstance(state, tuple) or is_dataclass(state)

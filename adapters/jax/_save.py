@@ -1,0 +1,134 @@
+"""Writing a JAX run as a neutral checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import start
+from mpcore._stats import Progress
+from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.tensor import Stored
+from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
+from mpcore.jax._state import master_of, progress
+from mpcore.jax._tensors import is_inexact, is_key, store
+from mpcore.jax._trees import Tree, arrays, named
+from mpcore.rules._rule import Rule
+
+
+def save(
+    path: container.PathLike,
+    params: Tree,
+    state: Tree = None,
+    *,
+    extra: Any = None,
+    buffers: Tree = None,
+    rule: Rule | None = None,
+) -> None:
+    """Write the run to one safetensors file, which is replaced whole or not at all.
+
+    Args:
+        path: The file.
+        params: The weights. Those that have masters are saved as their masters.
+        state: The state of a transformation, wrapped or plain.
+        extra: Numbers, strings, arrays, random keys and containers of those, which `load` returns.
+        buffers: A tree of the model's other arrays, such as batch statistics.
+        rule: The rule that an Optax transformation equals, to be recorded. `from_rule` records its own.
+    """
+    with container.about(path, "save"):
+        run, others = Run(params, state, rule), arrays(buffers)
+        if others and extra is not None and (not isinstance(extra, Mapping) or BUFFERS in extra):
+            raise ConfigError(
+                f"extra: expected a mapping without the key {BUFFERS!r}, under which `load` returns the buffers, "
+                f"found {show(extra)}."
+            )
+        keys: list[str | None] = []  # For each array of `extra` in turn, its kind of random key.
+
+        def convert(value: Any) -> Stored | None:
+            if stored := store(value):
+                keys.append(_key_kind(value))
+            return stored
+
+        contents = schema.Contents(
+            FRAMEWORK,
+            {name: schema.Entry(_weight(run, name), _axes(name, x.ndim)) for name, x in run.weights.items()},
+            {name: schema.Entry(_stored(name, x), _axes(name, x.ndim)) for name, x in others.items()},
+            [] if state is None else [_optimizer(run)],
+            extra,
+            {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
+        )
+        schema.write(path, contents, convert)
+    if spoiled := [name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()]:
+        warn(
+            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
+            "overflows spoils batch statistics even when its step is skipped: keep the old ones where "
+            "stats(state).skipped."
+        )
+
+
+def _key_kind(x: Any) -> str | None:
+    return str(jax.random.key_impl(x)) if is_key(x) else None
+
+
+def _stored(name: str, leaf: Any) -> Stored:
+    try:
+        stored = store(np.asarray(leaf) if isinstance(leaf, int | float) else leaf)
+    except CheckpointError as error:
+        raise CheckpointError(f"{show(name)}: {error}.") from None
+    if stored is None:
+        raise CheckpointError(f"{show(name)}: expected an array, found {show(leaf)}.")
+    return stored
+
+
+def _weight(run: Run, name: str) -> Stored:
+    stored = _stored(name, run.weights[name])
+    if name not in run.copies:
+        return stored
+    master = _stored(name, run.copies[name])
+    return replace(master, fetch=lambda: np.asarray(master_of(run.weights[name], run.copies[name])))
+
+
+def _axes(name: str, rank: int) -> tuple[str, ...] | None:
+    """What the axes of a Flax layer's array mean, for moving it to another framework."""
+    layer, leaf = ["", *name.lower().split(".")][-2:]
+    if leaf == "embedding" and rank == 2:
+        return ("index", "feature")
+    # Three axes may be those of attention as well, and a transposed convolution may be flipped.
+    is_convolution = rank in ((3, 4, 5) if "conv" in layer else (4, 5)) and "transpose" not in layer
+    if leaf == "kernel" and (rank == 2 or is_convolution):
+        return (*("d", "h", "w")[5 - rank :], "in", "out")
+    return ("out",) if leaf in ("bias", "scale", "mean", "var") and rank == 1 else None
+
+
+def _optimizer(run: Run) -> schema.Optimizer:
+    if run.mixed:
+        made = progress(run.mixed)
+    else:
+        counts = [int(place.leaf) for place in run.places if place.is_count]
+        made = Progress(Policy("fp32"), start(scale_settings(Policy("fp32")))._replace(steps=max(counts, default=0)))
+    steps = made.scaler.steps
+    states = {name: schema.State(steps, {}, {}) for name in run.trained}
+    shared: dict[str, Stored] = {}
+    for place in run.places:
+        stored = _stored(f"{place.key}.{place.name}" if place.name else place.key, place.leaf)
+        if place.name is None:
+            shared[place.key] = stored
+        elif place.slot is None:
+            states[place.name].native[place.key] = stored
+        else:
+            states[place.name].slots[place.slot] = _negated(stored, place.leaf) if place.negated else stored
+    window = None
+    if run.mixed and run.mixed.window and (calls := int(jax.tree.leaves(run.mixed.window.calls)[0])):
+        window = {"calls": calls, "sums": {name: _stored(name, x) for name, x in named(run.mixed.window.sums).items()}}
+    optional = [place.key for place in run.places if place.is_count or place.is_record]
+    native = {"shared": shared, "optional": optional, "window": window}
+    return schema.Optimizer(made, run.groups(steps), states, native)
+
+
+def _negated(stored: Stored, leaf: Any) -> Stored:
+    return replace(stored, fetch=lambda: _stored("", -np.asarray(leaf)).fetch())

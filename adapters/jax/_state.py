@@ -1,0 +1,156 @@
+"""The state of a wrapped transformation, and all that is read from it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mpcore._errors import ConfigError, show
+from mpcore._lazy import LazyMapping
+from mpcore._loss_scale import LossScale
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import ScalerState
+from mpcore._stats import Progress, Stats
+from mpcore.jax._tensors import is_half, is_inexact, settle, wide_dtype
+from mpcore.jax._trees import Tree, arrays, check_shapes, is_array, is_traced, named, spelled, with_static_setup
+
+_Tree = TypeVar("_Tree")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What is known of a run before it is traced."""
+
+    policy: Policy
+    accumulate: int
+    shapes: Mapping[str, tuple[int, ...]]  # Of the parameters.
+    gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
+
+    def to_text(self) -> str:
+        return json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.gradients])
+
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def from_text(text: str) -> "Setup":
+        policy, accumulate, shapes, gradients = json.loads(text)
+        if isinstance(policy["loss_scale"], dict):
+            policy["loss_scale"] = LossScale(**policy["loss_scale"])
+        return Setup(Policy(**policy), accumulate, {k: tuple(x) for k, x in shapes.items()}, tuple(gradients))
+
+
+class Window(NamedTuple):
+    """The micro-batches since the last step."""
+
+    calls: Array
+    sums: Tree  # Of their scaled gradients, in fp32.
+
+
+@with_static_setup
+class MixedState(NamedTuple):
+    inner: Tree  # The state of the user's transformation, which sees only fp32.
+    masters: Tree  # Shaped like the parameters, with None for those that are their own.
+    window: Window | None  # Only with accumulation.
+    scaler: ScalerState
+    grad_norm: Array
+    overflowed: Array  # A flag for each gradient, from the last skipped step.
+    setup: str  # A `Setup`.
+
+
+def is_mixed(node: object) -> bool:
+    return isinstance(node, MixedState)
+
+
+def find_mixed(state: Tree) -> str | None:
+    """The path of a wrapped transformation's state within another state."""
+    found = (keys for keys, node in jax.tree.leaves_with_path(state, is_leaf=is_mixed) if is_mixed(node))
+    return next((".".join(spelled(keys)) for keys in found), None)
+
+
+def setup_of(state: Any) -> Setup:
+    if is_mixed(state):
+        return Setup.from_text(state.setup)
+    if (path := find_mixed(state)) is not None:
+        way_out = (
+            f"There is one at {show(path)}: pass that, or if it lies in another transformation, wrap that instead."
+        )
+    else:
+        way_out = "Pass what `wrap(...).init` made, or restore a saved state with that as the target."
+    raise ConfigError(f"state: expected the state of a wrapped transformation, found {show(state, 80)}. {way_out}")
+
+
+def parameters(params: Tree, setup: Setup) -> dict[str, Any]:
+    """The arrays of `params`, checked against the state. Equinox's users pass a whole model, integers and all."""
+    found = {name: leaf for name, leaf in arrays(params).items() if name in setup.shapes or is_inexact(leaf)}
+    check_shapes("params", found, setup.shapes, "the tree that the state was made for")
+    return found
+
+
+def master_of(weight: Any, copy: Array | None) -> Array:
+    if copy is not None and is_half(weight):
+        return settle(jnp.asarray(copy), jnp.asarray(weight))
+    return _wide(weight)
+
+
+def _numbers(state: MixedState) -> tuple[ScalerState, Any, Any]:
+    """The scaler, the norm and the flags, out of any boxes that nnx put them in."""
+    *scaler, grad_norm, overflowed = jax.tree.leaves((state.scaler, state.grad_norm, state.overflowed))
+    if shape := jnp.shape(grad_norm):
+        raise ConfigError(
+            f"state: 'grad_norm': expected shape (), found {shape}. After `pmap`, `vmap` or `scan`, pass one state "
+            "of the stack: jax.tree.map(lambda x: x[0], state)."
+        )
+    return ScalerState(*scaler), grad_norm, overflowed
+
+
+def progress(state: MixedState) -> Progress:
+    """The run's progress, on the host. This waits for the device."""
+    setup = setup_of(state)
+    scaler, grad_norm, overflowed = jax.device_get(_numbers(state))
+    names = tuple(name for name, flag in zip(setup.gradients, overflowed, strict=True) if flag)
+    return Progress(setup.policy, ScalerState(float(scaler.scale), *map(int, scaler[1:])), float(grad_norm), names)
+
+
+def stats(state: Any) -> Stats:
+    """A snapshot of the run. Inside `jit` its numbers and flags are traced, and `overflowed` is empty."""
+    policy = setup_of(state).policy
+    scaler, grad_norm, _ = _numbers(state)
+    if not is_traced((scaler, grad_norm)):
+        return progress(state).stats("xla")
+    stalled = scaler.streak >= scale_settings(policy).max_skips
+    return Stats(scaler.scale, scaler.steps, scaler.skips, scaler.streak > 0, stalled, grad_norm, (), "xla")
+
+
+def scale(loss: _Tree, state: Any) -> _Tree:
+    """`loss` times the loss scale, in fp32. It may be a tree, such as gradients that were unscaled and edited."""
+    setup_of(state)
+    factor = _numbers(state)[0].scale
+    scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_real(x) else x, loss)
+    return scaled
+
+
+def unscale(grads: _Tree, state: Any) -> _Tree:
+    """The true gradients, in fp32, for looking at. `update` takes the scaled ones."""
+    setup_of(state)
+    factor = _numbers(state)[0].scale
+    unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_real(x) else x, grads)
+    return unscaled
+
+
+def _wide(x: Any) -> Array:
+    return jnp.asarray(x, wide_dtype(jnp.asarray(x)))
+
+
+def _is_real(leaf: Any) -> bool:
+    return isinstance(leaf, float) or (is_array(leaf) and is_inexact(leaf))
+
+
+def masters(params: Tree, state: Any) -> Mapping[str, Array]:
+    """The fp32 weights by name. The mapping is read-only, and makes each value as it is read."""
+    weights, copies = parameters(params, setup_of(state)), named(state.masters)
+    pairs = {name: (weight, copies.get(name)) for name, weight in weights.items() if is_inexact(weight)}
+    return LazyMapping(pairs, lambda pair: master_of(*pair))

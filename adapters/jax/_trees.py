@@ -1,0 +1,101 @@
+"""The leaves of pytrees, by name."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from mpcore._errors import ConfigError, listing, show
+
+Tree: TypeAlias = Any
+Path: TypeAlias = tuple[str, ...]
+
+_State = TypeVar("_State", bound=type[Any])
+
+
+def is_array(leaf: object) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)
+
+
+def is_traced(tree: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def _is_box(node: object) -> bool:
+    """Flax wraps arrays to attach metadata. It is recognised by name, since only its users have it installed."""
+    return any(
+        cls.__name__ in ("Variable", "AxisMetadata") and cls.__module__.startswith("flax.")
+        for cls in type(node).__mro__
+    )
+
+
+def spelled(keys: Iterable[Any]) -> Path:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
+
+
+def walk(tree: Tree) -> Iterator[tuple[Path, Any]]:
+    """Every leaf with its path, in JAX's order. A box adds nothing to the path of its content."""
+    for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
+        content = jax.tree.leaves_with_path(node)
+        for inner, leaf in content:
+            yield spelled(keys if len(content) == 1 else (*keys, *inner)), leaf
+
+
+def paths(tree: Tree) -> dict[str, Path]:
+    """The name and the path of every leaf. The collection that Flax puts around a model is no part of a name."""
+    start = int(isinstance(tree, Mapping) and list(tree) == ["params"])
+    found: dict[str, Path] = {}
+    for path, _ in walk(tree):
+        if (name := ".".join(path[start:]) or "params") in found:
+            raise ConfigError(f"The leaves at {found[name]} and {path} have one name, {show(name)}. Rename a key.")
+        found[name] = path
+    return found
+
+
+def named(tree: Tree) -> dict[str, Any]:
+    return dict(zip(paths(tree), jax.tree.leaves(tree), strict=True))
+
+
+def arrays(tree: Tree) -> dict[str, Any]:
+    """The leaves that hold numbers. Equinox's modules also have functions and settings among theirs."""
+    return {name: leaf for name, leaf in named(tree).items() if is_array(leaf)}
+
+
+def filled(template: Tree, values: Mapping[str, Any]) -> Tree:
+    """`template` with `values` for its leaves, and None for those that are not named."""
+    return jax.tree.unflatten(jax.tree.structure(template), map(values.get, paths(template)))
+
+
+def replaced(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    return filled(tree, named(tree) | dict(values))
+
+
+def check_shapes(argument: str, found: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], source: str) -> None:
+    """Refuse leaves whose names or shapes are not those that `source` has."""
+    if found.keys() != shapes.keys():
+        raise ConfigError(
+            f"{argument}: expected the leaves of {source}. Missing: {listing(k for k in shapes if k not in found)}. "
+            f"Unexpected: {listing(k for k in found if k not in shapes)}. Use one tree for `init`, the gradient "
+            "and `update`."
+        )
+    for name, shape in shapes.items():
+        if np.shape(found[name]) != shape:
+            raise ConfigError(
+                f"{argument}: {show(name)}: expected shape {shape}, as in {source}, found {np.shape(found[name])}."
+            )
+
+
+def with_static_setup(cls: _State) -> _State:
+    """Register a named tuple whose last field, a string, is part of its structure and no leaf.
+
+    Flax's serialisation knows named tuples and strings, but no other static node.
+    """
+    keys = [jax.tree_util.GetAttrKey(field) for field in cls._fields[:-1]]
+    jax.tree_util.register_pytree_with_keys(
+        cls,
+        lambda state: (list(zip(keys, state[:-1], strict=True)), state[-1]),
+        lambda setup, children: cls(*children, setup),
+        lambda state: (state[:-1], state[-1]),
+    )
+    return cls

@@ -1,0 +1,207 @@
+"""Putting an Optax transformation into mixed precision."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from mpcore import _checks
+from mpcore._errors import ConfigError, show
+from mpcore._policy import Policy, as_policy, scale_settings
+from mpcore._scaler import Clip, start
+from mpcore.jax import _scaler
+from mpcore.jax._guard import guarded
+from mpcore.jax._state import MixedState, Setup, Window, find_mixed, master_of, parameters, progress, setup_of
+from mpcore.jax._tensors import is_half, is_inexact, is_key, wide_dtype, widen
+from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_traced, named, replaced
+
+
+def wrap(
+    tx: optax.GradientTransformation,
+    *,
+    precision: Any,
+    clip_norm: float | None = None,
+    accumulate: int = 1,
+    axis_name: Hashable | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """A transformation that takes scaled gradients, and runs `tx` on fp32 masters unless one of them overflowed.
+
+    Args:
+        tx: Any Optax transformation. Nothing may be put around the result.
+        precision: "fp16", "bf16", "fp32", a JAX dtype, or an `mpcore.Policy`.
+        clip_norm: The largest global norm of the unscaled gradients.
+        accumulate: So many calls of `update` are summed in fp32 and make one step. The others change no weight.
+        axis_name: The axis, or tuple of axes, of a `shard_map` or `pmap` whose devices share each decision.
+    """
+    if not all(callable(getattr(tx, method, None)) for method in ("init", "update")):
+        hint = " Pass from_rule(rule)." if hasattr(tx, "definition") else ""
+        raise ConfigError(f"tx: expected an Optax transformation such as optax.adam(1e-3), found {show(tx)}.{hint}")
+    max_norm = _checks.clip_norm(clip_norm)
+    mixed = _Mixed(
+        optax.with_extra_args_support(tx),
+        as_policy(precision),
+        None if max_norm is None else Clip(max_norm, eps=0.0),  # As `optax.clip_by_global_norm` has it.
+        _checks.count("accumulate", accumulate),
+        tuple(axis_name) if isinstance(axis_name, tuple | list) else () if axis_name is None else (axis_name,),
+    )
+    return optax.GradientTransformationExtraArgs(mixed.init, mixed.update)
+
+
+@dataclass(frozen=True, eq=False)
+class _Mixed:
+    inner: optax.GradientTransformationExtraArgs
+    policy: Policy
+    clip: Clip | None
+    accumulate: int
+    axes: tuple[Hashable, ...]
+
+    def init(self, params: Tree) -> MixedState:
+        params = _with_arrays(params)
+        weights, trained = arrays(params), arrays(_trained(params))
+        for name, weight in weights.items():
+            if is_key(weight) or (is_inexact(weight) and weight.dtype.itemsize < 2):
+                raise ConfigError(f"params: {show(name)}: expected a weight, found {weight.dtype}. Leave it out.")
+        wide = {name: master_of(weight, None) for name, weight in weights.items()}
+        inner = _owned(self.inner.init(filled(params, wide)), borrowed=wide)
+        if find_mixed(inner) is not None:
+            raise ConfigError("tx: expected a plain transformation, found one that is wrapped already. Wrap it once.")
+        window = None
+        if self.accumulate > 1:
+            sums = {name: jnp.zeros_like(weight, wide_dtype(weight)) for name, weight in trained.items()}
+            window = Window(jnp.int32(0), filled(_trained(params), sums))
+        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        return MixedState(
+            inner,
+            filled(params, {name: wide[name] for name, weight in weights.items() if is_half(weight)}),
+            window,
+            _scaler.on_device(start(scale_settings(self.policy))),
+            jnp.float32(0),
+            jnp.zeros(len(trained), bool),
+            Setup(self.policy, self.accumulate, shapes, tuple(trained)).to_text(),
+        )
+
+    def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
+        setup = self._setup(state)
+        if params is None and setup.shapes:
+            raise ConfigError(
+                f"params: expected the weights, such as {show(next(iter(setup.shapes)))}, found None. "
+                "Call update(grads, state, params)."
+            )
+        params, grads = _with_arrays(params), _with_arrays(updates)
+        weights, copies = parameters(params, setup), named(state.masters)
+        _check_masters(weights, copies)
+        trained = arrays(_trained(filled(params, weights)))
+        gradients = _gradients(grads, trained)
+
+        due: Array | bool = True
+        if window := state.window:
+            sums = named(window.sums)
+            gradients = {name: sums[name] + widen(gradient) for name, gradient in gradients.items()}
+            due = window.calls + 1 >= self.accumulate
+            sums = {name: jnp.where(due, 0, total) for name, total in gradients.items()}
+            window = Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
+
+        table = _scaler.measure(*([each[k] for k in setup.gradients] for each in (gradients, trained)), self.axes)
+        before = _scaler.Report(state.scaler, state.grad_norm, state.overflowed)
+        applies, factors, report = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
+
+        masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
+        true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
+        changes, inner = guarded(
+            applies,
+            lambda: self.inner.update(filled(grads, true), state.inner, filled(params, masters), **extra_args),
+            state.inner,
+        )
+        changes = named(changes)
+        check_shapes("the updates of tx", changes, setup.shapes, "params")
+        for name, weight in weights.items():
+            if name in copies:
+                copies[name] = jnp.where(applies, masters[name] + changes[name].astype(jnp.float32), masters[name])
+            changes[name] = _change(weight, changes[name], copies.get(name), applies)
+
+        result = MixedState(inner, filled(state.masters, copies), window, *report, setup.to_text())
+        # The state that the caller holds shows the stall by now, and may still recover from it.
+        if not is_traced(report) and due and progress(state).stalled:
+            progress(result).raise_if_stalled()
+        return filled(params, changes), result
+
+    def _setup(self, state: Any) -> Setup:
+        setup = setup_of(state)
+        expected, found = ((each.policy.dtype, each.accumulate) for each in (self, setup))
+        if expected != found:
+            raise ConfigError(
+                "state: expected one made for {} with accumulate={}, found one for {} with accumulate={}. "
+                "Carry a run over with `save` and `load`.".format(*expected, *found)
+            )
+        return replace(setup, policy=self.policy)
+
+
+def _with_arrays(tree: Tree) -> Tree:
+    """Optax takes a tree of Python floats for one of arrays. Beside arrays, they are a module's settings."""
+    leaves = named(tree)
+    if isinstance(tree, dict | list | tuple | float) and (floats := [k for k in leaves if type(leaves[k]) is float]):
+        return replaced(tree, {name: jnp.asarray(leaves[name]) for name in floats})
+    return tree
+
+
+def _trained(params: Tree) -> Tree:
+    """The part of `params` that gradients are taken of."""
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def _owned(state: Tree, borrowed: Tree) -> Tree:
+    """`state` as strongly typed arrays that nothing else holds: a buffer cannot be donated twice."""
+    seen = {id(leaf): leaf for leaf in jax.tree.leaves(borrowed)}
+
+    def own(leaf: Any) -> Array:
+        array: Array = leaf
+        if id(leaf) in seen or not isinstance(leaf, Array) or jax.typeof(leaf).weak_type:
+            array = jnp.array(leaf, jax.typeof(leaf).dtype, copy=True)
+        seen[id(leaf)] = leaf
+        return array
+
+    return jax.tree.map(own, state)
+
+
+def _check_masters(weights: dict[str, Any], copies: dict[str, Any]) -> None:
+    for name, weight in weights.items():
+        if is_half(weight) != (name in copies):
+            raise ConfigError(
+                f"params: {show(name)}: expected {'16' if name in copies else '32'} bits, as when the state was made, "
+                f"found {weight.dtype}. Cast the parameters before `init`, or only inside the loss."
+            )
+
+
+def _gradients(grads: Tree, trained: dict[str, Any]) -> dict[str, Array]:
+    found = arrays(grads)
+    check_shapes("grads", found, {name: tuple(weight.shape) for name, weight in trained.items()}, "params")
+    return {
+        name: jnp.asarray(found[name]) if is_inexact(weight) else jnp.zeros_like(weight, jnp.float32)
+        for name, weight in trained.items()
+    }
+
+
+def _unscaled(gradient: Array, applies: Array, factors: tuple[Array, Array]) -> Array:
+    """Zero on a skip, so that no loop in a transformation meets a NaN.
+
+    Choosing before widening also keeps XLA from storing one fp32 copy for this and for the norm.
+    """
+    first, second = (jnp.where(applies, factor, 0) for factor in factors)
+    return jnp.where(applies, gradient, 0).astype(wide_dtype(gradient)) * first * second
+
+
+def _change(weight: Any, change: Array, master: Array | None, applies: Array) -> Array:
+    """What `apply_updates` is to add. Only -0.0 leaves every bit of every weight alone."""
+    if not is_inexact(weight):
+        return jnp.zeros_like(weight)
+    if master is None:
+        return jnp.where(applies, change.astype(wide_dtype(weight)), -0.0)
+    # The difference is in fp32, as one in 16 bits would miss the master. The choice stands between rounding and
+    # widening because XLA deletes the pair for a GPU.
+    rounded = jnp.where(applies, master.astype(weight.dtype), weight)
+    difference = jnp.where(rounded == weight, 0, rounded.astype(jnp.float32) - weight.astype(jnp.float32))
+    return jnp.where(applies, difference, -0.0)

@@ -1,0 +1,105 @@
+"""The whole step (check, unscale, clip, AdamW, apply) beside that of jmp and Optax, on 42M parameters.
+
+python benchmarks/jax_step.py
+"""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import jmp
+import optax
+from measure import interleaved, processor
+
+import mpcore
+import mpcore.jax as mp
+from mpcore import rules
+
+Step: TypeAlias = Callable[[Any, Any, Any], tuple[Any, Any]]
+
+BLOCK = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 768), (768,), *[(768,)] * 4]
+SHAPES = BLOCK * 6  # Half of GPT-2's blocks.
+SIZE = sum(map(math.prod, SHAPES))
+SCALE = 1024.0
+
+
+def arrays(seed: int, dtype: Any) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(seed), len(SHAPES))
+    return [jax.random.normal(key, shape).astype(dtype) for key, shape in zip(keys, SHAPES, strict=True)]
+
+
+def ours(plain: optax.GradientTransformation, params: Any) -> tuple[Step, Any]:
+    policy = mpcore.Policy("fp16", loss_scale=mpcore.LossScale(init_scale=SCALE))
+    tx = mp.wrap(plain, precision=policy, clip_norm=1.0)
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    return step, tx.init(params)
+
+
+def peers(params: Any) -> tuple[Step, Any]:
+    """The step as jmp's manual writes it."""
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        inner, numbers = state
+        scale = jmp.DynamicLossScale(*numbers)  # As a pytree, it fails when a step is lowered ahead of time.
+        grads = scale.unscale(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
+        finite = jmp.all_finite(grads)
+        updates, new = tx.update(grads, inner, params)
+        params, inner = jmp.select_tree(finite, (optax.apply_updates(params, updates), new), (params, inner))
+        scale = scale.adjust(finite)
+        return params, (inner, (scale.loss_scale, scale.counter))
+
+    return step, (tx.init(params), (jnp.float32(SCALE), jnp.int32(0)))
+
+
+class Contender:
+    def __init__(self, build: Callable[[Any], tuple[Step, Any]], weights: Any, grads: Any) -> None:
+        self.params, self.grads = arrays(0, weights), grads
+        step, self.state = build(self.params)
+        self.step = jax.jit(step, donate_argnums=(0, 1)).lower(self.params, self.state, grads).compile()
+        memory: Any = self.step.memory_analysis()
+        self.temporary = memory.temp_size_in_bytes / SIZE
+
+    def __call__(self) -> None:
+        self.params, self.state = jax.block_until_ready(self.step(self.params, self.state, self.grads))
+
+
+def compare(gradients: str, seconds: float) -> None:
+    grads = arrays(1, gradients)
+    builds: dict[str, Callable[[Any], tuple[Step, Any]]] = {
+        "from_rule(adamw)": lambda params: ours(mp.from_rule(rules.adamw(weight_decay=1e-4)), params),
+        "optax.adamw": lambda params: ours(optax.adamw(1e-3), params),
+    }
+    contenders = {"jmp + Optax": Contender(peers, jnp.float32, grads)}
+    for name, build in builds.items():
+        contenders[name] = Contender(build, jnp.float32, grads)
+        if gradients == "float16":
+            contenders[f"{name}, fp16 weights"] = Contender(build, jnp.float16, grads)
+    times = interleaved(contenders, seconds=seconds)
+    print(f"{gradients} gradients")
+    for name, contender in contenders.items():
+        print(
+            f"  {name:32} {1e3 * times[name]:7.1f} ms {times['jmp + Optax'] / times[name]:5.2f}x "
+            f"{contender.temporary:6.2f} temporary bytes a parameter"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=10, help="for each dtype of gradients")
+    args = parser.parse_args()
+    hardware = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    print(f"{hardware}; JAX {jax.__version__}; {SIZE / 1e6:.1f}M parameters")
+    for gradients in ("float32", "float16"):
+        compare(gradients, args.seconds)
+
+
+if __name__ == "__main__":
+    main()
