@@ -32,8 +32,8 @@ def cast(tree: _Tree, precision: Any) -> _Tree:
 
 def _kept(policy: Policy, paths: Sequence[Path], *, is_bundle: bool) -> set[Path]:
     """Globs are written for the bare model, which may lie in a tuple beside its batch, and in a Flax collection."""
-    if not any(paths):
-        return set()
+    if not any(path[is_bundle:] for path in paths) and not any(map(str.isdigit, policy.keep_fp32)):
+        return set()  # A batch of bare arrays, in which no glob can be missed.
     spellings = {}
     for path in paths:
         inner = path[1:] if is_bundle else path

@@ -33,7 +33,7 @@ class Run:
         self.mixed: MixedState | None = None
         self.trained, self.copies, self.inner = self.weights, dict[str, Any](), state
         if find_mixed(state) is not None:
-            self.trained = parameters(params, setup_of(state))
+            self.trained = parameters(params, state)
             self.mixed, self.copies, self.inner = state, named(state.masters), state.inner
         elif state is not None and not _is_optax_state(state):
             setup_of(state)  # Refuses it.

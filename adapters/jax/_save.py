@@ -90,7 +90,7 @@ def _weight(run: Run, name: str) -> Stored:
     if name not in run.copies:
         return stored
     master = _stored(name, run.copies[name])
-    return replace(master, fetch=lambda: np.asarray(master_of(run.weights[name], run.copies[name])))
+    return replace(master, fetch=lambda: np.asarray(master_of(run.trained[name], run.copies[name])))
 
 
 def _axes(name: str, rank: int) -> tuple[str, ...] | None:

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._lazy import LazyMapping
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
 from mpcore.jax._tensors import is_half, is_inexact, settle, wide_dtype
-from mpcore.jax._trees import Tree, arrays, check_shapes, is_array, is_traced, named, spelled, with_static_setup
+from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled, with_static_setup
 
 _Tree = TypeVar("_Tree")
 
@@ -28,19 +28,21 @@ class Setup:
 
     policy: Policy
     accumulate: int
-    shapes: Mapping[str, tuple[int, ...]]  # Of the parameters.
+    shapes: Mapping[str, Shape | None]  # Of the parameters. None under `axis_name`, where a step may see shards.
+    halves: Mapping[str, str]  # The dtypes of those that have masters.
     gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
 
     def to_text(self) -> str:
-        return json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.gradients])
+        return json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.halves, self.gradients])
 
     @staticmethod
     @lru_cache(maxsize=16)
     def from_text(text: str) -> "Setup":
-        policy, accumulate, shapes, gradients = json.loads(text)
+        policy, accumulate, shapes, halves, gradients = json.loads(text)
         if isinstance(policy["loss_scale"], dict):
             policy["loss_scale"] = LossScale(**policy["loss_scale"])
-        return Setup(Policy(**policy), accumulate, {k: tuple(x) for k, x in shapes.items()}, tuple(gradients))
+        shapes = {name: None if shape is None else tuple(shape) for name, shape in shapes.items()}
+        return Setup(Policy(**policy), accumulate, shapes, halves, tuple(gradients))
 
 
 class Window(NamedTuple):
@@ -83,15 +85,29 @@ def setup_of(state: Any) -> Setup:
     raise ConfigError(f"state: expected the state of a wrapped transformation, found {show(state, 80)}. {way_out}")
 
 
-def parameters(params: Tree, setup: Setup) -> dict[str, Any]:
+def parameters(params: Tree, state: MixedState) -> dict[str, Any]:
     """The arrays of `params`, checked against the state. Equinox's users pass a whole model, integers and all."""
+    setup = setup_of(state)
     found = {name: leaf for name, leaf in arrays(params).items() if name in setup.shapes or is_inexact(leaf)}
-    check_shapes("params", found, setup.shapes, "the tree that the state was made for")
+    shapes = {**setup.shapes, **{name: master.shape for name, master in named(state.masters).items()}}
+    check_shapes("params", found, shapes, "the tree that the state was made for")
+    for name, weight in found.items():
+        if is_half(weight) and name not in setup.halves:
+            raise ConfigError(
+                f"params: {show(name)}: expected 32 bits, as when the state was made, found {weight.dtype}. "
+                "Cast the parameters before `init`, or only inside the loss."
+            )
+    if promoted := [name for name in setup.halves if not is_half(found[name])]:
+        warn(
+            f"{listing(promoted)} had 16 bits when the state was made, and are still treated so, but have become "
+            "wider. `eqx.apply_updates` does that: cast its result back, or use `optax.apply_updates`."
+        )
+        found |= {name: jnp.asarray(found[name], setup.halves[name]) for name in promoted}
     return found
 
 
 def master_of(weight: Any, copy: Array | None) -> Array:
-    if copy is not None and is_half(weight):
+    if copy is not None:
         return settle(jnp.asarray(copy), jnp.asarray(weight))
     return _wide(weight)
 
@@ -151,6 +167,6 @@ def _is_real(leaf: Any) -> bool:
 
 def masters(params: Tree, state: Any) -> Mapping[str, Array]:
     """The fp32 weights by name. The mapping is read-only, and makes each value as it is read."""
-    weights, copies = parameters(params, setup_of(state)), named(state.masters)
+    weights, copies = parameters(params, state), named(state.masters)
     pairs = {name: (weight, copies.get(name)) for name, weight in weights.items() if is_inexact(weight)}
     return LazyMapping(pairs, lambda pair: master_of(*pair))

@@ -10,6 +10,7 @@ from mpcore._errors import ConfigError, listing, show
 
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
+Shape: TypeAlias = tuple[int, ...]
 
 _State = TypeVar("_State", bound=type[Any])
 
@@ -71,16 +72,16 @@ def replaced(tree: Tree, values: Mapping[str, Any]) -> Tree:
     return filled(tree, named(tree) | dict(values))
 
 
-def check_shapes(argument: str, found: Mapping[str, Any], shapes: Mapping[str, tuple[int, ...]], source: str) -> None:
+def check_shapes(argument: str, found: Mapping[str, Any], shapes: Mapping[str, Shape | None], source: str) -> None:
     """Refuse leaves whose names or shapes are not those that `source` has."""
     if found.keys() != shapes.keys():
         raise ConfigError(
             f"{argument}: expected the leaves of {source}. Missing: {listing(k for k in shapes if k not in found)}. "
-            f"Unexpected: {listing(k for k in found if k not in shapes)}. Use one tree for `init`, the gradient "
-            "and `update`."
+            f"Unexpected: {listing(k for k in found if k not in shapes)}. Use one tree and one transformation "
+            "for `init` and `update`."
         )
     for name, shape in shapes.items():
-        if np.shape(found[name]) != shape:
+        if shape is not None and np.shape(found[name]) != shape:
             raise ConfigError(
                 f"{argument}: {show(name)}: expected shape {shape}, as in {source}, found {np.shape(found[name])}."
             )

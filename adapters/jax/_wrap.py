@@ -73,15 +73,16 @@ class _Mixed:
         if self.accumulate > 1:
             sums = {name: jnp.zeros_like(weight, wide_dtype(weight)) for name, weight in trained.items()}
             window = Window(jnp.int32(0), filled(_trained(params), sums))
-        shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
+        shapes = {name: None if self.axes else tuple(weight.shape) for name, weight in weights.items()}
+        halves = {name: str(weight.dtype) for name, weight in weights.items() if is_half(weight)}
         return MixedState(
             inner,
-            filled(params, {name: wide[name] for name, weight in weights.items() if is_half(weight)}),
+            filled(params, {name: wide[name] for name in halves}),
             window,
             _scaler.on_device(start(scale_settings(self.policy))),
             jnp.float32(0),
             jnp.zeros(len(trained), bool),
-            Setup(self.policy, self.accumulate, shapes, tuple(trained)).to_text(),
+            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained)).to_text(),
         )
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
@@ -92,8 +93,7 @@ class _Mixed:
                 "Call update(grads, state, params)."
             )
         params, grads = _with_arrays(params), _with_arrays(updates)
-        weights, copies = parameters(params, setup), named(state.masters)
-        _check_masters(weights, copies)
+        weights, copies = parameters(params, state), named(state.masters)
         trained = arrays(_trained(filled(params, weights)))
         gradients = _gradients(grads, trained)
 
@@ -111,10 +111,8 @@ class _Mixed:
 
         masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
         true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
-        changes, inner = guarded(
-            applies,
-            lambda: self.inner.update(filled(grads, true), state.inner, filled(params, masters), **extra_args),
-            state.inner,
+        changes, inner = self._inner_update(
+            applies, filled(grads, true), state.inner, filled(params, masters), extra_args
         )
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
@@ -128,6 +126,17 @@ class _Mixed:
         if not is_traced(report) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
         return filled(params, changes), result
+
+    def _inner_update(
+        self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any]
+    ) -> tuple[Tree, Tree]:
+        try:
+            return guarded(applies, lambda: self.inner.update(grads, state, params, **extra_args), state)
+        except (AttributeError, LookupError, TypeError, ValueError):
+            # Optax stumbles over the state of another transformation without saying so.
+            expected = {name: leaf.shape for name, leaf in arrays(jax.eval_shape(self.inner.init, params)).items()}
+            check_shapes("state", arrays(state), expected, "this transformation's own state")
+            raise
 
     def _setup(self, state: Any) -> Setup:
         setup = setup_of(state)
@@ -154,26 +163,20 @@ def _trained(params: Tree) -> Tree:
 
 
 def _owned(state: Tree, borrowed: Tree) -> Tree:
-    """`state` as strongly typed arrays that nothing else holds: a buffer cannot be donated twice."""
+    """`state` as strongly typed arrays that nothing else holds, so that it can be donated.
+
+    Some transformations keep the parameters in their state, one array twice, or a key from their own closure.
+    """
     seen = {id(leaf): leaf for leaf in jax.tree.leaves(borrowed)}
 
     def own(leaf: Any) -> Array:
         array: Array = leaf
-        if id(leaf) in seen or not isinstance(leaf, Array) or jax.typeof(leaf).weak_type:
+        if id(leaf) in seen or not isinstance(leaf, Array) or not leaf.ndim or jax.typeof(leaf).weak_type:
             array = jnp.array(leaf, jax.typeof(leaf).dtype, copy=True)
         seen[id(leaf)] = leaf
         return array
 
     return jax.tree.map(own, state)
-
-
-def _check_masters(weights: dict[str, Any], copies: dict[str, Any]) -> None:
-    for name, weight in weights.items():
-        if is_half(weight) != (name in copies):
-            raise ConfigError(
-                f"params: {show(name)}: expected {'16' if name in copies else '32'} bits, as when the state was made, "
-                f"found {weight.dtype}. Cast the parameters before `init`, or only inside the loss."
-            )
 
 
 def _gradients(grads: Tree, trained: dict[str, Any]) -> dict[str, Array]:

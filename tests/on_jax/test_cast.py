@@ -1,0 +1,34 @@
+from collections import OrderedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import mpcore
+import mpcore.jax as mp
+
+ONE = np.ones(1, np.float32)
+
+
+def test_only_floating_arrays_change_and_containers_stay():
+    others = [jnp.array([30001]), np.array([True]), jax.random.key(0), jnp.ones(1, jnp.complex64), 0.1, "relu", None]
+    found = mp.cast(OrderedDict(z=np.ones(1), others=others), jnp.bfloat16)
+    assert (type(found), list(found), found["z"].dtype) == (OrderedDict, ["z", "others"], jnp.bfloat16)
+    assert all(a is b for a, b in zip(found["others"], others, strict=True))
+
+
+@pytest.mark.parametrize(
+    "around", [lambda p: p, lambda p: {"params": p}, lambda p: (p, ONE), lambda p: ({"params": p}, {"x": ONE})]
+)
+def test_keep_fp32_names_the_bare_models_paths(around):
+    params = {"body": {"bias": ONE, "kernel": ONE}, "head": {"kernel": ONE.astype(np.float16)}}
+    found = jax.tree.leaves(mp.cast(around(params), mpcore.Policy("fp16", keep_fp32=["head", "*.bias"])))
+    assert [x.dtype.itemsize for x in found] == [4, 2, 4, 2][: len(found)]
+
+
+def test_a_glob_that_matches_nothing_warns_unless_nothing_has_a_name():
+    policy = mpcore.Policy("fp16", keep_fp32=["haed"])
+    with pytest.warns(UserWarning, match="'haed'"):
+        mp.cast({"head": ONE}, policy)
+    assert mp.cast(ONE, policy).dtype == mp.cast((ONE, ONE), policy)[1].dtype == jnp.float16

@@ -1,0 +1,103 @@
+"""What needs a process of its own: two devices, the compiler for a GPU, and the example."""
+
+import json
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import optax
+import pytest
+
+import mpcore.jax as mp
+from tests.on_jax.compile_for_gpu import SHAPES
+
+ROOT = Path(__file__).parents[2]
+PLUGIN = Path(sys.prefix, "cuda-plugin")  # Off the import path, where it cannot disturb any other use of JAX.
+SIZE = sum(rows * columns for rows, columns in SHAPES.values())
+
+
+def python(*arguments, path=(), **variables):
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))}
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_devices_along_an_axis_share_each_decision(path):
+    python("-m", "tests.on_jax.on_two_devices", path)
+
+
+def test_the_example_reaches_fp32s_accuracy_and_resumes_in_a_new_process(tmp_path):
+    output = python("examples/jax_digits.py", "--steps", "120", "--out", tmp_path)
+    full, half, _ = map(float, re.findall(r"accuracy ([\d.]+)%", output))
+    assert half >= full - 0.6 > 95
+    assert (tmp_path / "fp16-resumed.safetensors").read_bytes() == (tmp_path / "fp16-end.safetensors").read_bytes()
+
+
+def test_the_examples_products_are_16_bit():
+    example = runpy.run_path(str(ROOT / "examples/jax_digits.py"))
+    batch, tx = example["digits"]()[1], mp.wrap(optax.adamw(1e-3), precision="fp16")
+    variables = jax.eval_shape(lambda: example["Net"]().init(jax.random.key(0), batch[0], train=False))
+    params, buffers = variables["params"], variables["batch_stats"]
+    jaxpr = jax.make_jaxpr(example["make_step"](tx, "fp16"))(params, buffers, jax.eval_shape(tx.init, params), batch)
+
+    def products(jaxpr):
+        for equation in jaxpr.eqns:
+            if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+                yield [str(x.aval.dtype) for x in equation.invars]
+            for inner in filter(lambda value: hasattr(value, "eqns"), equation.params.values()):
+                yield from products(inner)
+
+    assert list(products(jaxpr)) == [["float16"] * 2] * 8  # Three forward, and all but the images' backward.
+
+
+@pytest.fixture(scope="module")
+def programs():
+    if sys.platform != "linux" or jax.__version_info__ < (0, 10):
+        pytest.skip("the compiler is installed for the newest JAX, on Linux")
+    assert PLUGIN.exists(), "`python dev.py test` installs XLA's compiler for CUDA."
+    flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
+    return json.loads(python("-m", "tests.on_jax.compile_for_gpu", path=[PLUGIN], **flags))
+
+
+def fusions(text, shape):
+    """The result's type and the body of each kernel that writes an array of `shape`."""
+    entry = text[text.index("\nENTRY") :]
+    for result, operation, rest in re.findall(r"= (\(.*?\)|\S+) ([a-z-]+)\((.*)", entry):
+        if "[{},{}]".format(*shape) in result and operation not in ("parameter", "get-tuple-element", "tuple"):
+            assert operation == "fusion"
+            yield result, body(text, re.search(r"calls=(%[\w.]+)", rest)[1])
+
+
+def body(text, name):
+    return re.search(rf"^{re.escape(name)} .*?^}}", text, re.M | re.S)[0]
+
+
+@pytest.mark.parametrize(("name", "outputs"), [("rule", 3), ("fp16", 4), ("bf16", 4)])
+def test_on_an_h100_each_leaf_is_updated_by_one_fusion_in_place(programs, name, outputs):
+    program = programs[name]
+    for shape in SHAPES.values():
+        # Another may round the gradient, in the stead of a backward pass.
+        (update,) = [result for result, code in fusions(program["text"], shape) if " sqrt(" in code]
+        assert update.count("[") == outputs  # The weight, both moments and any master.
+        assert len(list(fusions(program["text"], shape))) == 1 + (name != "rule")
+    assert program["not_in_place"] <= 0
+    assert program["temporary"] < 2**16 + (0 if name == "rule" else 2 * SIZE)
+    assert not re.search(r" (conditional|while|custom-call|outfeed|send)\(", program["text"])
+
+
+@pytest.mark.parametrize(("name", "half"), [("fp16", "f16"), ("bf16", "bf16")])
+def test_on_an_h100_the_skip_and_the_masters_keep_their_roundings(programs, name, half):
+    assert "f16" not in programs["round trip"]["text"]  # XLA does delete a bare one.
+    text = programs[name]["text"]
+    for rows, columns in SHAPES.values():
+        narrow = rf"= {half}\[{rows},{columns}\]\S* convert\("
+        (code,) = [code for _, code in fusions(text, (rows, columns)) if " sqrt(" in code]
+        # The old master is rounded to be compared with the weight, the new one for the update, and then their sum.
+        assert len(re.findall(narrow, code)) == 3
+    measures = [code for code in re.findall(r"^%fused.*?^}", text, re.M | re.S) if " reduce(" in code]
+    assert sum(bool(re.search(rf"= {half}\[\S+ select\(", code)) for code in measures) == len(SHAPES)
