@@ -63,7 +63,8 @@ def train(precision: str, steps: int, out: Path, *, resume: bool = False) -> flo
     """Train, save at the middle and at the end, and return the accuracy on held-out digits."""
     (images, labels), (test_images, test_labels) = digits()
     tx = mp.wrap(optax.adamw(optax.cosine_decay_schedule(5e-3, steps)), precision=precision, clip_norm=1.0)
-    variables = jax.jit(lambda key: Net().init(key, images[:1], train=False))(jax.random.key(int(resume)))
+    key = jax.random.key(int(resume), impl="rbg")  # Another start, so that only the file can make the runs agree.
+    variables = jax.jit(lambda key: Net().init(key, images[:1], train=False))(key)
     params, buffers, first = variables["params"], variables["batch_stats"], 0
     state, step = tx.init(params), make_step(tx, precision)
     if resume:

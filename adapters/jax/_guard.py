@@ -71,7 +71,7 @@ def _choose(applies: Array, new: Any, old: Any) -> Array:
 
 
 def _check(old: Tree, new: Tree) -> None:
-    if jax.tree.structure(old).num_leaves != jax.tree.structure(new).num_leaves:
+    if len(jax.tree.leaves(old)) != len(jax.tree.leaves(new)):
         before, after = ({path for path, _ in walk(tree)} for tree in (old, new))
         raise ConfigError(
             f"state: the transformation added or dropped the leaf {show('.'.join(min(before ^ after)))}, so a step "

@@ -177,7 +177,9 @@ def _leaf(place: Place, saved: schema.Optimizer, states: Mapping[str, schema.Sta
     else:
         stored = None
     if stored is None:
-        return placed_like(template, saved.progress.scaler.steps) if place.is_count else place.leaf
+        if not place.is_count:
+            return place.leaf
+        return placed_like(template, max((state.step or 0 for state in states.values()), default=0))
     name = f"{place.key}.{place.name}" if place.name else place.key
     if stored.shape != stored_shape(template):
         raise CheckpointError(

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from mpcore.jax._tensors import widen
+from mpcore.jax._tensors import wide_dtype, widen
 
 _PLAIN, _MAGNIFIED, _SHRUNK = range(3)
 _FACTORS = (1.0, 2.0**80, 2.0**-80)
@@ -26,7 +26,8 @@ _BLOCK = (32, 16)  # Few enough rows for LLVM to unroll, of a vector's width.
 def squares(x: Array) -> Array:
     """The three sums of the squares of `x`. Those of several arrays may be added."""
     # The barrier stops XLA from squaring first and scaling afterwards.
-    return _sums(x, lax.optimization_barrier(_FACTORS))
+    sums: Array = _sums(x, lax.optimization_barrier(_FACTORS))
+    return sums
 
 
 def table(arrays: Sequence[Array]) -> Array:
@@ -84,7 +85,8 @@ def _sums(x: Array, factors: Sequence[Any]) -> Array:
         """For a CPU, XLA stores all that a lone reduction reads: an fp32 copy of `x`. It fuses a joint one."""
         half = x.size // (2 * _BLOCK[0] * _BLOCK[1]) * _BLOCK[0] * _BLOCK[1]
         *halves, tail = jnp.split(x.ravel(), [half, 2 * half])
-        terms = [term for part in halves for term in _terms(part.reshape(-1, *_BLOCK), factors)]
+        blocks = [part.reshape(-1, *_BLOCK).astype(wide_dtype(x)) for part in halves]  # A CPU needs no `widen`.
+        terms = [term for block in blocks for term in _terms(block, factors)]
         columns = lax.reduce(terms, [np.float32(0)] * len(terms), partial(jax.tree.map, lax.add), [1])
         return jnp.stack([each.sum() for each in columns]).reshape(2, -1).sum(0) + whole(tail)
 

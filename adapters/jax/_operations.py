@@ -76,6 +76,7 @@ OPERATIONS: Operations = _PLAIN | {
     "pow": _pow,
     "sub": _sub,
     "sqrt": lambda x: _norms.norm(x.elements) if isinstance(x, _SumOfSquares) else _PLAIN["sqrt"](x),
+    "where": _folding("where", lambda condition, a, b: jnp.where(condition.astype(bool), a, b)),
     "spread": _array,
     "sum_abs": lambda x: jnp.abs(x).sum(),
     "sum_squares": _SumOfSquares,

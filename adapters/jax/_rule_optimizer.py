@@ -14,8 +14,9 @@ from jax import Array
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore.jax._operations import OPERATIONS
+from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
-from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, with_static_setup
+from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named
 from mpcore.rules._graph import evaluate
 from mpcore.rules._rule import Rule, as_rule
 
@@ -31,16 +32,15 @@ class Description(NamedTuple):
     scheduled: list[str]  # The options that change from step to step.
 
 
-@with_static_setup
 class RuleState(NamedTuple):
     count: Array  # type: ignore[assignment]  # Updates applied, under Optax's name for them.
     slots: dict[str, Tree]
     options: dict[str, Array]  # The numbers that the latest update used. They are only a record.
-    setup: str  # A `Description` without those numbers.
+    setup: Static  # A `Description` without those numbers.
 
     @property
     def rule(self) -> Description:
-        return Description(*json.loads(self.setup))
+        return Description(*json.loads(self.setup.text))
 
     def describe(self) -> Description:
         numbers = {key: as_written(x) for key, x in named(self.options).items() if isinstance(x, Array | np.ndarray)}
@@ -127,10 +127,10 @@ class _RuleOptimizer:
         return filled(updates, changes), self._state(count, trees, options, undecayed)
 
     def _state(self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str]) -> RuleState:
-        static = {key: None if key in options else value for key, value in self.rule.options.items()}
+        fixed = {key: None if key in options else value for key, value in self.rule.options.items()}
         record = {key: jnp.array(value, jnp.float32) for key, value in options.items()}
-        description = Description(self.rule.name, static, sorted(undecayed), scheduled(self.rule))
-        return RuleState(count, slots, record, json.dumps(description))
+        description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule))
+        return RuleState(count, slots, record, static(json.dumps(description)))
 
     def _undecayed(self, params: Tree) -> set[str]:
         mask = self.decay_mask
@@ -138,10 +138,7 @@ class _RuleOptimizer:
             return set()
         if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox module is callable too.
             mask = mask(params)
-        if jax.tree_util.all_leaves([mask]):
-            flags = dict.fromkeys(arrays(params), mask)
-        else:
-            flags = named(mask)
+        flags = dict.fromkeys(arrays(params), mask) if jax.tree_util.all_leaves([mask]) else named(mask)
         undecayed = set()
         for name in arrays(params):
             flag = next((flags[key] for key in accumulate(name.split("."), "{}.{}".format) if key in flags), None)

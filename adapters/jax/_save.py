@@ -1,6 +1,6 @@
 """Writing a JAX run as a neutral checkpoint."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from mpcore._scaler import start
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
+from mpcore.jax._dialects import Place
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._state import master_of, progress
 from mpcore.jax._tensors import is_inexact, is_key, store
@@ -112,7 +113,7 @@ def _optimizer(run: Run) -> schema.Optimizer:
         counts = [int(place.leaf) for place in run.places if place.is_count]
         made = Progress(Policy("fp32"), start(scale_settings(Policy("fp32")))._replace(steps=max(counts, default=0)))
     steps = made.scaler.steps
-    states = {name: schema.State(steps, {}, {}) for name in run.trained}
+    states = {name: schema.State(_count(run.slots[name].values(), steps), {}, {}) for name in run.trained}
     shared: dict[str, Stored] = {}
     for place in run.places:
         stored = _stored(f"{place.key}.{place.name}" if place.name else place.key, place.leaf)
@@ -128,6 +129,12 @@ def _optimizer(run: Run) -> schema.Optimizer:
     optional = [place.key for place in run.places if place.is_count or place.is_record]
     native = {"shared": shared, "optional": optional, "window": window}
     return schema.Optimizer(made, run.groups(steps), states, native)
+
+
+def _count(slots: Iterable[Place], steps: int) -> int:
+    """The updates that went into `slots`. A transformation may hold its inner one back, as `MultiSteps` does."""
+    counts = [place.holder.node.count for place in slots if place.holder and "count" in place.holder.node._fields]
+    return int(next(iter(jax.tree.leaves(counts)), steps))
 
 
 def _negated(stored: Stored, leaf: Any) -> Stored:

@@ -16,8 +16,9 @@ from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
+from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_half, is_inexact, settle, wide_dtype
-from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled, with_static_setup
+from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled
 
 _Tree = TypeVar("_Tree")
 
@@ -32,8 +33,8 @@ class Setup:
     halves: Mapping[str, str]  # The dtypes of those that have masters.
     gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
 
-    def to_text(self) -> str:
-        return json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.halves, self.gradients])
+    def to_node(self) -> Static:
+        return static(json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.halves, self.gradients]))
 
     @staticmethod
     @lru_cache(maxsize=16)
@@ -52,7 +53,6 @@ class Window(NamedTuple):
     sums: Tree  # Of their scaled gradients, in fp32.
 
 
-@with_static_setup
 class MixedState(NamedTuple):
     inner: Tree  # The state of the user's transformation, which sees only fp32.
     masters: Tree  # Shaped like the parameters, with None for those that are their own.
@@ -60,7 +60,7 @@ class MixedState(NamedTuple):
     scaler: ScalerState
     grad_norm: Array
     overflowed: Array  # A flag for each gradient, from the last skipped step.
-    setup: str  # A `Setup`.
+    setup: Static  # A `Setup`.
 
 
 def is_mixed(node: object) -> bool:
@@ -75,7 +75,7 @@ def find_mixed(state: Tree) -> str | None:
 
 def setup_of(state: Any) -> Setup:
     if is_mixed(state):
-        return Setup.from_text(state.setup)
+        return Setup.from_text(state.setup.text)
     if (path := find_mixed(state)) is not None:
         way_out = (
             f"There is one at {show(path)}: pass that, or if it lies in another transformation, wrap that instead."
@@ -145,7 +145,7 @@ def scale(loss: _Tree, state: Any) -> _Tree:
     """`loss` times the loss scale, in fp32. It may be a tree, such as gradients that were unscaled and edited."""
     setup_of(state)
     factor = _numbers(state)[0].scale
-    scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_real(x) else x, loss)
+    scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_number(x) else x, loss)
     return scaled
 
 
@@ -153,7 +153,7 @@ def unscale(grads: _Tree, state: Any) -> _Tree:
     """The true gradients, in fp32, for looking at. `update` takes the scaled ones."""
     setup_of(state)
     factor = _numbers(state)[0].scale
-    unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_real(x) else x, grads)
+    unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_number(x) else x, grads)
     return unscaled
 
 
@@ -161,8 +161,8 @@ def _wide(x: Any) -> Array:
     return jnp.asarray(x, wide_dtype(jnp.asarray(x)))
 
 
-def _is_real(leaf: Any) -> bool:
-    return isinstance(leaf, float) or (is_array(leaf) and is_inexact(leaf))
+def _is_number(leaf: Any) -> bool:
+    return isinstance(leaf, int | float) or (is_array(leaf) and bool(jnp.issubdtype(leaf.dtype, jnp.number)))
 
 
 def masters(params: Tree, state: Any) -> Mapping[str, Array]:

@@ -63,7 +63,7 @@ def store(x: Any) -> Stored | None:
         return None
     if isinstance(x, Array) and x.is_deleted():
         raise CheckpointError("this array was donated to a step and is gone. Save what the step returned")
-    data = jax.random.key_data(x) if is_key(x) else x
+    data = jax.random.key_data(x) if isinstance(x, Array) and is_key(x) else x
     if (tag := _TAGS.get(data.dtype)) is None:
         raise CheckpointError(f"expected a dtype that safetensors has, found {data.dtype}")
     return Stored(tag, data.shape, lambda: np.asarray(data).view(CARRIERS[tag]))

@@ -1,9 +1,10 @@
 """The leaves of pytrees, by name."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mpcore._errors import ConfigError, listing, show
@@ -11,8 +12,6 @@ from mpcore._errors import ConfigError, listing, show
 Tree: TypeAlias = Any
 Path: TypeAlias = tuple[str, ...]
 Shape: TypeAlias = tuple[int, ...]
-
-_State = TypeVar("_State", bound=type[Any])
 
 
 def is_array(leaf: object) -> bool:
@@ -59,8 +58,16 @@ def named(tree: Tree) -> dict[str, Any]:
 
 
 def arrays(tree: Tree) -> dict[str, Any]:
-    """The leaves that hold numbers. Equinox's modules also have functions and settings among theirs."""
-    return {name: leaf for name, leaf in named(tree).items() if is_array(leaf)}
+    """The leaves that are arrays. Optax takes Python's floats for such, but in an Equinox module they are settings."""
+    leaves = named(tree)
+    if _is_plain(tree):
+        leaves |= {name: jnp.asarray(leaf) for name, leaf in leaves.items() if type(leaf) is float}
+    return {name: leaf for name, leaf in leaves.items() if is_array(leaf)}
+
+
+def _is_plain(tree: Tree) -> bool:
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
+    return jax.tree_util.all_leaves([node for node in nodes if node is not None])
 
 
 def filled(template: Tree, values: Mapping[str, Any]) -> Tree:
@@ -85,18 +92,3 @@ def check_shapes(argument: str, found: Mapping[str, Any], shapes: Mapping[str, S
             raise ConfigError(
                 f"{argument}: {show(name)}: expected shape {shape}, as in {source}, found {np.shape(found[name])}."
             )
-
-
-def with_static_setup(cls: _State) -> _State:
-    """Register a named tuple whose last field, a string, is part of its structure and no leaf.
-
-    Flax's serialisation knows named tuples and strings, but no other static node.
-    """
-    keys = [jax.tree_util.GetAttrKey(field) for field in cls._fields[:-1]]
-    jax.tree_util.register_pytree_with_keys(
-        cls,
-        lambda state: (list(zip(keys, state[:-1], strict=True)), state[-1]),
-        lambda setup, children: cls(*children, setup),
-        lambda state: (state[:-1], state[-1]),
-    )
-    return cls

@@ -17,7 +17,7 @@ from mpcore.jax import _scaler
 from mpcore.jax._guard import guarded
 from mpcore.jax._state import MixedState, Setup, Window, find_mixed, master_of, parameters, progress, setup_of
 from mpcore.jax._tensors import is_half, is_inexact, is_key, wide_dtype, widen
-from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_traced, named, replaced
+from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_traced, named
 
 
 def wrap(
@@ -60,7 +60,6 @@ class _Mixed:
     axes: tuple[Hashable, ...]
 
     def init(self, params: Tree) -> MixedState:
-        params = _with_arrays(params)
         weights, trained = arrays(params), arrays(_trained(params))
         for name, weight in weights.items():
             if is_key(weight) or (is_inexact(weight) and weight.dtype.itemsize < 2):
@@ -82,7 +81,7 @@ class _Mixed:
             _scaler.on_device(start(scale_settings(self.policy))),
             jnp.float32(0),
             jnp.zeros(len(trained), bool),
-            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained)).to_text(),
+            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained)).to_node(),
         )
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
@@ -92,10 +91,9 @@ class _Mixed:
                 f"params: expected the weights, such as {show(next(iter(setup.shapes)))}, found None. "
                 "Call update(grads, state, params)."
             )
-        params, grads = _with_arrays(params), _with_arrays(updates)
         weights, copies = parameters(params, state), named(state.masters)
         trained = arrays(_trained(filled(params, weights)))
-        gradients = _gradients(grads, trained)
+        gradients = _gradients(updates, trained)
 
         due: Array | bool = True
         if window := state.window:
@@ -105,14 +103,16 @@ class _Mixed:
             sums = {name: jnp.where(due, 0, total) for name, total in gradients.items()}
             window = Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
 
-        table = _scaler.measure(*([each[k] for k in setup.gradients] for each in (gradients, trained)), self.axes)
+        table = _scaler.measure(
+            [gradients[k] for k in setup.gradients], [trained[k] for k in setup.gradients], self.axes
+        )
         before = _scaler.Report(state.scaler, state.grad_norm, state.overflowed)
-        applies, factors, report = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
+        applies, factors, after = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
 
         masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
         true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
         changes, inner = self._inner_update(
-            applies, filled(grads, true), state.inner, filled(params, masters), extra_args
+            applies, filled(updates, true), state.inner, filled(params, masters), extra_args
         )
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
@@ -121,9 +121,10 @@ class _Mixed:
                 copies[name] = jnp.where(applies, masters[name] + changes[name].astype(jnp.float32), masters[name])
             changes[name] = _change(weight, changes[name], copies.get(name), applies)
 
-        result = MixedState(inner, filled(state.masters, copies), window, *report, setup.to_text())
+        kept = filled(state.masters, copies)
+        result = MixedState(inner, kept, window, after.scaler, after.grad_norm, after.overflowed, setup.to_node())
         # The state that the caller holds shows the stall by now, and may still recover from it.
-        if not is_traced(report) and due and progress(state).stalled:
+        if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
         return filled(params, changes), result
 
@@ -147,14 +148,6 @@ class _Mixed:
                 "Carry a run over with `save` and `load`.".format(*expected, *found)
             )
         return replace(setup, policy=self.policy)
-
-
-def _with_arrays(tree: Tree) -> Tree:
-    """Optax takes a tree of Python floats for one of arrays. Beside arrays, they are a module's settings."""
-    leaves = named(tree)
-    if isinstance(tree, dict | list | tuple | float) and (floats := [k for k in leaves if type(leaves[k]) is float]):
-        return replaced(tree, {name: jnp.asarray(leaves[name]) for name in floats})
-    return tree
 
 
 def _trained(params: Tree) -> Tree:

@@ -54,7 +54,8 @@ class Recipe:
             plain = mp.from_rule(optimizer)
         tx = mp.wrap(plain, precision=self.policy, clip_norm=self.clip_norm, accumulate=accumulate)
 
-        @partial(jax.jit, donate_argnums=(0, 1))
+        # The suite compiles a hundred tiny steps. LLVM's optimiser would double that time; the other tests keep it.
+        @partial(jax.jit, donate_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0})
         def step(params, state, true):
             def loss(params):
                 return mp.scale(sum((params[name].astype(jnp.float32) * x).sum() for name, x in true.items()), state)

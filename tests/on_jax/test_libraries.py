@@ -2,6 +2,7 @@
 
 import pickle
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -83,8 +84,6 @@ def test_a_tied_nnx_weight_has_one_master():
 
 
 def test_a_whole_equinox_model(path):
-    import equinox as eqx
-
     def build(seed):
         layers = [eqx.nn.Linear(2, 3, key=jax.random.key(seed)), eqx.nn.Dropout(0.0), eqx.nn.Lambda(jnp.positive)]
         model = mp.cast(eqx.nn.Sequential(layers), "fp16")

@@ -60,8 +60,8 @@ def programs():
     if sys.platform != "linux" or jax.__version_info__ < (0, 10):
         pytest.skip("the compiler is installed for the newest JAX, on Linux")
     assert PLUGIN.exists(), "`python dev.py test` installs XLA's compiler for CUDA."
-    flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    return json.loads(python("-m", "tests.on_jax.compile_for_gpu", path=[PLUGIN], **flags))
+    flags = f"--xla_gpu_autotune_level=0 --xla_gpu_cuda_data_dir='{PLUGIN / 'nvidia/cu13'}'"
+    return json.loads(python("-m", "tests.on_jax.compile_for_gpu", path=[PLUGIN], JAX_PLATFORMS="cpu", XLA_FLAGS=flags))
 
 
 def fusions(text, shape):

@@ -87,6 +87,21 @@ def test_a_schedule_waits_on_skipped_steps():
     assert [int(count) for _, count in optax.tree.get_all_with_path(run[1].inner, "count")] == [7, 7]
 
 
+def test_optax_can_set_an_injected_hyperparameter_through_the_wrapper():
+    tx, w = mp.wrap(optax.inject_hyperparams(optax.sgd)(1.0), precision="fp16"), {"w": 1.0}
+    state = optax.tree.set(tx.init(w), learning_rate=jnp.float32(0.25))
+    assert mp.masters(*jax.jit(stepper(tx))(w, state, w)) == {"w": 0.75}
+
+
+def test_a_step_needs_no_implicit_promotion():
+    tx = mp.wrap(mp.from_rule(mpcore.rules.lamb()), precision="fp16", clip_norm=1.0, accumulate=2)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        updates, _ = jax.eval_shape(
+            tx.update, tree(1, dtype="float16"), tx.init(half := tree(0, dtype="float16")), half
+        )
+    assert updates["dense"]["bias"].dtype == jnp.float32
+
+
 def test_accumulation_keeps_one_type_under_scan_and_counts_once(path):
     tx = mp.wrap(optax.adam(0.1), precision="bf16", accumulate=2)
     params, step = tree(0, dtype=jnp.bfloat16), stepper(tx)
