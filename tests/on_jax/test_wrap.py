@@ -194,6 +194,12 @@ def test_the_norm_is_right_over_all_of_fp32_and_every_overflow_is_named():
         assert mp.stats(step(params, state, grads)[1]).overflowed == (name,)
 
 
+def test_a_leaf_of_more_than_2_to_the_31_elements_compiles():
+    tx, w = mp.wrap(optax.sgd(1.0), precision="fp16"), jax.ShapeDtypeStruct((2**31 + 1,), jnp.float16)
+    program = jax.jit(stepper(tx, scaled=False)).lower(w, jax.eval_shape(tx.init, w), w).compile()
+    assert program.memory_analysis().output_size_in_bytes // w.size == 2 + 4
+
+
 def test_outside_jit_a_stall_raises_and_may_be_recovered_from():
     tx, w = mp.wrap(optax.sgd(1.0), precision=fixed(8, max_skips=2)), {"w": jnp.zeros(1)}
     step, run = stepper(tx), (w, tx.init(w))
