@@ -5,6 +5,7 @@ python benchmarks/jax_step.py
 
 import argparse
 import math
+import time
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -82,7 +83,9 @@ def compare(gradients: str, seconds: float) -> None:
         contenders[name] = Contender(build, jnp.float32, grads)
         if gradients == "float16":
             contenders[f"{name}, fp16 weights"] = Contender(build, jnp.float16, grads)
-    times = interleaved(contenders, seconds=seconds)
+    # The peer's temporaries are freed after it returns, which would count against whoever came next.
+    turns: dict[str, Callable[[], object]] = {"jmp + Optax": contenders["jmp + Optax"], "": lambda: time.sleep(0.03)}
+    times = interleaved(turns | contenders, seconds=seconds)
     print(f"{gradients} gradients")
     for name, contender in contenders.items():
         print(

@@ -30,6 +30,7 @@ def squares(x: Array) -> Array:
     return sums
 
 
+@jax.jit
 def table(arrays: Sequence[Array]) -> Array:
     """`squares` of each array, in rows."""
 

@@ -37,7 +37,7 @@ def on_device(scaler: ScalerState) -> ScalerState:
 
 def measure(gradients: Sequence[Array], weights: Sequence[Array], axes: Sequence[Hashable]) -> Array:
     """The gradients' sums of squares, which one collective makes the same on every device along `axes`."""
-    table = _norms.table(gradients)
+    table: Array = _norms.table(gradients)
     if not axes:
         return table
     try:

@@ -49,11 +49,12 @@ def filled(tx, params=None):
 )
 def test_known_slots_mean_what_the_rules_mean(plain, rule, path):
     theirs, ours = wrapped(plain), wrapped(mp.from_rule(rule))
-    mp.save(path, *(run := trained(theirs)), rule=rule)
+    step, run = jax.jit(stepper(theirs)), (tree(0), theirs.init(tree(0)))
+    mp.save(path, *(run := step(*step(*run, tree(1)), tree(2))), rule=rule)
     saved = mpcore.Checkpoint.read(path)
     assert (set(saved.slots["dense.bias"]), saved.rule["name"]) == (set(rule.trace().slots), rule.name)
     moved = jax.jit(stepper(ours))(*mp.load(path, tree(5), ours.init(tree(5)))[:2], tree(9))
-    expected = stepper(theirs)(*run, tree(9))
+    expected = step(*run, tree(9))
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-6), moved[0], expected[0])
 
     mp.save(path, *moved)

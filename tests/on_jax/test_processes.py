@@ -17,6 +17,7 @@ from tests.on_jax.compile_for_gpu import SHAPES
 
 ROOT = Path(__file__).parents[2]
 PLUGIN = Path(sys.prefix, "cuda-plugin")  # Off the import path, where it cannot disturb any other use of JAX.
+QUICK = "--xla_backend_optimization_level=0"  # Compiling is most of a short run.
 SIZE = sum(rows * columns for rows, columns in SHAPES.values())
 
 
@@ -32,7 +33,7 @@ def test_devices_along_an_axis_share_each_decision(path):
 
 
 def test_the_example_reaches_fp32s_accuracy_and_resumes_in_a_new_process(tmp_path):
-    output = python("examples/jax_digits.py", "--steps", "120", "--out", tmp_path)
+    output = python("examples/jax_digits.py", "--steps", "120", "--out", tmp_path, XLA_FLAGS=QUICK)
     full, half, _ = map(float, re.findall(r"accuracy ([\d.]+)%", output))
     assert half >= full - 0.6 > 95
     assert (tmp_path / "fp16-resumed.safetensors").read_bytes() == (tmp_path / "fp16-end.safetensors").read_bytes()
