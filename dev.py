@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import shutil
 import subprocess
 import sys
 import venv
@@ -11,7 +12,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 
 # Each environment with its extras. They live in .venvs/.
-ENVIRONMENTS = {"current": ("torch", "examples", "dev")}
+ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev")}
 DEMO_EXTRAS = ("torch", "examples")
 
 
@@ -37,12 +38,27 @@ def environment(name: str, extras: tuple[str, ...]) -> Path:
     return python
 
 
+def install_cuda_compiler(python: Path) -> None:
+    """XLA's compiler for NVIDIA GPUs, for one test. It stays off the import path, so JAX sees no broken GPU."""
+    folder = python.parents[1] / "cuda-plugin"
+    code = "import importlib.metadata as m; print(m.version('jaxlib'))"
+    version = subprocess.check_output([python, "-c", code], text=True).strip()
+    if not (folder / f"{version}.installed").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        plugin = [f"jax-cuda13-{part}=={version}" for part in ("pjrt", "plugin")]
+        tools = ["nvidia-cuda-nvcc==13.0.*", "nvidia-nvvm==13.0.*"]
+        run(python, "-m", "pip", "install", "-q", "--no-deps", "--target", folder, *plugin, *tools)
+        (folder / f"{version}.installed").touch()
+
+
 def demo(arguments: list[str]) -> None:
     run(environment("current", DEMO_EXTRAS), "examples/resume_digits.py", *arguments)
 
 
 def test(arguments: list[str]) -> None:
     python = environment("current", ENVIRONMENTS["current"])
+    if sys.platform == "linux":
+        install_cuda_compiler(python)
     run(python, "-m", "ruff", "check", ".")
     run(python, "-m", "ruff", "format", "--check", ".")
     run(python, "-m", "mypy")

@@ -11,7 +11,12 @@ import sys
 def declared(*, gpu):
     if gpu:
         return ["torch-cuda", "torch-cuda-generic"]
-    return ["torch-numba", "torch-generic", *(["torch-triton-interpreted"] if sys.platform == "linux" else [])]
+    return [
+        "jax-xla",
+        "torch-numba",
+        "torch-generic",
+        *(["torch-triton-interpreted"] if sys.platform == "linux" else []),
+    ]
 
 
 def activate(name):

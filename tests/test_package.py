@@ -57,6 +57,10 @@ def test_the_torch_surface_is_pinned():
     assert_pinned("mpcore.torch", members(MixedOptimizer))
 
 
+def test_the_jax_surface_is_pinned():
+    assert_pinned("mpcore.jax")
+
+
 def test_the_core_imports_no_framework_and_no_compiler():
     code = "import sys, mpcore; print({'torch', 'jax', 'mxnet', 'numba', 'triton'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
