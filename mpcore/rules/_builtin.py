@@ -37,16 +37,21 @@ def _builtin(**slots: float | str) -> Callable[[Function], Definition]:
 def sgd(
     w: Value, g: Value, velocity: Value, *, step: Value,
     lr: Value = 1e-3, momentum: "Value | None" = 0.0, dampening: Value = 0.0, weight_decay: Value = 0.0,
-    nesterov: bool = False, lr_in_momentum: bool = False, maximize: bool = False,
+    nesterov: bool = False, lr_in_momentum: bool = False, decay_after_step: bool = False, maximize: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
-    """Stochastic gradient descent. With `lr_in_momentum` the velocity sums `lr * g`, as MXNet's does."""
+    """Stochastic gradient descent. With `lr_in_momentum` the velocity sums `lr * g`, as MXNet's does.
+
+    With `decay_after_step` the velocity that is kept holds the decay of the new weight, as in MXNet's NAG.
+    """
     g = (-g if maximize else g) + weight_decay * w
     if momentum is None:
         return w - lr * g, velocity
     if lr_in_momentum:
-        g, lr = lr * g, 1
-    velocity = momentum * velocity + where(step == 1, 1, 1 - dampening) * g
-    return w - lr * (g + momentum * velocity if nesterov else velocity), velocity
+        g, weight_decay, lr = lr * g, lr * weight_decay, 1
+    share = where(step == 1, 1, 1 - dampening)
+    velocity = momentum * velocity + share * g
+    change = lr * (g + momentum * velocity if nesterov else velocity)
+    return w - change, velocity - share * weight_decay * change if decay_after_step else velocity
 
 
 @_builtin(m=0, v=0, v_max=0)
@@ -138,12 +143,17 @@ def rmsprop(
 def adagrad(
     w: Value, g: Value, sum_squares: Value, *, step: Value,
     lr: Value = 1e-2, lr_decay: Value = 0.0, eps: Value = 1e-10, weight_decay: Value = 0.0,
-    initial_sum: Value = 0.0, eps_in_sqrt: bool = False, maximize: bool = False,
+    initial_sum: Value = 0.0, eps_in_sqrt: bool = False, decoupled_decay: bool = False, maximize: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
-    """Adagrad. Optax and MXNet have `eps_in_sqrt` on."""
-    g = (-g if maximize else g) + weight_decay * w
+    """Adagrad. Optax and MXNet have `eps_in_sqrt` on, and MXNet has `decoupled_decay` too."""
+    g = -g if maximize else g
+    if not decoupled_decay:
+        g = g + weight_decay * w
     sum_squares = sum_squares + g * g
-    return w - lr / (1 + (step - 1) * lr_decay) * (g / _root(sum_squares, eps, eps_in_sqrt)), sum_squares
+    direction = g / _root(sum_squares, eps, eps_in_sqrt)
+    if decoupled_decay:
+        direction = direction + weight_decay * w
+    return w - lr / (1 + (step - 1) * lr_decay) * direction, sum_squares
 
 
 def _average(old: Value, new: Value, beta: Value) -> Value:
