@@ -1,0 +1,49 @@
+"""A rule as it runs on MXNet's own state: with its clipping by value, and its sign of the momentum."""
+
+from functools import cache
+from typing import Any
+
+from mpcore import rules
+from mpcore.checkpoint.mxnet_dialects import Attributes, Dialect
+from mpcore.rules._rule import Definition, Rule
+from mpcore.rules._symbols import Symbol, clip
+
+CLIPS = ("clip_gradient", "clip_weights")
+_CLIP_AFTER_DECAY = (rules.adam, rules.rmsprop)  # MXNet's other optimizers clip the bare gradient.
+
+
+def native_rule(dialect: Dialect, attributes: Attributes, lr: Any, wd: Any) -> Rule:
+    rule = dialect.rule(attributes, lr, wd)
+    clips = {key: attributes.get(key) for key in CLIPS if key not in rule.options}
+    if not dialect.negated and all(value is None for value in clips.values()):
+        return rule
+    return Rule(_native(rule.definition, dialect.negated), {**rule.options, **clips})
+
+
+class _Native(Definition):
+    def __init__(self, inner: Definition, negated: tuple[str, ...]) -> None:
+        super().__init__(inner.function, inner.slots)
+        self._inner, self._negated = inner, negated
+        self._added = [key for key in CLIPS if key not in inner.defaults]
+        self.function, self.defaults = self._apply, inner.defaults | dict.fromkeys(self._added)
+
+    def static(self, key: str, value: Any) -> Any:
+        return super().static(key, value) if key in self._added else self._inner.static(key, value)
+
+    def _apply(self, w: Symbol, g: Symbol, *slots: Symbol, **options: Any) -> list[Symbol]:
+        clips = {key: options.pop(key) for key in self._added}
+        if (bound := clips.get("clip_gradient")) is not None:
+            if self._inner in _CLIP_AFTER_DECAY:
+                decay = options["weight_decay"] * w
+                g, options["weight_decay"] = g - decay if options["maximize"] else g + decay, 0
+            g = clip(g, -bound, bound)
+        flips = [name in self._negated for name in self.slots]
+        given = [-slot if flip else slot for slot, flip in zip(slots, flips, strict=True)]
+        w, *results = self._outputs(self._inner.function(w, g, *given, **options))
+        if (bound := clips.get("clip_weights")) is not None:
+            w = clip(w, -bound, bound)
+        steps = zip(slots, given, results, flips, strict=True)
+        return [w, *(old if new is seen else -new if flip else new for old, seen, new, flip in steps)]
+
+
+_native = cache(_Native)

@@ -1,0 +1,87 @@
+"""Launching the CUDA C kernels through `mx.rtc`: one launch a pass, whatever the number of tensors.
+
+MXNet waits for the device after each such launch anyway. So the scalars between the passes are worked out on the
+host, by the very code that does so for the CPU's kernels.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from mpcore._dtypes import Array, widen
+from mpcore.kernels import cuda_writer, reference
+from mpcore.kernels.cuda_writer import CHUNK, OPTIONS, SIGNATURE, THREADS
+from mpcore.kernels.host import HostBatch
+from mpcore.kernels.plan import Pass, Variant, cut
+from mpcore.kernels.threads import Threads
+from mpcore.mxnet import _memory
+from mpcore.mxnet._tensors import upload
+from mpcore.rules._rule import Rule
+
+_NO_THREADS = Threads(lambda: 1)
+
+
+def runs_on(context: mx.Context) -> bool:
+    return bool(context.device_type == "gpu")
+
+
+@cache
+def _compiled(variant: Variant) -> dict[Pass, Any]:
+    module = mx.rtc.CudaModule(cuda_writer.source(variant), options=OPTIONS)
+    return {sweep: module.get_kernel(name, SIGNATURE) for name, sweep in cuda_writer.kernels(variant).items()}
+
+
+class CudaBatch(HostBatch):
+    """Tensors of one variant on one GPU."""
+
+    def __init__(self, variant: Variant, sizes: Sequence[int], context: mx.Context) -> None:
+        self.addresses = np.zeros((len(variant.dtypes), len(sizes)), np.int64)
+        self._graph, self._on_gpu, self._context = variant.trace.graph, _compiled(variant), context
+        chunks = cut(sizes, CHUNK)
+        self._first, self._table = chunks.first[:-1], upload(np.stack(chunks[:3]), context)
+        rows = max(len(sweep.sums) for sweep in self._on_gpu)
+        self._partials = mx.nd.zeros((rows, len(chunks.owner), THREADS), context, np.float64)
+
+    def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:
+        context, count = self._context, self._partials.shape[1]
+        tables = [upload(table, context) for table in (self.addresses, np.append(scalars, np.float32(0)))]
+        arguments = [self._table, *tables, unscale, len(self._first), self._partials]
+        self._on_gpu[sweep].launch(arguments, context, (count, 1, 1), (THREADS, 1, 1))
+        # The engine does not know of the arrays behind the addresses, so nothing else may start before this ends.
+        self._partials.wait_to_read()
+        if not sweep.sums:
+            return np.empty((0, count))
+        return np.add.reduceat(self._partials[: len(sweep.sums)].sum(axis=2).asnumpy(), self._first, axis=1)
+
+
+_checked: set[tuple[Variant, str]] = set()
+
+
+def check(variant: Variant, rule: Rule, context: mx.Context) -> None:
+    """Raise unless the kernels agree with the reference on a small input. Once for each variant and device."""
+    if (variant, str(context)) in _checked:
+        return
+    rows = reference.sample(variant, [CHUNK + THREADS + 3, 5])
+    arrays = [[upload(x.view(np.float16) if x.itemsize == 2 else x, context) for x in row] for row in rows]
+    batch = CudaBatch(variant, [len(row[0]) for row in rows], context)
+    _memory.quiesce()
+    batch.addresses[:] = np.array(list(map(_memory.addresses, arrays))).T
+    _compare("the norm", batch.measure(_NO_THREADS), np.array([reference.measure(variant, row) for row in rows]), 1e-9)
+
+    # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
+    options = [float(np.max(rule.options[key])) or 0.01 for key in variant.trace.options]
+    numbers = [3.0, *options, *variant.trace.graph.constants]
+    batch.update(list(map(np.float64, numbers)), 0.5, _NO_THREADS)
+    for before, after in zip(rows, arrays, strict=True):
+        expected = reference.update(variant, before, numbers, 0.5)
+        for dtype, want, array in zip(variant.dtypes, expected, after, strict=True):
+            _compare("the update", array.asnumpy(), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
+    _checked.add((variant, str(context)))
+
+
+def _compare(what: str, found: Array, expected: Array, tolerance: float) -> None:
+    if not np.allclose(found, expected, rtol=tolerance, atol=tolerance / 100, equal_nan=True):
+        raise ArithmeticError(f"{what} differs from the NumPy reference")

@@ -1,0 +1,181 @@
+"""The fused path of one context: its arrays, grouped by the kernels that update them."""
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from functools import cache
+from operator import is_
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from mpcore._dtypes import Array
+from mpcore._errors import ConfigError, show
+from mpcore.checkpoint.mxnet_dialects import Dialect
+from mpcore.kernels.host import HostBatch
+from mpcore.kernels.plan import Variant
+from mpcore.kernels.threads import Threads
+from mpcore.mxnet import _cuda, _memory, _state
+from mpcore.mxnet._conventions import native_rule
+from mpcore.mxnet._dialects import dialect_of, obstacle
+from mpcore.mxnet._generic import Item
+from mpcore.mxnet._part import Part
+from mpcore.mxnet._tensors import PRECISIONS, precision
+from mpcore.rules._rule import GRADIENT, Rule
+
+
+def _thread_count() -> int:
+    """MXNet's OpenMP threads belong to its engine, so only the user's limit carries over."""
+    if (limit := os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]).isdecimal():
+        return int(limit)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+_THREADS = Threads(_thread_count)
+
+
+class Unfusable(Exception):
+    """The step must take the generic path, for the reason given."""
+
+
+class Broken(Unfusable):
+    """A kernel could not be built, or failed its check."""
+
+
+def backend(part: Part, contexts: Sequence[mx.Context]) -> str:
+    """What a step would run on, without compiling anything. Raises Unfusable."""
+    if reason := obstacle(part.optimizer):
+        raise Unfusable(reason)
+    for name, parameter in zip(part.names, part.parameters, strict=True):
+        if parameter.grad_req != "null" and parameter._grad_stype != "default":
+            raise Unfusable(f"the gradient of {show(name)} is sparse")
+        if parameter.grad_req != "null" and not precision(parameter.dtype):
+            raise Unfusable(f"{show(name)} is {np.dtype(parameter.dtype)}")
+    if not all(map(_cuda.runs_on, contexts)) and not _has_numba():
+        raise Unfusable("numba is not installed")
+    return "cuda" if any(map(_cuda.runs_on, contexts)) else "numba"
+
+
+class _Batch(NamedTuple):
+    variant: Variant
+    kernels: HostBatch
+    positions: list[int]  # Among the step's items.
+
+
+class Fused:
+    """Its batches last while the same arrays come back. Their addresses are asked for anew at each step."""
+
+    def __init__(self, part: Part, replica: int) -> None:
+        self._part, self._replica = part, replica
+        self._items: Sequence[Item] = ()
+        self._batches: list[_Batch] = []
+        self._known: list[Any] = []  # What the batches were made for.
+        self._slots: list[list[NDArray]] = []
+        self._states: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fused, (self._part, self._replica)  # A copy of a net takes its trainer along.
+
+    def prepare(self, items: Sequence[Item]) -> None:
+        """Take this step's arrays. Raises Unfusable."""
+        self._items, rule = items, self._rule(0.0, 0.0)
+        trace = rule.trace()
+        known = [trace, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype))]
+        if _same(known, self._known):
+            return
+        self._known, self._batches, self._states = [], [], []
+        buckets: dict[Variant, list[int]] = {}
+        for position, item in enumerate(items):
+            variant = Variant(trace, PRECISIONS[item.weight.dtype], PRECISIONS[item.gradient.dtype])
+            buckets.setdefault(variant, []).append(position)
+        for variant, positions in buckets.items():
+            context, sizes = items[0].weight.context, [items[position].weight.size for position in positions]
+            try:
+                if _cuda.runs_on(context):
+                    _cuda.check(variant, rule, context)
+                    self._batches.append(_Batch(variant, _cuda.CudaBatch(variant, sizes, context), positions))
+                else:
+                    self._batches.append(_Batch(variant, HostBatch(variant, sizes), positions))
+            except Exception as error:  # Compilers and drivers raise all kinds.
+                raise Broken(f"the kernel for {context} failed: {show(error, 300)}") from error
+        self._known = known
+
+    def release(self) -> None:
+        """Let go of the step's gradients."""
+        self._items = ()
+
+    def measure(self) -> Array:
+        """The sum of the squares of each gradient."""
+        sums = np.zeros(len(self._items))
+        _memory.quiesce()
+        for _, kernels, positions in self._batches:
+            kernels.addresses[GRADIENT] = _memory.addresses([self._items[p].gradient for p in positions])
+            sums[positions] = kernels.measure(_THREADS)
+        return sums
+
+    def update(self, unscale: float) -> None:
+        items, optimizer = self._items, self._part.optimizer
+        if not items:
+            return
+        self._find_slots()
+        places = [item.place for item in items]
+        optimizer._set_current_context(items[0].weight.context.device_id)
+        optimizer._update_count(places)
+        steps = np.array([optimizer._index_update_count[place] for place in places], np.float64)
+        rule = self._rule(*(np.array(get(places), np.float64) for get in (optimizer._get_lrs, optimizer._get_wds)))
+        numbers = [steps, *(np.asarray(x, np.float64) for x in rule.trace().numbers(rule.options))]
+        _memory.quiesce()
+        for variant, kernels, positions in self._batches:
+            last = None if variant.rounded else -1
+            rows = [(items[p].wide, items[p].gradient, *self._slots[p], items[p].weight)[:last] for p in positions]
+            kernels.addresses.T.flat = _memory.addresses([array for row in rows for array in row])
+            kernels.update([x[positions] if x.ndim else x for x in numbers], unscale * optimizer.rescale_grad, _THREADS)
+        _memory.announce_writes([item.weight for item in items if item.master is None])  # oneDNN has no fp16.
+
+    @property
+    def _dialect(self) -> Dialect:
+        dialect = dialect_of(self._part.optimizer)
+        assert dialect
+        return dialect
+
+    def _rule(self, lr: Any, wd: Any) -> Rule:
+        return native_rule(self._dialect, vars(self._part.optimizer), lr, wd)
+
+    def _find_slots(self) -> None:
+        part, dialect, items = self._part, self._dialect, self._items
+        states = [part.state(self._replica, item.place, item.wide) for item in items]
+        if self._states and _same(states, self._states):
+            return
+        wanted, self._slots, self._states = self._batches[0].variant.trace.slots, [], []
+        for position, item in enumerate(items):
+            slots = _state.slots_of(dialect, states[position])
+            if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.
+                states[position] = _state.with_slots(dialect, part.optimizer.create_state(item.place, item.wide), slots)
+                part.updaters[self._replica].states[item.place] = states[position]
+                slots = _state.slots_of(dialect, states[position])
+            expected = _describe(item.wide)
+            for slot in wanted:  # A kernel would write past the end of anything else.
+                if (found := _describe(slots[slot])) != expected:
+                    raise ConfigError(
+                        f"Slot {show(slot)} of {show(part.names[item.place])}: expected {expected}, found {found}. "
+                        "Wrap a new trainer, and then load the states, which checks them."
+                    )
+            self._slots.append([slots[slot] for slot in wanted])
+        self._states = states
+
+
+def _describe(array: Any) -> str:
+    if not isinstance(array, NDArray):
+        return show(type(array))
+    return f"a {array.stype} {np.dtype(array.dtype)} array of shape {array.shape} on {array.context}"
+
+
+def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
+    return len(these) == len(those) and all(map(is_, these, those))
+
+
+@cache
+def _has_numba() -> bool:
+    return importlib.util.find_spec("numba") is not None

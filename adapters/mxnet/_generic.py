@@ -1,0 +1,52 @@
+"""The generic path: the user's own optimizer, run on fp32 masters and unscaled fp32 gradients."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from mpcore._dtypes import Array
+from mpcore.mxnet._part import Part
+from mpcore.mxnet._tensors import widened
+
+
+class Item(NamedTuple):
+    """One parameter's share of a step, on one context."""
+
+    place: int  # In the trainer.
+    weight: NDArray
+    master: NDArray | None
+    gradient: NDArray  # Scaled.
+
+    @property
+    def wide(self) -> NDArray:
+        """The array that an update works on."""
+        return self.weight if self.master is None else self.master
+
+
+class Generic:
+    """One context's step."""
+
+    def __init__(self, part: Part, replica: int, items: Sequence[Item]) -> None:
+        self._part, self._replica, self._items = part, replica, items
+
+    def measure(self) -> Array:
+        """The sum of the squares of each gradient. MXNet's own norms overflow, and lose small terms."""
+        values = [item.gradient if item.gradient.stype == "default" else item.gradient.data for item in self._items]
+        sums = [mx.nd.square(x.astype(np.float64)).sum() if x.size else None for x in values]
+        return np.array([0.0 if total is None else total.asnumpy().item() for total in sums])
+
+    def update(self, unscale: float) -> None:
+        part, items = self._part, [item for item in self._items if item.weight.size]
+        for item in self._items:
+            if item.master is not None and item.weight.size:
+                part.weights[item.place].value(self._replica).copyto(item.master)
+            part.state(self._replica, item.place, item.wide)
+        if items:
+            gradients = [widened(item.gradient) * unscale for item in items]
+            part.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
+        for item in items:
+            if item.master is not None:
+                item.master.copyto(item.weight)

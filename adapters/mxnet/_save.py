@@ -1,0 +1,119 @@
+"""Writing a Gluon run as a neutral checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from mxnet.gluon import Block, Parameter, Trainer
+
+from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
+from mpcore._policy import Policy, scale_settings
+from mpcore._scaler import start
+from mpcore._stats import Progress
+from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.tensor import Stored
+from mpcore.mxnet import _hyperparameters, _slots
+from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, walk
+from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._part import Part
+from mpcore.mxnet._tensors import store
+from mpcore.mxnet._weight import Weight
+
+FRAMEWORK = "mxnet"
+
+
+def save(path: container.PathLike, net: Block, trainer: Trainer | None = None, *, extra: Any = None) -> None:
+    """Write the run to one safetensors file, which is replaced whole or not at all.
+
+    Args:
+        path: The file.
+        net: Its masters, other weights and buffers are saved, from its first context.
+        trainer: A trainer, wrapped or plain. With it go the hyperparameters, the scheduler and the scaler.
+        extra: Numbers, strings, arrays and containers of those, which `load` returns.
+    """
+    with container.about(path, "save"):
+        names = parameter_names(checked_net(net))
+        part = None if trainer is None else Part.of(trainer, names)
+        weights = {parameter: Weight.of(parameter) for parameter in names}
+        if part:
+            names = {p: [name] for p, name in zip(part.parameters, part.names, strict=True)} | names
+            weights |= dict(zip(part.parameters, part.weights, strict=True))
+            for index, master in part.found_masters.items():  # On a stand-in, since saving changes nothing.
+                weights[part.parameters[index]] = stand_in = Weight(part.parameters[index])
+                stand_in.restore(master)
+        names = dict(sorted(names.items(), key=lambda item: item[1][0]))  # A trainer's order varies between runs.
+        for parameter, (name, *_) in names.items():
+            if parameter._data is None:
+                raise ConfigError(f"{show(name)} has no values yet. Initialize the net and run it once, then save.")
+        layout = {
+            parameter: axes(block, name, len(parameter.shape))
+            for _, block in reversed(list(walk(net)))  # A tied parameter takes the axes of its first name.
+            for name, parameter in block._reg_params.items()
+        }
+
+        def entries(*, buffers: bool) -> dict[str, schema.Entry]:
+            return {
+                name: schema.Entry(_stored(name, weights[parameter]), layout.get(parameter), tuple(aliases))
+                for parameter, (name, *aliases) in names.items()
+                if is_buffer(parameter) == buffers
+            }
+
+        native = {"rounded": [names[p][0] for p in names if weights[p].is_half or weights[p].masters]}
+        optimizers = [_optimizer(part)] if part else []
+        contents = schema.Contents(FRAMEWORK, entries(buffers=False), entries(buffers=True), optimizers, extra, native)
+        schema.write(path, contents, store)
+    if spoiled := [name for name, entry in contents.buffers.items() if not np.isfinite(entry.tensor.fetch()).all()]:
+        warn(
+            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
+            "overflows spoils batch statistics even when its step is skipped: reset them before evaluating."
+        )
+
+
+def _stored(name: str, weight: Weight) -> Stored:
+    try:
+        stored = store(weight.parameter._data[0])
+    except CheckpointError as error:
+        raise CheckpointError(f"{show(name)}: {error}.") from None
+    assert stored
+    if not weight.is_half and not weight.masters:
+        return stored
+    return replace(stored, dtype="F32", fetch=lambda: weight.value().asnumpy())
+
+
+def _optimizer(part: Part) -> schema.Optimizer:
+    optimizer, dialect, states = part.optimizer, dialect_of(part.optimizer), part.updaters[0].states
+    places = sorted((k for k, p in enumerate(part.parameters) if not is_buffer(p)), key=part.names.__getitem__)
+    saved = {
+        part.names[k]: _slots.canonical(states[k], part.counts.get(k), dialect, part.parameters[k].shape)
+        for k in places
+        if k in states
+    }
+    scheduler = optimizer.lr_scheduler
+    groups = list(_groups(part, {part.names[k]: part.parameters[k] for k in places}))
+    native = {
+        "optimizer": vars(_hyperparameters.describe(optimizer)),
+        "scheduler": None if scheduler is None else vars(_hyperparameters.describe(scheduler)),
+        "last_lr": part.last_lr,
+    }
+    plain = Policy("fp32")
+    return schema.Optimizer(part.progress or Progress(plain, start(scale_settings(plain))), groups, saved, native)
+
+
+def _groups(part: Part, parameters: dict[str, Parameter]) -> Iterator[schema.Group]:
+    """Gluon has no groups. Parameters with the same multipliers make one."""
+    optimizer, dialect = part.optimizer, dialect_of(part.optimizer)
+    members: dict[tuple[float, float], list[str]] = {}
+    for name, parameter in parameters.items():
+        members.setdefault((float(parameter.lr_mult), float(parameter.wd_mult)), []).append(name)
+    for (lr_mult, wd_mult), names in members.items():
+        lr, wd = float(optimizer.learning_rate) * lr_mult, float(optimizer.wd) * wd_mult
+        rule = dialect.rule(vars(optimizer), lr, wd) if dialect else None
+        yield schema.Group(
+            names=tuple(names),
+            optimizer=type(optimizer).__name__,
+            rule=rule.name if rule else None,
+            options=dict(rule.options) if rule else {},
+            last_lr=None if part.last_lr is None else part.last_lr * lr_mult,
+            native={"lr_mult": lr_mult, "wd_mult": wd_mult},
+        )

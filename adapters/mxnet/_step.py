@@ -1,0 +1,84 @@
+"""One step over all of a trainer's contexts: one norm, one decision, and the best path there is."""
+
+from collections.abc import Sequence
+
+import mxnet as mx
+import numpy as np
+
+from mpcore._errors import ConfigError, warn
+from mpcore._policy import scale_settings
+from mpcore._scaler import Clip, advance, judge
+from mpcore._stats import Progress
+from mpcore.mxnet._fused import Broken, Fused, Unfusable, backend
+from mpcore.mxnet._generic import Generic, Item
+from mpcore.mxnet._part import Part
+
+
+class Route:
+    """The path of one trainer."""
+
+    def __init__(self, part: Part, clip_norm: float | None, fused: bool | None) -> None:
+        self._part, self._insist = part, fused is True
+        self._clip = None if clip_norm is None else Clip(clip_norm, eps=1e-8)  # As `clip_global_norm` has it.
+        self._for_good = "fused=False" if fused is False else None
+        self._fused: dict[int, Fused] = {}
+
+    def path(self, contexts: Sequence[mx.Context]) -> str:
+        try:
+            return f"generic: {self._for_good}" if self._for_good else backend(self._part, contexts)
+        except Unfusable as reason:
+            return f"generic: {reason}"
+
+    def step(self, progress: Progress, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]]) -> Progress:
+        """Update each context's items, or none. Returns the progress after that."""
+        part = self._part
+        try:
+            steppers = self._prepare(contexts, replicas)
+            sums = np.zeros((len(replicas), len(part.names)))
+            for row, stepper, items in zip(sums, steppers, replicas, strict=True):
+                row[[item.place for item in items]] = stepper.measure()
+            # Reduced, the contexts agree. Where they do not, the largest decides, and a NaN is the largest.
+            worst = sums.max(axis=0)
+            total = float(worst.sum()) * float(part.optimizer.rescale_grad) ** 2
+            verdict = judge(total, progress.scaler.scale, self._clip)
+            if verdict.finite:
+                self._update(steppers, contexts, verdict.unscale)
+        finally:
+            for fused in self._fused.values():
+                fused.release()
+        overflowed = tuple(part.names[place] for place in np.flatnonzero(~np.isfinite(worst)))
+        state = advance(scale_settings(progress.policy), progress.scaler, verdict.finite)
+        return Progress(progress.policy, state, verdict.grad_norm, overflowed or progress.overflowed)
+
+    def _prepare(self, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]]) -> Sequence[Fused | Generic]:
+        try:
+            if not self._for_good:
+                backend(self._part, contexts)
+                for replica, items in enumerate(replicas):
+                    self._fused.setdefault(replica, Fused(self._part, replica)).prepare(items)
+                return [self._fused[replica] for replica in range(len(replicas))]
+        except Unfusable as reason:
+            self._fused.clear()
+            if self._insist:
+                raise refusal(str(reason)) from reason.__cause__
+            if isinstance(reason, Broken):
+                self._for_good = str(reason)
+                warn(f"Taking the slower generic path from here on, because {reason}.")
+        return [Generic(self._part, replica, items) for replica, items in enumerate(replicas)]
+
+    def _update(self, steppers: Sequence[Fused | Generic], contexts: Sequence[mx.Context], unscale: float) -> None:
+        part = self._part
+        counts, num_update = dict(part.counts), part.optimizer.num_update
+        try:
+            for stepper, context in zip(steppers, contexts, strict=True):
+                part.set_counts(counts, [context])  # MXNet would tie them to the device.
+                stepper.update(unscale)
+        except BaseException:
+            part.set_counts(counts, contexts)
+            part.optimizer.num_update = num_update
+            raise
+        part.last_lr = float(part.optimizer.learning_rate)
+
+
+def refusal(reason: str) -> ConfigError:
+    return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")

@@ -1,0 +1,115 @@
+"""One parameter's fp32 masters, and the rule that the weight wins over them."""
+
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
+
+from mpcore._errors import CheckpointError, show
+from mpcore.mxnet._tensors import classic, precision, rounded, unless_changed, widened
+
+
+class Weight:
+    """A parameter in training. It hangs on the parameter, so that every trainer and every load shares it.
+
+    Loads only leave a master here. It is weighed against the parameter when its value is next needed, so the order
+    of loading parameters and states cannot matter, and neither need wait for a deferred shape.
+    """
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        self.masters: list[NDArray] = []  # After `follow`, one for each context of an fp16 parameter.
+        self._followed: object = None  # The parameter's list of arrays, which Gluon replaces whenever they change.
+
+    @classmethod
+    def of(cls, parameter: Parameter) -> "Weight":
+        """The parameter's own `Weight`, or else one that goes away with its caller."""
+        weight: Weight = vars(parameter).get("_mpcore") or cls(parameter)
+        return weight
+
+    def attach(self) -> None:
+        """Stay with the parameter, and see the fp32 values that it is given before they are rounded."""
+        vars(self.parameter).update(_mpcore=self, set_data=self._set_data, _load_init=self._load_init)
+
+    @property
+    def is_half(self) -> bool:
+        return precision(self.parameter.dtype) == "fp16"
+
+    def value(self, replica: int = 0) -> NDArray:
+        """The value that the next step would start from, as a new array."""
+        with mx.autograd.pause():
+            now = widened(self.parameter.list_data()[replica])
+            if not self.masters or self.masters[0].shape != now.shape or now.dtype is not np.float32:
+                return now
+            master = self.masters[min(replica, len(self.masters) - 1)].as_in_context(now.context)
+            return unless_changed(master, rounded(master), now) if now.size else now
+
+    def follow(self) -> None:
+        """Catch up with a parameter that was initialized, loaded, moved or cast."""
+        arrays = self.parameter.list_data()
+        if arrays is self._followed:
+            return
+        if self.masters and self.masters[0].shape != arrays[0].shape:
+            raise CheckpointError(
+                f"{show(self.parameter.name)}: expected states of shape {arrays[0].shape}, which the first batch gave "
+                f"it, found that those loaded before have {self.masters[0].shape}. Load the states of this net."
+            )
+        if self.is_half:
+            self.masters = [self.value(replica) for replica in range(len(arrays))]
+        elif self.masters:  # What an fp16 run knew beyond this fp32 weight.
+            for replica, array in enumerate(arrays):
+                self.value(replica).copyto(classic(array))
+            self.masters = []
+        self._followed = arrays
+
+    def restore(self, master: NDArray | None) -> None:
+        self.masters, self._followed = [] if master is None else [master], None
+
+    def assign(self, value: NDArray) -> None:
+        """Set both the parameter and its master."""
+        parameter = self.parameter
+        data = value.astype(parameter.dtype, copy=False)
+        data = data.as_np_ndarray() if mx.is_np_array() else data
+        if parameter._data is None:
+            type(parameter)._load_init(parameter, data, None)
+        else:
+            type(parameter).set_data(parameter, data)
+        self.restore(value.astype(np.float32, copy=False) if self.is_half else None)
+
+    def convert(self, dtype: Any) -> None:
+        """Change the parameter's dtype, losing no bit of its fp32 value."""
+        parameter = self.parameter
+        if precision(parameter.dtype) == precision(dtype):
+            return
+        waiting = parameter._deferred_init[3] if parameter._deferred_init else None  # From an early `set_data`.
+        value = waiting if parameter._data is None else self.value()
+        parameter.cast(dtype)
+        parameter._var = None  # Its symbol remembers the dtype.
+        if value is not None:
+            self.assign(widened(value))
+
+    def _set_data(self, data: Any) -> None:
+        wide = self._is_wider(data)
+        type(self.parameter).set_data(self.parameter, data.astype(np.float16) if wide else data)
+        if wide:
+            self._offer(data)
+
+    def _load_init(self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current") -> None:
+        wide = self._is_wider(data) and not (cast_dtype and dtype_source == "saved")
+        given = data.astype(np.float16) if wide else data
+        type(self.parameter)._load_init(self.parameter, given, ctx, cast_dtype, dtype_source)
+        if wide:
+            self._offer(data)
+
+    def _is_wider(self, data: Any) -> bool:
+        return self.is_half and isinstance(data, NDArray | np.ndarray) and data.dtype in (np.float32, np.float64)
+
+    def _offer(self, data: Any) -> None:
+        with mx.autograd.pause():
+            offered = mx.nd.array(data if isinstance(data, np.ndarray) else classic(data), mx.cpu(), np.float32)
+            if self.masters and self.masters[0].shape == offered.shape:
+                master = self.masters[0].as_in_context(mx.cpu())  # Its own rounding, upcast, adds nothing to it.
+                offered = unless_changed(master, rounded(master), offered) if offered.size else offered
+            self.restore(offered)

@@ -1,0 +1,98 @@
+"""Setting a net up for training, or for inference."""
+
+from functools import cache
+from typing import Any, TypeVar
+
+from mxnet.gluon import Block, Trainer
+
+from mpcore import _checks
+from mpcore._errors import ConfigError, show
+from mpcore._policy import as_policy, scale_settings
+from mpcore._scaler import start
+from mpcore._stats import Progress
+from mpcore.mxnet._blocks import is_buffer
+from mpcore.mxnet._part import Part
+from mpcore.mxnet._placement import Placement
+from mpcore.mxnet._step import Route, refusal
+from mpcore.mxnet._trainer import SCALED_TWICE, MixedTrainer
+from mpcore.mxnet._weight import Weight
+
+_Net = TypeVar("_Net", bound=Block)
+
+
+def wrap(
+    net: Block,
+    trainer: Trainer,
+    *,
+    precision: Any,
+    clip_norm: float | None = None,
+    fused: bool | None = None,
+) -> MixedTrainer:
+    """Put `net` into mixed precision, in place, and return the trainer to train it with.
+
+    Args:
+        net: Any block. Only the trainer's parameters are rounded.
+        trainer: A trainer with any optimizer. Its state is kept, and the result takes its place.
+            A wrapped one may be wrapped again, to change its precision.
+        precision: "fp16", "fp32", a NumPy dtype, or an `mpcore.Policy`.
+        clip_norm: The largest global norm of the gradients, unscaled and divided by the batch size.
+        fused: None takes the fused path where it applies, True insists on it, and False never takes it.
+    """
+    # All that can be refused is refused before the net changes.
+    placement = Placement(net, policy := as_policy(precision))
+    part = Part(trainer, placement.names)
+    route = Route(part, _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused))
+    _check_can_skip(trainer)
+    if len(set(part.parameters)) < len(part.parameters):
+        raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
+    if fused and (path := route.path(trainer._contexts)).startswith("generic: "):
+        raise refusal(path.removeprefix("generic: "))
+    part.progress = part.progress.under(policy) if part.progress else Progress(policy, start(scale_settings(policy)))
+
+    weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
+    part.take_masters()
+    placement.apply(weights)
+    for weight in weights:
+        weight.attach()
+    return _mixed_type(type(trainer))(net, trainer, part, route)
+
+
+def cast(net: _Net, precision: Any) -> _Net:
+    """Round all of `net` for inference, in place, and return it.
+
+    Norms, buffers and what the policy keeps stay in fp32. "fp32" undoes all but the rounding itself.
+    """
+    placement = Placement(net, as_policy(precision))
+    placement.apply(map(Weight.of, placement.names))
+    return net
+
+
+@cache
+def _mixed_type(base: type) -> type[MixedTrainer]:
+    """A subclass of Trainer, such as Horovod's, keeps its own way to reduce gradients."""
+    if base is Trainer:
+        return MixedTrainer
+    return base if issubclass(base, MixedTrainer) else type(f"Mixed{base.__name__}", (MixedTrainer, base), {})
+
+
+def _check_can_skip(trainer: Trainer) -> None:
+    if getattr(trainer, "_amp_loss_scaler", None):
+        raise ConfigError(SCALED_TWICE)
+    given = trainer._kvstore_params["kvstore"]
+    kind = given if isinstance(given, str | None) else given.type
+    if trainer._kvstore_params["update_on_kvstore"] or "async" in (kind or ""):
+        raise ConfigError(
+            "With update_on_kvstore=True, which an asynchronous kvstore implies, the weights change before anyone "
+            "can check the gradients, so an overflow would ruin them. Build the trainer with update_on_kvstore=False."
+        )
+    if trainer._compression_params:
+        raise ConfigError(
+            f"compression_params={show(trainer._compression_params)} hides overflows, and its threshold would apply "
+            "to scaled gradients. Build the trainer without it."
+        )
+    used = trainer._kvstore is not None and (not isinstance(given, str) or "dist" in given)
+    if used or getattr(given, "_updater", None):
+        raise ConfigError(
+            f"The {show(kind)} kvstore already holds the parameters or an optimizer, and cannot be reset. "
+            "Wrap a trainer with a new kvstore before its first step, and then load the states."
+        )
