@@ -1,4 +1,4 @@
-"""The whole step (check, unscale, update, round) beside `Trainer.step` with fp16 `multi_precision`, which checks nothing.
+"""The whole step (check, unscale, update, round) beside `Trainer.step` with fp16 `multi_precision`.
 
 python benchmarks/mxnet_step.py [--device gpu]
 """
@@ -15,7 +15,7 @@ from measure import SHAPES, interleaved, processor
 from mxnet import gluon
 
 _GPT2 = SHAPES["GPT-2, 124M parameters"]
-MODELS = {
+MODELS: dict[str, list[tuple[int, ...]]] = {
     "A transformer": [(4096, 768), (1024, 768), *_GPT2[2:38]],  # Three of GPT-2's blocks.
     "Small tensors": [(100_000,)] * 250,
 }

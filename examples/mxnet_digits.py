@@ -94,10 +94,7 @@ def main() -> None:
         trainer.save_states(str(folder / "half.states"))
         accuracy = train(net, trainer, range(args.steps // 2, args.steps))
         mp.save(folder / "unbroken.safetensors", net, trainer)
-        stats = trainer.stats
-        print(
-            f"Held-out accuracy {accuracy:.1%} after {stats.steps} steps and {stats.skips} skips, at scale {stats.scale:g}."
-        )
+        print(f"Held-out accuracy {accuracy:.1%} after {trainer.stats.steps} steps and {trainer.stats.skips} skips.")
 
         subprocess.run([sys.executable, __file__, "--steps", str(args.steps), "--resume", name], check=True)
         if (folder / "resumed.safetensors").read_bytes() != (folder / "unbroken.safetensors").read_bytes():

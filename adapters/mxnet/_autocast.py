@@ -6,7 +6,7 @@ It works on symbols too, and so becomes part of a hybridized graph.
 
 from collections.abc import Set
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn, rnn
@@ -18,32 +18,41 @@ _BATCH_NORMS = (nn.BatchNorm, nn.BatchNormReLU)  # They take either width.
 _LAYERS = (nn.Dense, nn.conv_layers._Conv, nn.PReLU, rnn.HybridRecurrentCell, rnn.rnn_layer._RNNLayer)
 
 
-def install(net: Block, *, half: bool, kept: Set[Parameter]) -> None:
-    """Replace any earlier casts. Only a net with `half` weights needs any."""
+def install(net: Block, witness: Parameter | None, kept: Set[Parameter]) -> None:
+    """Replace any earlier casts. They act for as long as `witness`, one of the rounded parameters, is in fp16."""
     for _, block in walk(net):
         method = "hybrid_forward" if isinstance(block, HybridBlock) else "forward"
         if isinstance(vars(block).get(method), _Cast):
             del vars(block)[method]
-        if half and (cast := _cast_for(block, method, kept)):
-            vars(block).setdefault(method, cast)
+        if witness and (widths := _widths(block, _is_stock(block, method), kept)):
+            vars(block).setdefault(method, _Cast(block, method, witness, widths))
         if isinstance(block, HybridBlock):
             block._clear_cached_op()
 
 
-def _cast_for(block: Block, method: str, kept: Set[Parameter]) -> "_Cast | None":
+def _is_stock(block: Block, method: str) -> bool:
+    return bool(getattr(type(block), method).__module__.startswith("mxnet."))
+
+
+class _Widths(NamedTuple):
+    inputs: int | None  # How many of the arguments to cast, with the parameters. None is all.
+    wide: bool  # Whether it computes in fp32 on a GPU too.
+    output: str
+
+
+def _widths(block: Block, stock: bool, kept: Set[Parameter]) -> _Widths | None:
     own = [parameter for parameter in own_parameters(block) if not is_buffer(parameter)]
-    stock = getattr(type(block), method).__module__.startswith("mxnet.")
     if not own or isinstance(block, SymbolBlock) or (stock and isinstance(block, _BATCH_NORMS)):
         return None
     if stock and isinstance(block, nn.Embedding):  # Its input holds indices, often as floats.
         rounds = precision(block.weight.dtype) == "fp32" and block.weight not in kept
-        return _Cast(block, method, inputs=0, wide=True, output="float16") if rounds else None
+        return _Widths(inputs=0, wide=True, output="float16") if rounds else None
     if kept >= set(own):
-        return _Cast(block, method, inputs=None, wide=True, output="float32")
+        return _Widths(inputs=None, wide=True, output="float32")
     if is_norm(block):
-        return _Cast(block, method, inputs=None, wide=True, output="float16")
+        return _Widths(inputs=None, wide=True, output="float16")
     if stock and isinstance(block, _LAYERS):  # The data, and a recurrent layer's state.
-        return _Cast(block, method, inputs=2, wide=False, output="float16")
+        return _Widths(inputs=2, wide=False, output="float16")
     return None  # What a user's own block takes is not known.
 
 
@@ -51,19 +60,20 @@ def _cast_for(block: Block, method: str, kept: Set[Parameter]) -> "_Cast | None"
 class _Cast:
     block: Block
     method: str
-    inputs: int | None  # How many of the arguments to cast, with the parameters. None is all.
-    wide: bool  # Whether it computes in fp32 on a GPU too.
-    output: str
+    witness: Parameter
+    widths: _Widths
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        first = int(self.method == "hybrid_forward")  # Which takes `F` first.
-        last = len(args) if self.inputs is None else first + self.inputs
-        dtype = "float32" if self.wide or not self._on_gpu() else "float16"
-        if self.inputs != 0:
+        forward, (inputs, wide, output) = getattr(type(self.block), self.method), self.widths
+        if precision(self.witness.dtype) != "fp16":  # After the user's own `net.cast("float32")`.
+            return forward(self.block, *args, **keywords)
+        if inputs != 0:
+            first = int(self.method == "hybrid_forward")  # Which takes `F` first.
+            last = len(args) if inputs is None else first + inputs
+            dtype = "float32" if wide or not self._on_gpu() else "float16"
             args = (*args[:first], *self._cast(args[first:last], dtype), *args[last:])
             keywords = {key: self._cast(value, dtype) for key, value in keywords.items()}
-        result = getattr(type(self.block), self.method)(self.block, *args, **keywords)
-        return self._cast(result, self.output)
+        return self._cast(forward(self.block, *args, **keywords), output)
 
     def _on_gpu(self) -> bool:
         known = (p for p in own_parameters(self.block) if p._data or p._deferred_init)
@@ -76,8 +86,7 @@ class _Cast:
             operator = mx.nd.cast  # Not `astype`, whose backward pass ignores grad_req="add".
         elif isinstance(value, mx.sym.Symbol):
             # A symbol has no dtype yet. `amp_cast` spares integers, but `export` drops it.
-            stock = getattr(type(self.block), self.method).__module__.startswith("mxnet.")
-            operator = mx.sym.cast if stock else mx.sym.amp_cast
+            operator = mx.sym.cast if _is_stock(self.block, self.method) else mx.sym.amp_cast
         else:
             return value
         plain = value.as_nd_ndarray()

@@ -130,7 +130,7 @@ class Fused:
         for variant, kernels, positions in self._batches:
             last = None if variant.rounded else -1
             rows = [(items[p].wide, items[p].gradient, *self._slots[p], items[p].weight)[:last] for p in positions]
-            kernels.addresses.T.flat = _memory.addresses([array for row in rows for array in row])
+            kernels.addresses[:] = [_memory.addresses(column) for column in zip(*rows, strict=True)]
             kernels.update([x[positions] if x.ndim else x for x in numbers], unscale * optimizer.rescale_grad, _THREADS)
         _memory.announce_writes([item.weight for item in items if item.master is None])  # oneDNN has no fp16.
 

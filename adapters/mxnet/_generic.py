@@ -39,9 +39,9 @@ class Generic:
         return np.array([0.0 if total is None else total.asnumpy().item() for total in sums])
 
     def update(self, unscale: float) -> None:
-        part, items = self._part, [item for item in self._items if item.weight.size]
-        for item in self._items:
-            if item.master is not None and item.weight.size:
+        part, items = self._part, self._items
+        for item in items:
+            if item.master is not None:
                 part.weights[item.place].value(self._replica).copyto(item.master)
             part.state(self._replica, item.place, item.wide)
         if items:

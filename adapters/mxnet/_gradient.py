@@ -25,22 +25,23 @@ class Gradient:
         self._sums: list[NDArray] = []  # Scaled, for each context.
         self.exposed: NDArray | None = None  # Unscaled, and in the user's hands.
 
-    def before_backward(self, scale: float) -> None:
+    def before_backward(self, scale: float, copies: slice | None) -> None:
+        """`copies` are the contexts that a reduction has left with a copy of the sum, which must not count again."""
         parameter = self.parameter
-        adds = parameter.grad_req == "add" and parameter._grad is not None
-        if not adds or parameter._grad_stype != "default":
-            self.forget()
-        elif isinstance(parameter._grad, _Watched):
-            self._drain(parameter._grad.arrays)
-        elif parameter._grad[0].dtype is not np.float16:
-            for array, value in zip(parameter._grad, self.values(scale), strict=True) if self._sums else ():
-                value.copyto(classic(array))
-            self.forget()
-        elif self._sums or any(array._fresh_grad for array in parameter._data):
-            sums = [widened(value) for value in self.values(scale)]
-            self._sums, self.exposed = sums, None
-            parameter.zero_grad()
-            parameter._grad = _Watched(parameter._grad, self.show)
+        if parameter.grad_req != "add" or parameter._grad is None or parameter._grad_stype != "default":
+            return self.forget()
+        if isinstance(parameter._grad, _Watched):
+            return self._drain(parameter._grad.arrays)
+        half = parameter._grad[0].dtype is np.float16
+        if self._sums or copies or (half and any(array._fresh_grad for array in parameter._data)):
+            sums = list(map(widened, self.values(scale)))
+            for total in sums[copies] if copies else ():
+                total[:] = 0
+            self._sums, self.exposed = sums if half else [], None
+            for array, total in zip(parameter._grad, sums, strict=True):
+                classic(array)[:] = 0 if half else total
+            if half:
+                parameter._grad = _Watched(parameter._grad, self.show)
 
     def show(self) -> None:
         """Put the whole sum back into the parameter's own arrays."""
@@ -59,7 +60,7 @@ class Gradient:
         values = []
         for array, total in zip(arrays, self._sums, strict=True):
             exact = total if self.exposed is None else self.exposed.as_in_context(total.context) * scale
-            if array.stype == "default" and array.size:
+            if array.stype == "default":
                 exact = unless_changed(exact, rounded(total) if array.dtype is np.float16 else total, widened(array))
             values.append(exact)
         return values
@@ -77,7 +78,7 @@ class Gradient:
 
 
 class _Watched(list[NDArray]):
-    """Stands in for a parameter's list of gradients while they hold only part of the sum. Gluon has no hook for that."""
+    """Stands in for a parameter's list of gradients while they hold only part of the sum, to learn of any look."""
 
     def __init__(self, arrays: list[NDArray], show: Callable[[], None]) -> None:
         super().__init__(arrays)

@@ -25,7 +25,7 @@ _NOT_SETTINGS = (
     *("multi_precision", "aggregate_num", "allow_np_array", "_index_update_count", "_all_index_update_counts"),
 )
 _SCHEDULERS = {cls.__name__: cls for cls in mx.lr_scheduler.LRScheduler.__subclasses__() if "mxnet." in cls.__module__}
-_SPELLINGS = {"epsilon": "eps", "float_stable_eps": "eps"}
+_OPTIONAL = ("lr", *CLIPS)
 
 
 def settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -50,7 +50,11 @@ def for_optimizer(live: Optimizer, saved: Pickled, rule: str | None) -> dict[str
     name = live.definition.name if isinstance(live, RuleOptimizer) else type(live).__name__
     found = rule or saved.name if isinstance(live, RuleOptimizer) else saved.name
     if found.lower() != name.lower():
-        hint = f"from_rule of the rule {show(rule)}" if saved.name == RuleOptimizer.__name__ else "that optimizer"
+        hint = (
+            f"from_rule of the rule {show(rule)}"
+            if saved.name == RuleOptimizer.__name__
+            else "that optimizer, or a rule of its name"
+        )
         raise CheckpointError(
             f"expected the state of {show(name)}, the live optimizer, found that of {show(found)}. Build {hint}, "
             "or load without a trainer to take the weights alone."
@@ -74,24 +78,21 @@ def _as_options(live: RuleOptimizer, name: str, values: dict[str, Any]) -> dict[
     elif name in DIALECTS:
         options = DIALECTS[name].rule(values, 0.0, 0.0).options
     else:
-        options = {_SPELLINGS.get(key, key): value for key, value in values.items()}
-        options |= {key.lstrip("_"): value for key, value in values.items()}
+        options = {key.lstrip("_"): value for key, value in values.items()}
+        options |= {"eps": values["epsilon"]} if "epsilon" in values else {}
     common = {key: values[key] for key in ("lr", "wd", "num_update", "begin_num_update", *CLIPS) if key in values}
     return common | {"options": {key: options.get(key, value) for key, value in live.options.items()}}
 
 
 def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
     """No file may hide a method, or put something else in the place of a number."""
-    own, optional = vars(live), ("lr", "lower_bound", "upper_bound", *CLIPS)
+    own = vars(live)
     values = {key: value for key, value in values.items() if not hasattr(type(live), key) and _is_data(own.get(key))}
+    known = type(live).__module__.startswith(("mxnet.", "mpcore."))  # A user's attribute may change its type.
     for key, value in values.items():
-        strict = type(live).__module__.startswith(("mxnet.", "mpcore.")) or key in ("wd", "num_update")
-        numeric = key in optional or isinstance(own.get(key), numbers.Real)
-        if (
-            numeric
-            and not isinstance(value, numbers.Real | np.bool_)
-            and (strict and key not in optional, value) != (False, None)
-        ):
+        numeric = key in (*_OPTIONAL, "wd", "num_update") or (known and isinstance(own.get(key), numbers.Real))
+        unset = value is None and key in (*_OPTIONAL, "lower_bound", "upper_bound")
+        if numeric and not isinstance(value, numbers.Real | np.bool_) and not unset:
             raise CheckpointError(f"the hyperparameter {show(key)}: expected a number, found {show(value)}.")
     return values
 

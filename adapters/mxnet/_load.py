@@ -9,7 +9,7 @@ import numpy as np
 from mxnet.gluon import Block, Parameter, Trainer
 
 from mpcore import _checks
-from mpcore._errors import CheckpointError, ConfigError, listing, show
+from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import container, matching, mxnet_files, schema
 from mpcore.checkpoint.mxnet_files import Pickled
 from mpcore.checkpoint.values import resolve
@@ -115,10 +115,7 @@ def _sources(
     rename: Mapping[str, str] | None,
 ) -> dict[Parameter, str]:
     """The saved name of each parameter that the file has."""
-    if not isinstance(rename, Mapping | None) or not all(
-        isinstance(x, str) for pair in (rename or {}).items() for x in pair
-    ):
-        raise ConfigError(f"rename: expected a mapping from saved names to live ones, found {show(rename)}.")
+    matching.match({}, [], strict=False, rename=rename)  # Checks `rename`, which is needed before the shapes are.
     shapes = {
         matching.renamed(alias, rename or {}): entry.tensor.shape
         for name, entry in saved.items()
@@ -146,11 +143,11 @@ def _plan(contents: schema.Contents, part: Part, sources: Mapping[Parameter, str
     (saved,), plan = contents.optimizers, Plan(part)
     places = {sources[p]: place for place, p in enumerate(part.parameters) if p in sources and not is_buffer(p)}
     listed = {name for group in saved.groups for name in group.names}
-    if strict and places.keys() != listed:
+    missing, unused = sorted(places.keys() - listed), sorted(listed - places.keys())
+    if strict and (missing or unused):
         raise CheckpointError(
-            "the trainer's parameters do not match. Expected but not saved with it: "
-            f"{listing(sorted(places.keys() - listed))}. Found but not in it: {listing(sorted(listed - places.keys()))}. "
-            "Pass strict=False to load those that match."
+            f"the trainer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
+            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
         )
     with container.malformed("manifest"):
         scheduler, rule = saved.native["scheduler"], saved.groups[0].rule if saved.groups else None

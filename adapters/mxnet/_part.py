@@ -69,7 +69,7 @@ class Part:
         return counts
 
     def set_counts(self, counts: Mapping[int, int], contexts: Sequence[mx.Context]) -> None:
-        by_device = {context.device_id: dict(counts) for context in contexts}
+        by_device = {context.device_id: dict(counts) for context in (mx.cpu(), *contexts)}  # A kvstore counts on 0.
         self.optimizer._all_index_update_counts = by_device
         self.optimizer._index_update_count = by_device[contexts[0].device_id]
 

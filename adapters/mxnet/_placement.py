@@ -35,8 +35,9 @@ class Placement:
     def dtype(self, parameter: Parameter) -> Any:
         if parameter not in self.names or is_buffer(parameter) or not precision(parameter.dtype):
             return parameter.dtype
-        rounded = self.policy.master == "copy" and parameter not in self._kept and parameter not in self._norms
-        return DTYPES[self.policy.dtype] if rounded else np.float32
+        sparse = parameter._grad_stype != "default"  # MXNet makes no sparse gradients in fp16.
+        wide = self.policy.master != "copy" or sparse or parameter in self._kept or parameter in self._norms
+        return np.float32 if wide else DTYPES[self.policy.dtype]
 
     def apply(self, weights: Iterable[Weight]) -> None:
         overflowed = []
@@ -46,11 +47,13 @@ class Placement:
                 if precision(dtype) == "fp16" and not weight.is_half and _overflows(parameter):
                     overflowed.append(self.names[parameter][0])
                 weight.convert(dtype)
-        _autocast.install(self.net, half=self.policy.dtype == "fp16" and self.policy.master == "copy", kept=self._kept)
+        halves = (
+            p for p in self.names if precision(p.dtype) == precision(self.dtype(p)) == "fp16" and not is_buffer(p)
+        )
+        _autocast.install(self.net, next(halves, None), self._kept)
         if overflowed:
             warn(f"{listing(overflowed)} hold values beyond fp16's range. Name them in Policy(keep_fp32=...).")
 
 
 def _overflows(parameter: Parameter) -> bool:
-    arrays = [classic(array) for array in parameter._data or () if array.size]
-    return bool(arrays and mx.nd.max(mx.nd.abs(arrays[0])).asnumpy() >= _ROUNDS_TO_INFINITY)
+    return bool(parameter._data and classic(parameter._data[0]).abs().max().asnumpy() >= _ROUNDS_TO_INFINITY)

@@ -11,8 +11,7 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint import container
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.mxnet_dialects import DIALECTS, Dialect
+from mpcore.checkpoint.mxnet_dialects import DIALECTS
 from mpcore.checkpoint.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _slots, _state
@@ -51,12 +50,12 @@ def plan(saved: States, part: Part) -> tuple[Plan, dict[int, NDArray | None]]:
             place = places[index]
             shape, master, state = _split(state, part, place, result, position)
             result.set_state(place, _slots.canonical(state, saved.counts.get(index), dialect, shape), shape)
-            masters[place] = master and fetch(master)
-    if absent := [
-        name for k, name in enumerate(part.names) if k not in masters and part.parameters[k].grad_req != "null"
-    ]:
-        if saved.states:
-            warn(f"The file has no state for {listing(absent)}, so they start afresh.")
+            if master:
+                masters[place] = fetch(master)
+    filled = set(places.values())
+    absent = [name for k, name in enumerate(part.names) if k not in filled and part.parameters[k].grad_req != "null"]
+    if absent and saved.states:
+        warn(f"The file has no state for {listing(absent)}, so they start afresh.")
     if not saved.optimizer:
         warn("The file holds no optimizer, so the live hyperparameters stand and the step counts start from 0.")
     return result, masters

@@ -59,7 +59,7 @@ class RuleOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
         self._update_count(index)
         rule = native_rule(self.dialect, vars(self), self._get_lr(index), self._get_wd(index))
         trace, slots = rule.trace(), dict(zip(self.definition.slots, state, strict=True))
-        arrays = [weight, grad, *(slots[slot] for slot in trace.slots)]
+        arrays: list[NDArray] = [weight, grad, *(slots[slot] for slot in trace.slots)]
         row = [widened(array).asnumpy().astype(np.float32, copy=False) for array in arrays]
         numbers = [self._index_update_count[index], *trace.numbers(rule.options)]
         results = reference.update(Variant(trace, "fp32", "fp32"), row, numbers, self.rescale_grad)

@@ -14,7 +14,7 @@ PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 
 
 def precision(dtype: Any) -> str | None:
-    """ "fp16", "fp32" or None, for any of the ways in which MXNet holds a dtype."""
+    """The name, "fp16" or "fp32", or else None, for any of the ways in which MXNet holds a dtype."""
     return None if dtype is None else PRECISIONS.get(np.dtype(dtype).type)
 
 
@@ -42,7 +42,7 @@ def unless_changed(exact: NDArray, shown: NDArray, now: NDArray) -> NDArray:
 
 def upload(array: Array, context: mx.Context) -> NDArray:
     with mx.np_shape(mx.is_np_shape() or not (array.ndim and array.size)):  # Else these shapes mean "unknown".
-        return mx.nd.array(array, context, array.dtype)
+        return mx.nd.ndarray.array(array, context, array.dtype)  # `mx.nd.array` trips a warning of SciPy's.
 
 
 def store(value: Any) -> Stored | None:
@@ -52,5 +52,5 @@ def store(value: Any) -> Stored | None:
     return Stored(from_numpy(np.empty(0, value.dtype)).dtype, value.shape, value.asnumpy)
 
 
-def fetch(stored: Stored, context: mx.Context | None = None) -> NDArray:
-    return upload(stored.numpy(), context or mx.cpu())
+def fetch(stored: Stored) -> NDArray:
+    return upload(stored.numpy(), mx.cpu())

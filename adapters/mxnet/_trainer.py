@@ -40,7 +40,8 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     """
 
     def __init__(self, net: Block, trainer: Trainer, part: Part, route: Route) -> None:
-        vars(self).update(vars(trainer))
+        self.__dict__ = dict(vars(trainer))
+        self._contexts: list[mx.Context] = trainer._contexts
         self._net, self._part, self._route = net, part, route
         part.is_wrapped = True
         self._plain = getattr(trainer, "_plain", trainer)
@@ -55,10 +56,11 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     def scale(self, loss: Any) -> Any:
         """`loss` in fp32, times the loss scale. Call it under `autograd.record`. Containers of losses work too."""
         scaled = self._scaled(loss)
+        copies = slice(0 if self._kvstore.rank else 1, None) if self._reduced and self._kvstore else None
         self._scale_is_known, self._reduced = True, False
         with mx.autograd.pause():
             for gradient in self._gradients:
-                gradient.before_backward(self._progress.scaler.scale)
+                gradient.before_backward(self._progress.scaler.scale, copies)
         return scaled
 
     @property
@@ -75,7 +77,7 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     def gradients(self) -> Mapping[str, NDArray]:
         """The unscaled fp32 gradients by name, summed over the contexts, but not yet clipped or divided by the batch
         size. Edits to them count in the next step."""
-        if not self._reduced:
+        if not self._reduced and any(array._fresh_grad for p in self._params for array in p._data or ()):
             self.allreduce_grads()
         with mx.autograd.pause():
             named = zip(self._part.names, self._gradients, strict=True)

@@ -8,7 +8,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from mpcore._errors import CheckpointError, show
-from mpcore.mxnet._tensors import classic, precision, rounded, unless_changed, widened
+from mpcore.mxnet._tensors import classic, precision, rounded, unless_changed, upload, widened
 
 
 class Weight:
@@ -44,7 +44,7 @@ class Weight:
             if not self.masters or self.masters[0].shape != now.shape or now.dtype is not np.float32:
                 return now
             master = self.masters[min(replica, len(self.masters) - 1)].as_in_context(now.context)
-            return unless_changed(master, rounded(master), now) if now.size else now
+            return unless_changed(master, rounded(master), now)
 
     def follow(self) -> None:
         """Catch up with a parameter that was initialized, loaded, moved or cast."""
@@ -108,8 +108,8 @@ class Weight:
 
     def _offer(self, data: Any) -> None:
         with mx.autograd.pause():
-            offered = mx.nd.array(data if isinstance(data, np.ndarray) else classic(data), mx.cpu(), np.float32)
+            offered = upload(np.asarray(data if isinstance(data, np.ndarray) else data.asnumpy(), np.float32), mx.cpu())
             if self.masters and self.masters[0].shape == offered.shape:
                 master = self.masters[0].as_in_context(mx.cpu())  # Its own rounding, upcast, adds nothing to it.
-                offered = unless_changed(master, rounded(master), offered) if offered.size else offered
+                offered = unless_changed(master, rounded(master), offered)
             self.restore(offered)

@@ -54,7 +54,8 @@ def wrap(
     placement.apply(weights)
     for weight in weights:
         weight.attach()
-    return _mixed_type(type(trainer))(net, trainer, part, route)
+    base: Any = type(trainer)
+    return _mixed_type(base)(net, trainer, part, route)
 
 
 def cast(net: _Net, precision: Any) -> _Net:

@@ -54,20 +54,25 @@ def loads(data: bytes) -> Any:
 
 
 class Unfolder:
-    """Copies loaded values as trees, within one budget: a short pickle can hold cycles, or share a list 2**99 times."""
+    """Copies loaded values as trees, within a budget: a short pickle can hold cycles, or share a list 2**99 times."""
 
-    def __init__(self, convert: Callable[[Inert], Any]) -> None:
-        self._convert, self._left = convert, MAX_VALUES
+    def __init__(self, convert: Callable[[Inert, "Unfolder"], Any], size: int) -> None:
+        self._convert, self._bytes, self._values = convert, 8 * size, MAX_VALUES
+
+    def spend(self, size: int) -> None:
+        self._bytes, self._values = self._bytes - size, self._values - 1
+        if self._bytes < 0 or self._values < 0:
+            raise ValueError("it unfolds to far more than a file of its size can hold")
 
     def __call__(self, value: Any, depth: int = 0) -> Any:
-        self._left -= 1
-        if depth > MAX_DEPTH or self._left < 0:
-            raise ValueError(f"expected at most {MAX_VALUES:,} values in {MAX_DEPTH} levels of nesting")
+        self.spend(1)
+        if depth > MAX_DEPTH:
+            raise ValueError(f"expected at most {MAX_DEPTH} levels of nesting, found more, or a cycle")
         if isinstance(value, dict):
             return {key: self(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)([self(item, depth + 1) for item in value])
-        return self._convert(value) if isinstance(value, Inert) else value
+        return self._convert(value, self) if isinstance(value, Inert) else value
 
 
 class _Machine:

@@ -1,10 +1,10 @@
 """MXNet's own `.states` and `.params` files, read without MXNet and without the classes that they name."""
 
-import io
 import math
 import os
 import struct
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def read_states(path: container.PathLike) -> States:
                 "expected the states of a Gluon trainer, by position, found a pickle of something else. "
                 "Pass the file that `save_states` wrote."
             )
-        unfold = inert_pickle.Unfolder(_revived)
+        unfold = inert_pickle.Unfolder(_revived, len(data))
         if optimizer is None:
             return States(unfold(states), None, None, {})
         saved, scheduler = _pickled(optimizer, unfold), optimizer.state.get("lr_scheduler")
@@ -84,8 +84,7 @@ def read_params(path: container.PathLike) -> dict[str, Stored]:
 def _contents(path: container.PathLike) -> bytes:
     if os.path.exists(path) and not os.path.isfile(path):
         raise CheckpointError("expected a file, found a folder or a device.")
-    with io.FileIO(path) as file:
-        return file.readall()
+    return Path(path).read_bytes()
 
 
 def _pickled(value: Inert, unfold: inert_pickle.Unfolder) -> Pickled:
@@ -104,10 +103,11 @@ def _counts(attributes: dict[str, Any]) -> dict[int, int]:
     return counts
 
 
-def _revived(value: Inert) -> Any:
+def _revived(value: Inert, unfold: inert_pickle.Unfolder) -> Any:
     """The array or the NumPy number that `value` stands for; anything else stays inert."""
     if value.name.startswith("mxnet.") and isinstance(value.state, dict) and "handle" in value.state:
-        cursor = _Cursor(_bytes(value.state["handle"]))
+        unfold.spend(len(blob := _bytes(value.state["handle"])))
+        cursor = _Cursor(blob)
         array = _array(cursor)
         cursor.finish()
         return array
