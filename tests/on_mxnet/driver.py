@@ -24,12 +24,13 @@ class Driver:
     path: str
     precisions = ("fp16",)
     raises_on_stall = True
+    has_empty_parameters = False  # In Gluon, a length of 0 is one that is not known yet.
 
     def wrap(self, net, trainer, **options):
         return mp.wrap(net, trainer, fused=self.path != "generic", **options)
 
     def start(self, weights, optimizer="sgd", *, precision="fp16", clip_norm=None, contexts=None, **options):
-        if not all(np.ndim(values) and np.size(values) for values in weights.values()):
+        if not all(np.ndim(values) for values in weights.values()):
             return WithNumpyShapes(self, weights, optimizer, precision=precision, clip_norm=clip_norm)
         net = Weights(weights, contexts)
         return Run(
@@ -53,13 +54,15 @@ class Weights(gluon.Block):
             values = np.array(values, np.float32)
             setattr(self, name, self.params.get(name, shape=values.shape, grad_req="add", init="zeros"))
             getattr(self, name).initialize(ctx=contexts)
-            getattr(self, name).set_data(nd.array(values))
+            getattr(self, name).set_data(nd.ndarray.array(values))
 
     def forward(self, gradients, context=None):
         terms = []
         for name, values in gradients.items():
             weight = getattr(self, name).data(context or getattr(self, name).list_ctx()[0])
-            terms.append((nd.cast(weight, "float32") * nd.array(np.array(values, np.float32), weight.context)).sum())
+            terms.append(
+                (nd.cast(weight, "float32") * nd.ndarray.array(np.array(values, np.float32), weight.context)).sum()
+            )
         return nd.add_n(*terms)
 
 
@@ -116,7 +119,7 @@ class Run:
 
 
 class WithNumpyShapes(Run):
-    """MXNet has empty and scalar arrays only under `np_shape`."""
+    """MXNet has scalar arrays only under `np_shape`."""
 
     def __init__(self, driver, weights, optimizer, **options):
         with mx.np_shape():

@@ -1,0 +1,265 @@
+"""Taking over a plain trainer's state, loading in any order and on any context, and rescuing MXNet's files."""
+
+import pickle
+from collections import namedtuple
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import gluon, nd
+
+import mpcore
+import mpcore.mxnet as mp
+from mpcore.checkpoint import container, schema
+from tests.contract import fixed, random_arrays, tensors
+from tests.core.test_mxnet_files import mutations
+from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
+from tests.on_mxnet.test_optimizers import lamb2
+from tests.references import assert_same_path, gradients_of
+
+DATA = Path(__file__).parents[1] / "data" / "mxnet"
+SHAPES = {"a": (2, 3), "b": (2, 3)}
+STEPS, START = gradients_of(SHAPES, 1, 5), random_arrays(SHAPES, 0)
+UNSCALED = mpcore.Policy("fp16", loss_scale=None)
+OPTIMIZERS = {
+    "sgd": {"momentum": 0.9},
+    "nag": {"momentum": 0.9},
+    "adam": {},
+    "rmsprop": {"centered": True},
+    "adagrad": {},
+    "adadelta": {},
+}
+start = Driver("numba").start
+
+
+class LAMB2(mx.optimizer.Optimizer):
+    """The user's class, with its switches off."""
+
+    def create_state(self, index, weight):
+        return nd.zeros_like(weight), nd.zeros_like(weight)
+
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        m, v = state
+        m[:], v[:] = 0.9 * m + 0.1 * grad, 0.999 * v + 0.001 * grad * grad
+        u = m / (v.sqrt() + 1e-6) + self._get_wd(index) * weight
+        weight -= self._get_lr(index) * weight.norm().clip(1e-3, 10) / u.norm() * u
+
+
+def plain_run(name, dtype="float16", weights=START, contexts=None):
+    net = Weights(weights, contexts)
+    net.cast(dtype)
+    return Run(net, trainer_for(net, name, multi_precision=True, **OPTIMIZERS[name]))
+
+
+def train(run, steps):
+    for gradients in steps:
+        for context in run.net.a.list_ctx()[1:]:
+            run.backward({name: 0 * x for name, x in gradients.items()}, context)
+        run.step(gradients)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("through", ["wrap", "states", "checkpoint"])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_plain_run_goes_on(name, through, dtype, path):
+    plain, reference = plain_run(name, dtype), plain_run(name, "float32")
+    for key, value in plain.weights().items():
+        reference.edit(key, value)
+    train(plain, STEPS[:2])
+    train(reference, STEPS)
+    run = plain if through == "wrap" else plain_run(name, "float32", plain.weights())
+    run.trainer = mp.wrap(run.net, run.trainer, precision=UNSCALED)
+    if through == "states":
+        plain.trainer.save_states(str(path))
+        run.trainer.load_states(path)
+    elif through == "checkpoint":
+        plain.save(path)
+        with pytest.warns(UserWarning, match="starts afresh"):
+            run.load(path)
+    train(run, STEPS[2:])
+    assert_same_path(run.masters(), reference.weights(), START)
+
+
+def test_state_that_lived_on_the_kvstore_is_kept():
+    run, reference = plain_run("adam", "float32", contexts=[mx.cpu(0), mx.cpu(1)]), plain_run("adam", "float32")
+    train(run, STEPS[:2])
+    assert run.trainer._update_on_kvstore
+    run.trainer = mp.wrap(run.net, run.trainer, precision=UNSCALED)
+    train(run, STEPS[2:])
+    train(reference, STEPS)
+    assert_same_path(run.masters(), reference.weights(), START)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_loading_before_wrapping_is_exact(dtype, path, tmp_path):
+    first, second = start(START, "sgd", precision=fixed(8, growth_interval=2), momentum=0.9), plain_run("sgd", dtype)
+    train(first, STEPS[:3])
+    first.save(path)
+    second.load(path)
+    second.trainer = mp.wrap(second.net, second.trainer, precision=fixed(8, growth_interval=2))
+    for run in (first, second):
+        train(run, STEPS[3:])
+    assert (tensors(second, tmp_path), second.stats) == (tensors(first, tmp_path), first.stats)
+
+
+@pytest.mark.parametrize("contexts", [[mx.cpu(0)], [mx.cpu(0), mx.cpu(2)]], ids=["one", "two"])
+def test_counts_and_the_schedule_come_to_other_contexts(backend, contexts, path):
+    schedule = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=0.1)
+    first = backend.start(START, "adam", precision=fixed(8), contexts=[mx.cpu(1)], lr=0.1, lr_scheduler=schedule)
+    second = backend.start(START, "adam", precision=fixed(8), contexts=contexts, beta1=0.5)
+    train(first, STEPS[:3])
+    first.save(path)
+    second.load(path)
+    for run in (first, second):
+        train(run, STEPS[3:4])
+    assert (second.trainer.optimizer.num_update, second.trainer.learning_rate) == (4, 0.0125)
+    np.testing.assert_equal(second.masters(), first.masters())
+    np.testing.assert_equal(second.weights(-1), first.weights())
+
+
+def test_states_of_an_fp16_run_refine_fp32_weights(path):
+    start({"w": [1.0001, 1.0001]}).trainer.save_states(path)
+    run = start({"w": [1, 2]}, precision="fp32", lr=0.0)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        run.trainer.load_states(path)
+    run.step({"w": [0, 0]})
+    assert run.weights()["w"].tolist() == [np.float32(1.0001), 2]
+
+
+def test_the_checkpoint_has_the_rules_conventions_and_the_axes(path):
+    run = start({"w": [0]}, precision=fixed(8), lr=0.5, momentum=0.9)
+    run.step({"w": [1]})
+    run.save(path)
+    saved = mpcore.Checkpoint.read(path)
+    assert (saved.slots["w"]["velocity"], saved.rule["last_lr"]) == (0.5, 0.5)
+    assert saved.rule["options"]["lr_in_momentum"]
+
+    net = gluon.nn.Sequential()
+    net.add(gluon.nn.Conv2DTranspose(2, 3, in_channels=1), gluon.nn.Dense(2, in_units=1), gluon.nn.Embedding(2, 2))
+    net.initialize()
+    mp.save(path, net)
+    weights = schema.read(container.Reader(path)).weights
+    assert [weights[f"{n}.weight"].axes for n in range(3)] == [
+        ("in", "out", "h", "w"),
+        ("out", "in"),
+        ("index", "feature"),
+    ]
+
+
+def test_a_users_state_keeps_its_types_and_its_growth(path):
+    pair = namedtuple("Pair", "total more")
+
+    class Odd(mx.optimizer.Optimizer):
+        def create_state(self, index, weight):
+            return pair(nd.zeros(1), SimpleNamespace(seen=[], calls=0))
+
+        def update(self, index, weight, grad, state):
+            state.total[:] += grad.sum()
+            state.more.seen.append(grad.copy())
+            state.more.calls += 1
+            self.pace = getattr(self, "pace", 1.0) * 0.5
+            weight -= self.pace * (state.total + state.more.seen[0]) / state.more.calls
+
+    first, second = (Driver("generic").start(START, Odd(), precision=fixed(8)) for _ in range(2))
+    train(first, STEPS[:2])
+    second.load_native_state(first.native_state())
+    for run in (first, second):
+        train(run, STEPS[2:])
+    np.testing.assert_equal(second.masters(), first.masters())
+
+
+def test_a_subset_loads_under_other_names(path):
+    first, second = start({"a": [1], "b": [2]}, "adam"), start({"c": [0], "d": [0]}, "adam")
+    first.step({"a": [0.5], "b": [0.5]})
+    first.save(path, {"array": nd.ones(2)})
+    extra = mp.load(path, second.net, second.trainer, strict=False, rename={"a": "c"})
+    assert second.masters() == {"c": first.masters()["a"], "d": 0}
+    assert extra["array"].asnumpy().tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("optimizer", [LAMB2, lambda: mp.from_rule(lamb2())], ids=["class", "rule"])
+def test_the_file_that_mxnet_cannot_load_continues(optimizer):
+    net = gluon.nn.Sequential(prefix="net_")
+    with net.name_scope():
+        net.add(gluon.nn.Dense(10), gluon.nn.Dense(10))
+    net.initialize()
+    trainer = mp.wrap(net, gluon.Trainer(net.collect_params(), optimizer()), precision="fp32")
+    trainer.load_states(DATA / "lamb2_amp.states")
+    net.load_parameters(str(DATA / "lamb2_amp.params"))
+    recorded, before = np.load(DATA / "lamb2_amp_next5.npz"), {k: x.asnumpy() for k, x in trainer.masters().items()}
+    for step in range(5):
+        for name, parameter in net._collect_params_with_prefix().items():
+            parameter.grad()[:], parameter.data()._fresh_grad = recorded[f"grad/{name}"][step], True
+        trainer.step(1)
+    found = {name: value.asnumpy() for name, value in trainer.masters().items()}
+    assert_same_path(found, {name: recorded[f"weight/{name}"] for name in found}, before)
+    assert trainer.optimizer.num_update == 12
+
+
+@pytest.mark.parametrize("name", ["sgd", "nag", "adam", "lamb", "rmsprop", "adagrad"])
+def test_recorded_files_give_what_mxnet_reads_in_them(name):
+    file = DATA / f"s_{name.replace('rmsprop', 'rmsc')}.states"
+    run = start(START, name, precision=fixed(8))
+    run.trainer.load_states(file)
+    states, optimizer = pickle.loads(file.read_bytes())
+    master, rest = states[1][::-1] if name in ("sgd", "nag") else states[1]
+    run.edit("b", master.asnumpy())
+    np.testing.assert_array_equal(run.masters()["b"], master.asnumpy())
+    assert repr(run.trainer._updaters[0].states[1]) == repr(rest)
+    assert run.trainer.learning_rate == optimizer.learning_rate
+
+
+def test_a_file_without_its_optimizer_says_what_it_lost():
+    with pytest.warns(UserWarning, match="counts start from 0"):
+        start(START, "adam").trainer.load_states(DATA / "s_nodump.states")
+
+
+def test_masters_put_states_of_another_order_right(path):
+    plain = plain_run("adam")
+    train(plain, STEPS[:1])
+    plain.trainer.save_states(str(path))
+    run = start(dict(reversed(plain.weights().items())), "adam")
+    run.trainer.load_states(path)
+    run.save(path)
+    np.testing.assert_allclose(mpcore.Checkpoint.read(path).slots["a"]["m"], 0.1 * STEPS[0]["a"], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda: (DATA / "s_adam.states").read_bytes()[:-40], "damaged"),
+        (lambda: b"", "cut short"),
+        (lambda: b"some text, not states", "expected a safetensors file"),
+        (lambda: (DATA / "all.params").read_bytes(), "load_parameters"),
+        (lambda: pickle.dumps([1, 2]), "expected the states of a Gluon trainer"),
+        (lambda: (DATA / "s_lamb.states").read_bytes(), "expected the state of 'Adam'.* 'LAMB'"),
+        (
+            lambda: pickle.dumps({0: (nd.ones((3, 2)),) * 2}),
+            r"'a': expected a state like .*\(2, 3\).* found .*\(3, 2\)",
+        ),
+        (lambda: pickle.dumps({2: None}), "at most 2 parameters"),
+        (lambda: pickle.dumps(({}, mx.optimizer.Adam(beta1="x"))), "'beta1': expected a number"),
+        (lambda: pickle.dumps(({}, mx.optimizer.Adam(beta1=2))), "beta1: expected a number from 0"),
+    ],
+)
+def test_refused_states_change_nothing(content, message, path, tmp_path):
+    run = start(START, "adam", precision=fixed(8), lr=0.5)
+    train(run, STEPS[:1])
+    run.save(tmp_path / "before")
+    path.write_bytes(content())
+    with pytest.raises(mpcore.CheckpointError, match=message):
+        run.trainer.load_states(path)
+    run.save(tmp_path / "after")
+    assert (tmp_path / "after").read_bytes() == (tmp_path / "before").read_bytes()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_damaged_states_load_or_raise_our_own_error(path):
+    for data in mutations((DATA / "s_adam.states").read_bytes(), 600):
+        path.write_bytes(data)
+        with suppress(mpcore.Error):
+            start(START, "adam").trainer.load_states(path)
