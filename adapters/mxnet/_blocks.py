@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from mxnet.gluon import Block, Parameter, SymbolBlock, nn
 
@@ -39,6 +40,11 @@ def parameter_names(net: Block) -> dict[Parameter, list[str]]:
         for parameter in block.params.values():
             names.setdefault(parameter, [join(path, parameter.name.removeprefix(block.params.prefix))])
     return names
+
+
+def shape_of(parameter: Parameter) -> Any:
+    """That of its values, which an imported parameter does not record; without values, what is known of it."""
+    return parameter._data[0].shape if parameter._data else parameter.shape
 
 
 def is_buffer(parameter: Parameter) -> bool:

@@ -10,6 +10,7 @@ from mxnet.ndarray import NDArray
 from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
 from mpcore.mxnet import _state
+from mpcore.mxnet._blocks import shape_of
 from mpcore.mxnet._tensors import widened
 from mpcore.mxnet._weight import Weight
 
@@ -117,7 +118,7 @@ class Part:
             )
         optimizer, parameter = self.optimizer, self.parameters[index]
         shapes = [leaf.shape for leaf in _state.leaves(state) if isinstance(leaf, NDArray)]
-        shape = parameter.shape if parameter._data or not shapes else shapes[0]
+        shape = shape_of(parameter) if parameter._data or not shapes else shapes[0]
         expected = _state.outline(_state.fresh(optimizer, index, shape)) if shapes else _state.outline(state)
         if _state.outline(state) == expected:
             return state

@@ -10,6 +10,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.mxnet_files import Pickled
 from mpcore.mxnet import _hyperparameters, _slots, _state
+from mpcore.mxnet._blocks import shape_of
 from mpcore.mxnet._part import Part
 
 
@@ -53,7 +54,7 @@ class Plan:
 
 def expected_shape(parameter: Parameter, found: Sequence[int]) -> tuple[int, ...]:
     """The parameter's shape, with what is still deferred of it taken from the shape that was `found`."""
-    shape = parameter.shape
+    shape = shape_of(parameter)
     if parameter._data is not None or (shape is not None and len(shape) != len(found)):
         return tuple(shape)
     return tuple(found) if shape is None else tuple(n if n > 0 else m for n, m in zip(shape, found, strict=True))

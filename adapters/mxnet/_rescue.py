@@ -15,6 +15,7 @@ from mpcore.checkpoint.mxnet_dialects import DIALECTS
 from mpcore.checkpoint.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _slots, _state
+from mpcore.mxnet._blocks import shape_of
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._plan import Plan, expected_shape
@@ -91,7 +92,7 @@ def _places(saved: States, part: Part, position: int) -> dict[int, int]:
     """
     pairs = {index: state for index, state in saved.states.items() if isinstance(state, tuple) and len(state) == 2}
     masters = {k: pair[position] for k, pair in pairs.items() if isinstance(pair[position], Stored)}
-    shapes = {parameter.shape for parameter in part.parameters}
+    shapes = set(map(shape_of, part.parameters))
     found = _unique({k: _digest(master.numpy()) for k, master in masters.items() if master.shape in shapes})
     live = _unique({k: _digest(p._data[0].asnumpy()) for k, p in enumerate(part.parameters) if p._data and found})
     proven = {index: live[digest] for digest, index in found.items() if digest in live}

@@ -14,7 +14,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _hyperparameters, _slots
-from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, walk
+from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, shape_of, walk
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._tensors import store
@@ -47,7 +47,7 @@ def save(path: container.PathLike, net: Block, trainer: Trainer | None = None, *
             if parameter._data is None:
                 raise ConfigError(f"{show(name)} has no values yet. Initialize the net and run it once, then save.")
         layout = {
-            parameter: axes(block, name, len(parameter.shape))
+            parameter: axes(block, name, len(shape_of(parameter)))
             for _, block in reversed(list(walk(net)))  # A tied parameter takes the axes of its first name.
             for name, parameter in block._reg_params.items()
         }
@@ -85,7 +85,7 @@ def _optimizer(part: Part) -> schema.Optimizer:
     optimizer, dialect, states = part.optimizer, dialect_of(part.optimizer), part.updaters[0].states
     places = sorted((k for k, p in enumerate(part.parameters) if not is_buffer(p)), key=part.names.__getitem__)
     saved = {
-        part.names[k]: _slots.canonical(states[k], part.counts.get(k), dialect, part.parameters[k].shape)
+        part.names[k]: _slots.canonical(states[k], part.counts.get(k), dialect, shape_of(part.parameters[k]))
         for k in places
         if k in states
     }

@@ -30,8 +30,13 @@ class Weight:
         return weight
 
     def attach(self) -> None:
-        """Stay with the parameter, and see the fp32 values that it is given before they are rounded."""
-        vars(self.parameter).update(_mpcore=self, set_data=self._set_data, _load_init=self._load_init)
+        """Stay with the parameter, and see the fp32 values that it is given before they are rounded.
+
+        Gluon has no hooks for that, so these stand in for the methods of this one parameter.
+        """
+        vars(self.parameter).update(
+            _mpcore=self, set_data=self._set_data, _load_init=self._load_init, _finish_deferred_init=self._initialize
+        )
 
     @property
     def is_half(self) -> bool:
@@ -102,6 +107,20 @@ class Weight:
         type(self.parameter)._load_init(self.parameter, given, ctx, cast_dtype, dtype_source)
         if wide:
             self._offer(data)
+
+    def _initialize(self) -> None:
+        """Draw the first values in fp32, so that a deferred shape starts from what a known one would."""
+        parameter, loaded = self.parameter, self.masters
+        if not (self.is_half and parameter._deferred_init and parameter._deferred_init[3] is None):
+            type(parameter)._finish_deferred_init(parameter)
+            return
+        parameter._dtype, self.masters = np.float32, []
+        try:
+            type(parameter)._finish_deferred_init(parameter)
+        finally:
+            with mx.autograd.pause():
+                self.convert(np.float16)
+            self.masters = loaded or self.masters
 
     def _is_wider(self, data: Any) -> bool:
         return self.is_half and isinstance(data, NDArray | np.ndarray) and data.dtype in (np.float32, np.float64)

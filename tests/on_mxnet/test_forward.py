@@ -187,3 +187,30 @@ def test_an_exported_net_keeps_its_casts(tmp_path):
     net.export(prefix := str(tmp_path / "net"))
     imported = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data"], f"{prefix}-0000.params")
     np.testing.assert_array_equal(imported(indices).asnumpy(), expected)
+
+
+def test_an_imported_graph_trains_and_resumes(tmp_path, path):
+    net, indices = sequential(nn.Embedding(4, 2), nn.BatchNorm()), nd.array([[0, 1], [2, 3]])
+    net.initialize()
+    net.hybridize()
+    net(indices)
+    net.export(prefix := str(tmp_path / "net"))
+    nets = [gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data"], f"{prefix}-0000.params") for _ in range(2)]
+    first, second = (mp.wrap(each, trainer_for(each, "adam"), precision=fixed(8)) for each in nets)
+    with autograd.record():
+        loss = first.scale(nets[0](indices))
+    loss.backward()
+    first.step(1)
+    mp.save(path, nets[0], first)
+    mp.load(path, nets[1], second)
+    assert (second.stats.steps, nets[1](indices).dtype) == (1, np.float16)
+    np.testing.assert_array_equal(nets[1](indices).asnumpy(), nets[0](indices).asnumpy())
+
+
+def test_a_deferred_parameter_starts_from_its_fp32_value():
+    net = nn.Dense(1, use_bias=False)
+    net.initialize(mx.init.Constant(1.0001))
+    trainer = mp.wrap(net, trainer_for(net, lr=0.0), precision=fixed(8))
+    step(net, trainer)
+    assert (trainer.masters()["weight"].asnumpy() == np.float32(1.0001)).all()
+    assert net.weight.data().dtype is np.float16

@@ -17,6 +17,7 @@ import mpcore.mxnet as mp
 from mpcore.mxnet._trainer import MixedTrainer
 from tests.contract import INF, fixed
 from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
+from tests.test_docs import code_of
 from tests.test_package import assert_pinned, members
 
 ROOT = Path(__file__).parents[2]
@@ -122,7 +123,7 @@ def test_frozen_and_stale_parameters_stay_put(backend):
     run = backend.start({"a": [0], "b": [1.0001], "c": [0]}, precision=fixed(8), lr=1.0, wd=0.5)
     run.net.b.grad_req = "null"
     run.backward({"a": [1], "b": [1]})
-    with pytest.raises(UserWarning, match="'c' on cpu.0. has not been updated"):
+    with pytest.raises(UserWarning, match=r"'c' on cpu\(0\) has not been updated"):
         run.trainer.step(1)
     assert (run.stats.steps, run.masters()["a"]) == (0, 0)
     run.trainer.step(1, ignore_stale_grad=True)
@@ -236,3 +237,8 @@ def test_a_look_at_the_gradients_within_a_window_counts_nothing_twice(precision)
         assert run.trainer.gradients()["w"].asscalar() == expected
     run.trainer.step(1)
     assert (run.weights(0)["w"], run.weights(1)["w"]) == (-4, -4)
+
+
+def test_the_manuals_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(code_of(ROOT / "docs" / "mxnet.md"), {"__name__": "page"})

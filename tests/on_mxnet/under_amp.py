@@ -16,7 +16,7 @@ for path in ("numba", "generic"):
     for master in ("copy", "param"):
         policy = mpcore.Policy("fp16", master=master, loss_scale=8)
         run = Driver(path).start({"w": [1.0001]}, precision=policy, lr=1.0)
-        with pytest.raises(mpcore.ConfigError, match="drop `amp.init_trainer`"):
+        with pytest.raises(mpcore.ConfigError, match="on top of mpcore"):
             amp.init_trainer(run.trainer)
         run.step({"w": [INF]})
         run.step({"w": [0.25]}, {"w": [0.25]})
@@ -24,5 +24,5 @@ for path in ("numba", "generic"):
         assert run.net.w.data().dtype is (np.float16 if master == "copy" else np.float32)
 
 amp.init_trainer(plain := trainer_for(net := Weights({"w": [1]})))
-with pytest.raises(mpcore.ConfigError, match="drop `amp.init_trainer`"):
+with pytest.raises(mpcore.ConfigError, match="on top of mpcore"):
     mp.wrap(net, plain, precision="fp16")
