@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn, rnn
 
 from mpcore.mxnet._blocks import is_buffer, is_norm, own_parameters, walk
@@ -41,7 +42,7 @@ class _Widths(NamedTuple):
 
 
 def _widths(block: Block, stock: bool, kept: Set[Parameter]) -> _Widths | None:
-    own = [parameter for parameter in own_parameters(block) if not is_buffer(parameter)]
+    own = [p for p in own_parameters(block) if precision(p.dtype) and not is_buffer(p)]
     if not own or isinstance(block, SymbolBlock) or (stock and isinstance(block, _BATCH_NORMS)):
         return None
     if stock and isinstance(block, nn.Embedding):  # Its input holds indices, often as floats.
@@ -70,7 +71,7 @@ class _Cast:
         if inputs != 0:
             first = int(self.method == "hybrid_forward")  # Which takes `F` first.
             last = len(args) if inputs is None else first + inputs
-            dtype = "float32" if wide or not self._on_gpu() else "float16"
+            dtype = "float32" if wide else "float16" if self._on_gpu() else self._on_cpu()
             args = (*args[:first], *self._cast(args[first:last], dtype), *args[last:])
             keywords = {key: self._cast(value, dtype) for key, value in keywords.items()}
         return self._cast(forward(self.block, *args, **keywords), output)
@@ -79,10 +80,14 @@ class _Cast:
         known = (p for p in own_parameters(self.block) if p._data or p._deferred_init)
         return any(context.device_type == "gpu" for parameter in known for context in parameter.list_ctx())
 
+    def _on_cpu(self) -> str:
+        # oneDNN's transposed convolution fails in the backward pass if its weight was computed. It leaves float64 alone.
+        return "float64" if getattr(self.block, "_op_name", "").lower() == "deconvolution" else "float32"
+
     def _cast(self, value: Any, dtype: str) -> Any:
         if type(value) in (list, tuple):
             return type(value)(self._cast(item, dtype) for item in value)
-        if isinstance(value, mx.nd.NDArray) and precision(value.dtype) not in (None, precision(dtype)):
+        if isinstance(value, mx.nd.NDArray) and value.dtype != np.dtype(dtype) and np.dtype(value.dtype).kind == "f":
             operator = mx.nd.cast  # Not `astype`, whose backward pass ignores grad_req="add".
         elif isinstance(value, mx.sym.Symbol):
             # A symbol has no dtype yet. `amp_cast` spares integers, but `export` drops it.

@@ -32,7 +32,7 @@ class Gradient:
             return self.forget()
         if isinstance(parameter._grad, _Watched):
             return self._drain(parameter._grad.arrays)
-        half = parameter._grad[0].dtype is np.float16
+        half = parameter._grad[0].dtype == np.float16
         if self._sums or copies or (half and any(array._fresh_grad for array in parameter._data)):
             sums = list(map(widened, self.values(scale)))
             for total in sums[copies] if copies else ():
@@ -61,7 +61,7 @@ class Gradient:
         for array, total in zip(arrays, self._sums, strict=True):
             exact = total if self.exposed is None else self.exposed.as_in_context(total.context) * scale
             if array.stype == "default":
-                exact = unless_changed(exact, rounded(total) if array.dtype is np.float16 else total, widened(array))
+                exact = unless_changed(exact, rounded(total) if array.dtype == np.float16 else total, widened(array))
             values.append(exact)
         return values
 

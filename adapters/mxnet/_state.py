@@ -70,7 +70,7 @@ def on_context(state: Any, context: mx.Context) -> Any:
     def moved(leaf: Any) -> Any:
         if not isinstance(leaf, NDArray):
             return leaf
-        return leaf.as_in_context(context).astype(np.float32 if leaf.dtype is np.float16 else leaf.dtype)
+        return leaf.as_in_context(context).astype(np.float32 if leaf.dtype == np.float16 else leaf.dtype)
 
     return mapped(moved, state)
 

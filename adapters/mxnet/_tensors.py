@@ -25,7 +25,7 @@ def classic(array: NDArray) -> NDArray:
 
 def widened(array: NDArray) -> NDArray:
     """A copy that is at least 32 bits wide."""
-    return classic(array).astype(np.float32 if array.dtype is np.float16 else array.dtype)
+    return classic(array).astype(np.float32 if array.dtype == np.float16 else array.dtype)
 
 
 def rounded(array: NDArray) -> NDArray:

@@ -120,7 +120,7 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         if not isinstance(loss, NDArray):
             raise ConfigError(f"scale: expected an NDArray, found {show(type(loss))}.")
         plain = classic(loss)
-        scaled = (mx.nd.cast(plain, np.float32) if loss.dtype is np.float16 else plain) * self._progress.scaler.scale
+        scaled = (mx.nd.cast(plain, np.float32) if loss.dtype == np.float16 else plain) * self._progress.scaler.scale
         return scaled if plain is loss else scaled.as_np_ndarray()
 
     def _allreduce_grads(self) -> None:

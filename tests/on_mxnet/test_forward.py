@@ -28,7 +28,7 @@ def sequential(*layers):
 
 
 NETS = {
-    "conv": lambda: [nn.Conv2D(4, 3), nn.BatchNorm(), nn.Conv2D(4, 2), nn.InstanceNorm(), nn.Dense(3)],
+    "conv": lambda: [nn.Conv2D(4, 3), nn.BatchNorm(), nn.Conv2DTranspose(4, 2), nn.InstanceNorm(), nn.Dense(3)],
     "norms": lambda: [nn.GroupNorm(2), nn.Dense(6), nn.LayerNorm(), nn.PReLU(), RMSNorm(), nn.Dense(3)],
     "recurrent": lambda: [nn.HybridLambda(lambda F, x: F.reshape(x, (0, 0, -1))), gluon.rnn.LSTM(4), nn.Dense(3)],
 }
@@ -214,3 +214,23 @@ def test_a_deferred_parameter_starts_from_its_fp32_value():
     step(net, trainer)
     assert (trainer.masters()["weight"].asnumpy() == np.float32(1.0001)).all()
     assert net.weight.data().dtype is np.float16
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_numpy_semantics_train_accumulate_and_resume(fused, path):
+    @mx.use_np
+    def run():
+        net = sequential(nn.Dense(4), nn.LayerNorm(), nn.Dense(1))
+        net.initialize()
+        net.collect_params().setattr("grad_req", "add")
+        trainer = mp.wrap(net, trainer_for(net, lr=0.25), precision=fixed(8), fused=fused)
+        for _ in range(2):
+            with autograd.record():
+                loss = trainer.scale(net(mx.np.ones((1, 3))).sum())
+            loss.backward()
+        trainer.step(1)
+        mp.save(path, net, trainer)
+        mp.load(path, net, trainer)
+        assert net[2].bias.data().asnumpy() == -0.5
+
+    run()
