@@ -81,7 +81,7 @@ class _Cast:
         return any(context.device_type == "gpu" for parameter in known for context in parameter.list_ctx())
 
     def _on_cpu(self) -> str:
-        # oneDNN's transposed convolution fails in the backward pass if its weight was computed. It leaves float64 alone.
+        # oneDNN fails in the backward pass of a transposed convolution whose weight was cast. It has no float64.
         return "float64" if getattr(self.block, "_op_name", "").lower() == "deconvolution" else "float32"
 
     def _cast(self, value: Any, dtype: str) -> Any:
