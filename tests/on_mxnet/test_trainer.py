@@ -242,3 +242,13 @@ def test_a_look_at_the_gradients_within_a_window_counts_nothing_twice(precision)
 def test_the_manuals_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(code_of(ROOT / "docs" / "mxnet.md"), {"__name__": "page"})
+
+
+def test_a_slot_that_does_not_fit_never_reaches_a_kernel():
+    run = start({"w": [1, 1]}, "adam", precision=fixed(8))
+    run.step({"w": [1, 1]})
+    before = run.masters(), run.stats, run.trainer.optimizer.num_update
+    run.trainer._updaters[0].states[0] = (nd.zeros(2), nd.zeros(1))
+    with pytest.raises(mpcore.ConfigError, match=r"Slot 'v' of 'w': expected .*\(2,\).* found .*\(1,\)"):
+        run.step({"w": [1, 1]})
+    np.testing.assert_equal((run.masters(), run.stats, run.trainer.optimizer.num_update), before)
