@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 
 # Each environment with its extras. They live in .venvs/.
-ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev")}
+ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "dev-mxnet")}
 DEMO_EXTRAS = ("torch", "examples")
 
 
@@ -62,7 +63,13 @@ def test(arguments: list[str]) -> None:
     run(python, "-m", "ruff", "check", ".")
     run(python, "-m", "ruff", "format", "--check", ".")
     run(python, "-m", "mypy")
-    run(python, "-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)), *arguments)
+    pytest = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
+    run(python, *pytest, *arguments)
+    if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 13):
+        print("MXNet's tests did not run: they need Linux on x86-64, and Python 3.11 or 3.12.")
+    elif not arguments:
+        python = environment("mxnet", ENVIRONMENTS["mxnet"])
+        run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
 
 
 def main() -> None:

@@ -51,4 +51,4 @@ def show_path(path: str | os.PathLike[str]) -> str:
     return show(os.fspath(path), limit=1000)
 
 
-_LIBRARIES = ("mpcore", "torch", "jax", "contextlib")
+_LIBRARIES = ("mpcore", "torch", "jax", "mxnet", "contextlib")

@@ -7,8 +7,12 @@ gives a driver. `tests/contract/__init__.py` says what a driver does.
 import importlib
 import sys
 
+MXNET = ["mxnet-numba", "mxnet-generic", "mxnet-cuda-on-host"]
 
-def declared(*, gpu):
+
+def declared(*, gpu, mxnet=False):
+    if mxnet:
+        return [*MXNET, "jax-xla", "torch-numba"]  # The others, once each, on the older NumPy and JAX that MXNet brings.
     if gpu:
         return ["torch-cuda", "torch-cuda-generic"]
     return [

@@ -5,6 +5,7 @@ A test gets a driver as `backend`. It speaks NumPy, and has:
     backend.path                    what `stats.path` starts with
     backend.precisions              the 16-bit precisions of the framework
     backend.raises_on_stall         False where a step cannot raise
+    backend.has_empty_parameters    False where the framework has none; True if left out
     backend.start(weights, optimizer="sgd", *, precision="fp16", clip_norm=None, **options)
                                     a run over the named `weights`, kept in that order. `optimizer` is a rule, or
                                     the name of one, for the framework's own optimizer with that rule's `options`.

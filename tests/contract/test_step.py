@@ -125,6 +125,7 @@ def test_adam_with_zero_gradients_stays_put(backend):
 
 
 def test_empty_and_scalar_parameters_step(backend):
-    run = backend.start({"empty": np.zeros((0, 3)), "scalar": 1.0}, rules.lamb(lr=0.5), precision=fixed(8))
-    run.step({"empty": np.zeros((0, 3)), "scalar": 2.0})
+    empty = {"empty": np.zeros((0, 3))} if getattr(backend, "has_empty_parameters", True) else {}
+    run = backend.start(empty | {"scalar": 1.0}, rules.lamb(lr=0.5), precision=fixed(8))
+    run.step(empty | {"scalar": 2.0})
     assert run.masters()["scalar"] == pytest.approx(0.5)
