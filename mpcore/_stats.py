@@ -22,7 +22,7 @@ class Stats:
         stalled: Whether the last `max_skips` steps all were.
         grad_norm: The norm of the last step's gradients, unscaled and before clipping.
         overflowed: The parameters whose gradients were not finite in the last skipped step.
-        path: What runs the update: "numba", "triton", "xla" or "generic: <why>".
+        path: What runs the update: "numba", "triton", "cuda", "xla" or "generic: <why>".
     """
 
     scale: float

@@ -443,3 +443,10 @@ def test_edits_that_would_be_lost_are_refused_or_warned_of():
         del run.opt.param_groups[0]
     with pytest.warns(UserWarning, match="Pass clip_norm again"):
         mp.wrap(run.model, run.opt, precision=fixed(8))
+
+
+@pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "adagrad"])
+def test_a_bias_that_masks_with_minus_infinity_stays_so(backend, name):
+    run = backend.start({"w": [-INF, 1]}, name, precision=fixed(8))
+    run.step({"w": [0, 1]})
+    assert (run.masters()["w"][0], run.stats.steps) == (-INF, 1)
