@@ -9,7 +9,7 @@ from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
 from mpcore.mxnet._part import Part
-from mpcore.mxnet._tensors import widened
+from mpcore.mxnet._tensors import classic, widened
 
 
 class Item(NamedTuple):
@@ -50,3 +50,16 @@ class Generic:
         for item in items:
             if item.master is not None:
                 item.master.copyto(item.weight)
+
+    def broadcast(self) -> None:
+        """Give the other contexts this one's weights, masters and states."""
+        part, source = self._part, self._part.updaters[self._replica]
+        for replica, updater in enumerate(part.updaters):
+            if updater is source:
+                continue
+            updater.states, updater.states_synced = dict(source.states), dict.fromkeys(source.states, False)
+            for item in self._items:
+                weight = part.weights[item.place]
+                item.weight.copyto(classic(weight.parameter._data[replica]))
+                if item.master is not None:
+                    item.master.copyto(weight.masters[replica])

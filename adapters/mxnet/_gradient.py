@@ -43,6 +43,14 @@ class Gradient:
             if half:
                 parameter._grad = _Watched(parameter._grad, self.show)
 
+    def drop_stale(self) -> None:
+        """A context that got no batch still holds the last step's sum, which a reduction would count again."""
+        fresh = [array._fresh_grad for array in self.parameter._data or ()]
+        if any(fresh) and self.parameter.grad_req == "write":
+            for array, is_fresh in zip(self.parameter.list_grad(), fresh, strict=True):
+                if not is_fresh:
+                    classic(array)[:] = 0
+
     def show(self) -> None:
         """Put the whole sum back into the parameter's own arrays."""
         if isinstance(watched := self.parameter._grad, _Watched):

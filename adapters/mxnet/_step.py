@@ -29,8 +29,10 @@ class Route:
         except Unfusable as reason:
             return f"generic: {reason}"
 
-    def step(self, progress: Progress, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]]) -> Progress:
-        """Update each context's items, or none. Returns the progress after that."""
+    def step(
+        self, progress: Progress, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]], reduced: bool
+    ) -> Progress:
+        """Update each context's items, or none, and return the progress. `reduced` contexts share their gradients."""
         part = self._part
         try:
             steppers = self._prepare(contexts, replicas)
@@ -42,7 +44,7 @@ class Route:
             total = float(worst.sum()) * float(part.optimizer.rescale_grad) ** 2
             verdict = judge(total, progress.scaler.scale, self._clip)
             if verdict.finite:
-                self._update(steppers, contexts, verdict.unscale)
+                self._update(steppers, contexts, verdict.unscale, reduced)
         finally:
             for fused in self._fused.values():
                 fused.release()
@@ -66,13 +68,19 @@ class Route:
                 warn(f"Taking the slower generic path from here on, because {reason}.")
         return [Generic(self._part, replica, items) for replica, items in enumerate(replicas)]
 
-    def _update(self, steppers: Sequence[Fused | Generic], contexts: Sequence[mx.Context], unscale: float) -> None:
+    def _update(
+        self, steppers: Sequence[Fused | Generic], contexts: Sequence[mx.Context], unscale: float, reduced: bool
+    ) -> None:
         part = self._part
         counts, num_update = dict(part.counts), part.optimizer.num_update
         try:
             for stepper, context in zip(steppers, contexts, strict=True):
                 part.set_counts(counts, [context])  # MXNet would tie them to the device.
                 stepper.update(unscale)
+                # An unknown optimizer may draw noise or count its calls, so it runs once, as it would on the kvstore.
+                if reduced and isinstance(stepper, Generic):
+                    stepper.broadcast()
+                    break
         except BaseException:
             part.set_counts(counts, contexts)
             part.optimizer.num_update = num_update

@@ -133,6 +133,8 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             for gradient in self._gradients if shared else ():
                 gradient.show()
                 gradient.forget()
+                if self._kvstore:
+                    gradient.drop_stale()
             super()._allreduce_grads()
         self._reduced = True
 
@@ -142,7 +144,7 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         self._follow_contexts()
         with mx.autograd.pause():
             replicas = self._items(ignore_stale_grad)
-            self._part.progress = self._route.step(self._progress, self._contexts, replicas)
+            self._part.progress = self._route.step(self._progress, self._contexts, replicas, bool(self._kvstore))
         for replica, items in enumerate(replicas):
             for item in items:
                 self._params[item.place]._data[replica]._fresh_grad = False
@@ -162,7 +164,7 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             weight.follow()
             arrays, values = weight.parameter._data, gradient.values(self._progress.scaler.scale)
             for replica, (items, array, value) in enumerate(zip(replicas, arrays, values, strict=True)):
-                if array._fresh_grad:
+                if array._fresh_grad or (ignore_stale and self._kvstore and any(a._fresh_grad for a in arrays)):
                     items.append(
                         Item(place, classic(array), weight.masters[replica] if weight.masters else None, value)
                     )

@@ -79,6 +79,11 @@ def _mixed_type(base: type) -> type[MixedTrainer]:
 def _check_can_skip(trainer: Trainer) -> None:
     if getattr(trainer, "_amp_loss_scaler", None):
         raise ConfigError(SCALED_TWICE)
+    if type(trainer)._update not in (Trainer._update, MixedTrainer._update):
+        raise ConfigError(
+            f"{type(trainer).__name__} has its own `_update`, whose place the checked update would take. "
+            "Move that code into the optimizer, or into `step`."
+        )
     given = trainer._kvstore_params["kvstore"]
     kind = given if isinstance(given, str | None) else given.type
     if trainer._kvstore_params["update_on_kvstore"] or "async" in (kind or ""):

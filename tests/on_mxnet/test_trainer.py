@@ -252,3 +252,40 @@ def test_a_slot_that_does_not_fit_never_reaches_a_kernel():
     with pytest.raises(mpcore.ConfigError, match=r"Slot 'v' of 'w': expected .*\(2,\).* found .*\(1,\)"):
         run.step({"w": [1, 1]})
     np.testing.assert_equal((run.masters(), run.stats, run.trainer.optimizer.num_update), before)
+
+
+def test_a_context_without_a_batch_adds_nothing_and_keeps_up(backend):
+    run = backend.start({"w": [0]}, precision=fixed(8), contexts=TWO, lr=1.0)
+    run.net.w.grad_req = "write"
+    for contexts in (TWO, TWO[:1]):
+        for context in contexts:
+            run.backward({"w": [1]}, context)
+        run.trainer.step(1, ignore_stale_grad=True)
+    assert (run.weights(0)["w"], run.weights(1)["w"], run.trainer.optimizer.num_update) == (-3, -3, 2)
+
+
+def test_an_optimizer_with_state_of_its_own_steps_once_for_all_contexts():
+    one, two = (Driver("generic").start({"w": [0]}, "nadam", precision=fixed(8), contexts=c) for c in (None, TWO))
+    for _ in range(3):
+        one.step({"w": [3]})
+        two.backward({"w": [1]}, TWO[1])
+        two.step({"w": [2]})
+    assert (two.masters(), two.weights(1)) == (one.masters(), one.weights())
+
+
+def test_every_context_has_the_state_when_the_path_changes():
+    run = Driver("generic").start({"w": [0]}, precision=fixed(8), contexts=TWO, lr=1.0, momentum=0.5)
+    for _ in range(2):
+        run.backward({"w": [1]}, TWO[1])
+        run.step({"w": [1]})
+        run.trainer = mp.wrap(run.net, run.trainer, precision=fixed(8), fused=True)
+    assert (run.weights(0)["w"], run.weights(1)["w"]) == (-5, -5)
+
+
+def test_a_trainers_own_update_is_not_dropped_in_silence():
+    class Averaging(gluon.Trainer):
+        def _update(self, ignore_stale_grad=False): ...
+
+    net = Weights({"w": [0]})
+    with pytest.raises(mpcore.ConfigError, match="Averaging has its own `_update`"):
+        mp.wrap(net, Averaging(net.collect_params(), "sgd"), precision="fp16")
