@@ -1,11 +1,13 @@
 """An optimizer's and its scheduler's settings as plain values, and their way back into live objects."""
 
+import copy
 import numbers
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-import mxnet as mx
 import numpy as np
+from mxnet.lr_scheduler import LRScheduler
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
@@ -24,13 +26,29 @@ _NOT_SETTINGS = (
     *("param_dict", "idx2name", "sym_info", "lr_mult", "wd_mult", "lr_scheduler", "rescale_grad"),
     *("multi_precision", "aggregate_num", "allow_np_array", "_index_update_count", "_all_index_update_counts"),
 )
-_SCHEDULERS = {cls.__name__: cls for cls in mx.lr_scheduler.LRScheduler.__subclasses__() if "mxnet." in cls.__module__}
+_SCHEDULERS = {cls.__name__: cls for cls in LRScheduler.__subclasses__() if "mxnet." in cls.__module__}
 _OPTIONAL = ("lr", *CLIPS)
 
 
 def settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an object's attributes that are data."""
-    return {key: value for key, value in attributes.items() if key not in _NOT_SETTINGS and _is_data(value)}
+    plain = {key: _plain(value) for key, value in attributes.items() if key not in _NOT_SETTINGS}
+    return {key: value for key, value in plain.items() if _is_data(value)}
+
+
+def _plain(value: Any) -> Any:
+    return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
+
+
+def _like(own: Any, value: Any) -> Any:
+    """The inverse of `_plain`, with the factory of a live defaultdict or the bound of a live deque."""
+    if isinstance(own, deque) and isinstance(value, list):
+        return deque(value, own.maxlen)
+    if isinstance(own, dict) and isinstance(value, dict):
+        (result := copy.copy(own)).clear()
+        result.update(value)
+        return result
+    return value
 
 
 def _is_data(value: Any, depth: int = 0) -> bool:
@@ -42,6 +60,23 @@ def _is_data(value: Any, depth: int = 0) -> bool:
 
 def describe(value: object) -> Pickled:
     return Pickled(type(value).__name__, settings(getattr(value, "__dict__", {})))
+
+
+def describe_scheduler(scheduler: object) -> Pickled:
+    """With the settings of the schedulers inside it, under paths that no attribute can have."""
+    own = describe(scheduler)
+    return Pickled(own.name, own.attributes | {path: settings(vars(x)) for path, x in _inner(scheduler).items()})
+
+
+def _inner(scheduler: object) -> dict[str, LRScheduler]:
+    """The schedulers that this one chains or wraps, by paths such as ".stages.0"."""
+    found = [("", scheduler)]
+    for path, outer in found:
+        for key, value in getattr(outer, "__dict__", {}).items():
+            for position, item in enumerate(value if isinstance(value, list | tuple) else [value]):
+                if isinstance(item, LRScheduler) and not any(item is seen for _, seen in found):
+                    found.append((f"{path}.{key}.{position}", item))
+    return dict(found[1:])
 
 
 def for_optimizer(live: Optimizer, saved: Pickled, rule: str | None) -> dict[str, Any]:
@@ -87,7 +122,11 @@ def _as_options(live: RuleOptimizer, name: str, values: dict[str, Any]) -> dict[
 def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
     """No file may hide a method, or put something else in the place of a number."""
     own = vars(live)
-    values = {key: value for key, value in values.items() if not hasattr(type(live), key) and _is_data(own.get(key))}
+    values = {
+        key: _like(own.get(key), value)
+        for key, value in values.items()
+        if not hasattr(type(live), key) and _is_data(_plain(own.get(key)))
+    }
     known = type(live).__module__.startswith(("mxnet.", "mpcore."))  # A user's attribute may change its type.
     for key, value in values.items():
         numeric = key in (*_OPTIONAL, "wd", "num_update") or (known and isinstance(own.get(key), numbers.Real))
@@ -97,8 +136,8 @@ def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def scheduler_for(live: Any, saved: Pickled | None) -> tuple[Any, dict[str, Any]]:
-    """The scheduler to go on with, and the attributes that it takes."""
+def scheduler_for(live: Any, saved: Pickled | None) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
+    """The scheduler to go on with, and the attributes that it and each one inside it take."""
     found = saved.name if saved else None
     if saved and live is None and saved.name in _SCHEDULERS:
         first = {"MultiFactorScheduler": [1]}.get(saved.name, 1)  # Each needs one argument, which is then replaced.
@@ -106,5 +145,8 @@ def scheduler_for(live: Any, saved: Pickled | None) -> tuple[Any, dict[str, Any]
     if (expected := None if live is None else type(live).__name__) != found:
         warn(f"The run was saved with the scheduler {listing([found])} and goes on with {listing([expected])}.")
     if not saved or expected != found or not hasattr(live, "__dict__"):
-        return live, {}
-    return live, _checked(live, resolve(settings(saved.attributes), fetch))
+        return live, []
+    values = resolve(settings(saved.attributes), fetch)
+    own = {key: value for key, value in values.items() if not key.startswith(".")}
+    inner = [(each, _checked(each, values.get(path, {}))) for path, each in _inner(live).items()]
+    return live, [(live, _checked(live, own)), *inner]

@@ -19,7 +19,7 @@ class Plan:
         self._part = part
         self.optimizer = _state.clone(part.optimizer)  # As it will be.
         self._attributes: dict[str, Any] = {}
-        self._scheduler: tuple[Any, dict[str, Any]] = (part.optimizer.lr_scheduler, {})
+        self._scheduler: tuple[Any, list[tuple[Any, dict[str, Any]]]] = (part.optimizer.lr_scheduler, [])
         self._states, self._counts = dict(part.updaters[0].states), dict(part.counts)
         self.progress: Progress | None = part.progress
         self.last_lr: float | None = None
@@ -41,10 +41,10 @@ class Plan:
                 self._counts[place] = saved.step
 
     def carry_out(self, contexts: Sequence[mx.Context]) -> None:
-        part, (scheduler, attributes) = self._part, self._scheduler
+        part, (scheduler, changes) = self._part, self._scheduler
         vars(part.optimizer).update(self._attributes, lr_scheduler=scheduler)
-        if attributes:
-            vars(scheduler).update(attributes)
+        for each, attributes in changes:
+            vars(each).update(attributes)
         for updater in part.updaters:
             updater.states = dict(self._states)
         part.unsync()

@@ -93,7 +93,7 @@ def _optimizer(part: Part) -> schema.Optimizer:
     groups = list(_groups(part, {part.names[k]: part.parameters[k] for k in places}))
     native = {
         "optimizer": vars(_hyperparameters.describe(optimizer)),
-        "scheduler": None if scheduler is None else vars(_hyperparameters.describe(scheduler)),
+        "scheduler": None if scheduler is None else vars(_hyperparameters.describe_scheduler(scheduler)),
         "last_lr": part.last_lr,
     }
     plain = Policy("fp32")

@@ -1,5 +1,6 @@
 """One parameter's fp32 masters, and the rule that the weight wins over them."""
 
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -132,3 +133,17 @@ class Weight:
                 master = self.masters[0].as_in_context(mx.cpu())  # Its own rounding, upcast, adds nothing to it.
                 offered = unless_changed(master, rounded(master), offered)
             self.restore(offered)
+
+
+def reduce_exactly(parameter: Parameter) -> None:
+    """`save_parameters` and `reset_ctx` take the mean over the contexts, which for three equal values is another."""
+    vars(parameter)["_reduce"] = partial(_reduced, parameter)
+
+
+def _reduced(parameter: Parameter) -> NDArray:
+    arrays = parameter._data or ()
+    if len(arrays) > 1 and parameter._stype == "default":
+        first = arrays[0].asnumpy()
+        if all(np.array_equal(first, array.asnumpy()) for array in arrays[1:]):
+            return arrays[0].copyto(mx.cpu())
+    return type(parameter)._reduce(parameter)

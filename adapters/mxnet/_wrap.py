@@ -15,7 +15,7 @@ from mpcore.mxnet._part import Part
 from mpcore.mxnet._placement import Placement
 from mpcore.mxnet._step import Route, refusal
 from mpcore.mxnet._trainer import SCALED_TWICE, MixedTrainer
-from mpcore.mxnet._weight import Weight
+from mpcore.mxnet._weight import Weight, reduce_exactly
 
 _Net = TypeVar("_Net", bound=Block)
 
@@ -54,6 +54,8 @@ def wrap(
     placement.apply(weights)
     for weight in weights:
         weight.attach()
+    for parameter in placement.names:
+        reduce_exactly(parameter)
     base: Any = type(trainer)
     return _mixed_type(base)(net, trainer, part, route)
 

@@ -1,7 +1,7 @@
 """Taking over a plain trainer's state, loading in any order and on any context, and rescuing MXNet's files."""
 
 import pickle
-from collections import namedtuple
+from collections import defaultdict, deque, namedtuple
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -263,3 +263,41 @@ def test_damaged_states_load_or_raise_our_own_error(path):
         path.write_bytes(data)
         with suppress(mpcore.Error):
             start(START, "adam").trainer.load_states(path)
+
+
+@pytest.mark.parametrize("precision", [fixed(8), "fp32"])
+def test_parameters_saved_from_three_contexts_keep_their_bits(precision):
+    weights, three = random_arrays({"a": (100,)}, 0), [mx.cpu(n) for n in range(3)]
+    first, second = (start(weights, precision=precision, contexts=three) for _ in range(2))
+    second.load_native_state(first.native_state())
+    np.testing.assert_equal(second.masters(), first.masters())
+
+
+def test_an_optimizers_collections_and_inner_schedulers_go_back(path):
+    class Counting(mx.optimizer.Optimizer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.calls, self.recent = defaultdict(int), deque(maxlen=3)
+
+        def update(self, index, weight, grad, state):
+            self._update_count(index)
+            self.calls[index] += 1
+            self.recent.append(grad.sum().asscalar().item())
+            weight -= self._get_lr(index) * sum(self.recent) / self.calls[index]
+
+    class Chain(mx.lr_scheduler.LRScheduler):
+        def __init__(self):
+            self.stages = [mx.lr_scheduler.FactorScheduler(1, 0.5)]
+            self.stages[0].parent = self
+
+        def __call__(self, count):
+            return self.stages[0](count)
+
+    run, ends = Driver("generic").start(START, Counting(lr_scheduler=Chain()), precision=fixed(8)), []
+    train(run, STEPS[:2])
+    run.save(path)
+    for _ in range(2):
+        train(run, STEPS[2:])
+        ends.append(run.masters())
+        run.load(path)
+    np.testing.assert_equal(*ends)
