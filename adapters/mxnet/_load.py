@@ -21,6 +21,8 @@ from mpcore.mxnet._save import FRAMEWORK
 from mpcore.mxnet._tensors import fetch
 from mpcore.mxnet._weight import Weight
 
+_NO_OPTIONS = "rename= and strict= are options of mpcore.mxnet.load, which reads this file too, with its weights."
+
 
 def load(
     path: container.PathLike,
@@ -75,7 +77,10 @@ def load_states(path: container.PathLike, part: Part, net: Block, contexts: Sequ
                 names = {p: aliases.get(p, [name]) for p, name in held.items() if not is_buffer(p)}
                 listed = {name for each in contents.optimizers for group in each.groups for name in group.names}
                 saved = {name: entry for name, entry in contents.weights.items() if name in listed or not listed}
-                sources = _sources(saved, names, strict=bool(listed), rename=None)
+                try:
+                    sources = _sources(saved, names, strict=bool(listed), rename=None)
+                except CheckpointError as error:
+                    raise CheckpointError(f"{error} {_NO_OPTIONS}") from None
                 plan = _plan(contents, part, sources, strict=True)
                 with container.malformed("manifest"):
                     rounded = set(contents.native["rounded"])

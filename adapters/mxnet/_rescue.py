@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint import container
+from mpcore.checkpoint.inert_pickle import Inert
 from mpcore.checkpoint.mxnet_dialects import DIALECTS
 from mpcore.checkpoint.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
@@ -64,6 +65,12 @@ def plan(saved: States, part: Part) -> tuple[Plan, dict[int, NDArray | None]]:
 
 def _split(state: Any, part: Part, place: int, plan: Plan, position: int) -> tuple[tuple[int, ...], Any, Any]:
     """The parameter's shape, its master if the run had one, and the rest. Only the nesting tells which it is."""
+    if objects := [leaf for leaf in _state.leaves(state) if isinstance(leaf, Inert)]:
+        raise CheckpointError(
+            f"{show(part.names[place])}: expected arrays of MXNet's and plain values as its state, found "
+            f"{listing(objects)}, which only running the pickle could rebuild. If you trust the file, load it into "
+            "the plain trainer, and then wrap that."
+        )
     arrays = [leaf for leaf in _state.leaves(state) if isinstance(leaf, Stored)]
     if not arrays and part.parameters[place]._data is None:
         return (1,), None, state
@@ -105,7 +112,13 @@ def _places(saved: States, part: Part, position: int) -> dict[int, int]:
     names = [parameter.name for parameter in part.parameters]
     counted = sorted(names, key=lambda name: [int(x) if x.isdecimal() else x for x in re.split(r"(\d+)", name)])
     numbered = {int(n) for name in names for n in re.findall(r"\d+", name)}
-    if len(proven) < len(places) and names == sorted(names) != counted and 0 not in numbered:
+    unproven = [part.names[index] for index in places if index not in proven]
+    if unproven and any(index != place for index, place in proven.items()):
+        warn(
+            f"The masters show that the trainer had its parameters in another order, but nothing shows whether "
+            f"{listing(unproven)} got their own states. To be sure, pass gluon.Trainer a list in the order of the run."
+        )
+    elif unproven and names == sorted(names) != counted and 0 not in numbered:
         warn(
             f"The file has states by position only, and this trainer's order, {listing(names)}, depends on the layers "
             "that the process made before. If the run's order differed, pass gluon.Trainer a list in that order."

@@ -19,6 +19,7 @@ _LIST = struct.pack("<Q", 0x112)
 _DENSE_ONLY, _CLASSIC, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # The versions of an array.
 _DTYPES = {0: "F32", 1: "F64", 2: "F16", 3: "U8", 4: "I32", 5: "I8", 6: "I64", 7: "BOOL", 12: "BF16"}
 _MAX_RANK, _MAX_ELEMENTS = 32, 2**34
+_SPARSITY = 1024  # A sparse state becomes dense, so one byte in this many counts against the size of its file.
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,10 @@ def read_params(path: container.PathLike) -> dict[str, Stored]:
 def _contents(path: container.PathLike) -> bytes:
     if os.path.exists(path) and not os.path.isfile(path):
         raise CheckpointError("expected a file, found a folder or a device.")
-    return Path(path).read_bytes()
+    try:
+        return Path(path).read_bytes()
+    except MemoryError:
+        raise CheckpointError(f"its {os.path.getsize(path):,} bytes do not fit in memory.") from None
 
 
 def _pickled(value: Inert, unfold: inert_pickle.Unfolder) -> Pickled:
@@ -110,6 +114,7 @@ def _revived(value: Inert, unfold: inert_pickle.Unfolder) -> Any:
         cursor = _Cursor(blob)
         array = _array(cursor)
         cursor.finish()
+        unfold.spend(array.nbytes // _SPARSITY)
         return array
     if value.name.endswith("multiarray.scalar") and (code := value.args[0].args[0]) in ("f4", "f8", "i4", "i8", "b1"):
         return np.frombuffer(_bytes(value.args[1]), f"<{code}").item()

@@ -301,3 +301,41 @@ def test_an_optimizers_collections_and_inner_schedulers_go_back(path):
         ends.append(run.masters())
         run.load(path)
     np.testing.assert_equal(*ends)
+
+
+def test_states_left_by_position_are_named_when_the_others_moved(path):
+    plain = plain_run("adam", weights=START | {"c": np.ones(2)})
+    plain.net.c.cast("float32")
+    plain.step(STEPS[0] | {"c": [1, 1]})
+    plain.trainer.save_states(str(path))
+    run = start({name: plain.weights()[name] for name in "bac"}, "adam")
+    with pytest.warns(UserWarning, match="another order.* 'c'"):
+        run.trainer.load_states(path)
+
+
+def test_a_state_that_only_code_could_rebuild_is_refused(path):
+    class Noting(mx.optimizer.Optimizer):
+        def create_state(self, index, weight):
+            return np.zeros(2)
+
+    path.write_bytes(pickle.dumps({0: np.ones(2)}))
+    with pytest.raises(mpcore.CheckpointError, match=r"'a': expected arrays of MXNet's.* found <numpy"):
+        Driver("generic").start(START, Noting()).trainer.load_states(path)
+
+
+def test_a_tiny_file_cannot_give_a_deferred_parameter_a_huge_state(path):
+    net = gluon.nn.Dense(2, use_bias=False)
+    net.initialize()
+    trainer = mp.wrap(net, trainer_for(net, "adagrad"), precision="fp16")
+    path.write_bytes(pickle.dumps({0: nd.sparse.zeros("row_sparse", (2, 2**24))}))
+    with pytest.raises(mpcore.CheckpointError, match="far more than a file of its size"):
+        trainer.load_states(path)
+
+
+def test_load_states_says_whose_options_rename_and_strict_are(path):
+    start({"a": [1]}).trainer.save_states(path)
+    run = start({"b": [0]})
+    with pytest.raises(mpcore.CheckpointError, match=r"rename=.* options of mpcore\.mxnet\.load"):
+        run.trainer.load_states(path)
+    mp.load(path, run.net, run.trainer, rename={"a": "b"})
+    assert run.masters()["b"] == 1
