@@ -1,7 +1,7 @@
 """Launching the CUDA C kernels through `mx.rtc`: one launch a pass, whatever the number of tensors.
 
 MXNet waits for the device after each such launch anyway. So the scalars between the passes are worked out on the
-host, by the very code that does so for the CPU's kernels.
+host, as they are for the CPU's kernels.
 """
 
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ import numpy as np
 
 from mpcore._dtypes import Array, widen
 from mpcore.kernels import cuda_writer, reference
+from mpcore.kernels.batch import Batch
 from mpcore.kernels.cuda_writer import CHUNK, OPTIONS, SIGNATURE, THREADS
-from mpcore.kernels.host import HostBatch
-from mpcore.kernels.plan import Pass, Variant, cut
+from mpcore.kernels.plan import Pass, Variant
 from mpcore.kernels.threads import Threads
 from mpcore.mxnet import _memory
 from mpcore.mxnet._tensors import upload
@@ -34,22 +34,20 @@ def _compiled(variant: Variant) -> dict[Pass, Any]:
     return {sweep: module.get_kernel(name, SIGNATURE) for name, sweep in cuda_writer.kernels(variant).items()}
 
 
-class CudaBatch(HostBatch):
+class CudaBatch(Batch):
     """Tensors of one variant on one GPU."""
 
     def __init__(self, variant: Variant, sizes: Sequence[int], context: mx.Context) -> None:
-        self.addresses = np.zeros((len(variant.dtypes), len(sizes)), np.int64)
-        self._graph, self._on_gpu, self._context = variant.trace.graph, _compiled(variant), context
-        chunks = cut(sizes, CHUNK)
-        self._first, self._table = chunks.first[:-1], upload(np.stack(chunks[:3]), context)
-        rows = max(len(sweep.sums) for sweep in self._on_gpu)
-        self._partials = mx.nd.zeros((rows, len(chunks.owner), THREADS), context, np.float64)
+        super().__init__(variant, sizes, CHUNK)
+        self._kernels, self._context, self._table = _compiled(variant), context, upload(self._chunks, context)
+        rows = max(len(sweep.sums) for sweep in self._kernels)
+        self._partials = mx.nd.zeros((rows, self._chunks.shape[1], THREADS), context, np.float64)
 
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:
         context, count = self._context, self._partials.shape[1]
         tables = [upload(table, context) for table in (self.addresses, np.append(scalars, np.float32(0)))]
         arguments = [self._table, *tables, unscale, len(self._first), self._partials]
-        self._on_gpu[sweep].launch(arguments, context, (count, 1, 1), (THREADS, 1, 1))
+        self._kernels[sweep].launch(arguments, context, (count, 1, 1), (THREADS, 1, 1))
         # The engine does not know of the arrays behind the addresses, so nothing else may start before this ends.
         self._partials.wait_to_read()
         if not sweep.sums:

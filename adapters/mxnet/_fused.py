@@ -60,7 +60,7 @@ def backend(part: Part, contexts: Sequence[mx.Context]) -> str:
 
 class _Batch(NamedTuple):
     variant: Variant
-    kernels: HostBatch
+    kernels: HostBatch | _cuda.CudaBatch
     positions: list[int]  # Among the step's items.
 
 

@@ -1,0 +1,49 @@
+"""The passes of a fused step, for kernels whose scalars are worked out on the host between them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpcore._dtypes import Array
+from mpcore.kernels.plan import MEASURE, Pass, Variant, cut, passes
+from mpcore.kernels.threads import Threads
+from mpcore.rules._graph import NUMPY
+from mpcore.rules._symbols import REDUCTIONS
+
+_NO_SCALARS = np.empty((0, 0), np.float32)
+
+
+class Batch(ABC):
+    """Tensors of one variant. `addresses[column, tensor]` must point at dense arrays of `variant.dtypes`."""
+
+    def __init__(self, variant: Variant, sizes: Sequence[int], chunk: int) -> None:
+        self.addresses = np.zeros((len(variant.dtypes), len(sizes)), np.int64)
+        self._graph, chunks = variant.trace.graph, cut(sizes, chunk)
+        self._chunks, self._first = np.stack([chunks.owner, chunks.start, chunks.length]), chunks.first[:-1]
+
+    def measure(self, threads: Threads) -> Array:
+        """The sum of the squares of each gradient."""
+        sums: Array = self._run(MEASURE, _NO_SCALARS, 1.0, threads)[0]
+        return sums
+
+    def update(self, numbers: Sequence[Any], unscale: float, threads: Threads) -> None:
+        """Apply the rule. Each of its float64 `numbers` is one value, or one for each tensor."""
+        values: dict[int, Any] = {}
+        with np.errstate(all="ignore"):
+            for sweep in passes(self._graph):
+                for index in sweep.prelude:
+                    op = self._graph.ops[index]
+                    if op.kind == "number":
+                        values[index] = numbers[op.column]
+                    elif op.kind not in REDUCTIONS and index not in values:
+                        values[index] = NUMPY[op.kind](*(values[arg] for arg in op.args))
+                scalars = np.empty((len(sweep.scalars), len(self._first)), np.float32)
+                for row, index in enumerate(sweep.scalars):
+                    scalars[row] = values[index]
+                values.update(zip(sweep.sums, self._run(sweep, scalars, unscale, threads), strict=True))
+
+    @abstractmethod
+    def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:
+        """Run one pass over all the chunks. Returns each of its sums for each tensor."""
