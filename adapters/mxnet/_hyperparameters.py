@@ -28,6 +28,7 @@ _NOT_SETTINGS = (
 )
 _SCHEDULERS = {cls.__name__: cls for cls in LRScheduler.__subclasses__() if "mxnet." in cls.__module__}
 _OPTIONAL = ("lr", *CLIPS)
+_MAY_BE_NONE = (*_OPTIONAL, "lower_bound", "upper_bound", "last_lr", "cur_lr")  # LAMB's, and LARS's before a step.
 
 
 def settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,7 +131,7 @@ def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
     known = type(live).__module__.startswith(("mxnet.", "mpcore."))  # A user's attribute may change its type.
     for key, value in values.items():
         numeric = key in (*_OPTIONAL, "wd", "num_update") or (known and isinstance(own.get(key), numbers.Real))
-        unset = value is None and key in (*_OPTIONAL, "lower_bound", "upper_bound")
+        unset = value is None and key in _MAY_BE_NONE
         if numeric and not isinstance(value, numbers.Real | np.bool_) and not unset:
             raise CheckpointError(f"the hyperparameter {show(key)}: expected a number, found {show(value)}.")
     return values

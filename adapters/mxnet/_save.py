@@ -32,9 +32,17 @@ def save(path: container.PathLike, net: Block, trainer: Trainer | None = None, *
         trainer: A trainer, wrapped or plain. With it go the hyperparameters, the scheduler and the scaler.
         extra: Numbers, strings, arrays and containers of those, which `load` returns.
     """
+    write(path, net, trainer, extra, whole=True)
+
+
+def write(path: container.PathLike, net: Block, trainer: Trainer | None, extra: Any, *, whole: bool) -> None:
+    """Unless the `whole` net is wanted, it may have parameters outside the trainer that have no values yet."""
     with container.about(path, "save"):
         names = parameter_names(checked_net(net))
         part = None if trainer is None else Part.of(trainer, names)
+        if not whole and part:
+            held = set(part.parameters)
+            names = {p: each for p, each in names.items() if p._data is not None or p in held}
         weights = {parameter: Weight.of(parameter) for parameter in names}
         if part:
             names = {p: [name] for p, name in zip(part.parameters, part.names, strict=True)} | names
@@ -106,8 +114,10 @@ def _groups(part: Part, parameters: dict[str, Parameter]) -> Iterator[schema.Gro
     members: dict[tuple[float, float], list[str]] = {}
     for name, parameter in parameters.items():
         members.setdefault((float(parameter.lr_mult), float(parameter.wd_mult)), []).append(name)
+    early = optimizer.lr_scheduler is not None and not optimizer.num_update  # No step asks a scheduler about 0.
+    rate = getattr(optimizer.lr_scheduler, "base_lr", 0.0) if early else optimizer.learning_rate
     for (lr_mult, wd_mult), names in members.items():
-        lr, wd = float(optimizer.learning_rate) * lr_mult, float(optimizer.wd) * wd_mult
+        lr, wd = float(rate) * lr_mult, float(optimizer.wd) * wd_mult
         rule = dialect.rule(vars(optimizer), lr, wd) if dialect else None
         yield schema.Group(
             names=tuple(names),

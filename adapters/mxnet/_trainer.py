@@ -93,7 +93,7 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
 
     def save_states(self, fname: PathLike) -> None:
         """Save the masters, slots, counts, hyperparameters and scaler by name, as `mpcore.mxnet.save` does."""
-        _save.save(fname, self._net, self)
+        _save.write(fname, self._net, self, None, whole=False)
 
     def load_states(self, fname: PathLike) -> None:
         """Load what `save_states` wrote, or MXNet's own, before or after the net's parameters. No code in it runs."""

@@ -339,3 +339,27 @@ def test_load_states_says_whose_options_rename_and_strict_are(path):
         run.trainer.load_states(path)
     mp.load(path, run.net, run.trainer, rename={"a": "b"})
     assert run.masters()["b"] == 1
+
+
+def test_a_run_saved_before_its_first_step_loads(path):
+    def begin():
+        return start(START, "lars", precision=fixed(8), lr=None, lr_scheduler=lambda count: count**-0.5)
+
+    first, second, plain = begin(), begin(), plain_run("adam")
+    first.save(path)
+    train(second, STEPS[:1])
+    second.load(path)
+    np.testing.assert_equal(second.masters(), START)
+
+    start(START, "adam", precision=fixed(8)).save(path)
+    plain.load(path)
+    plain.trainer = mp.wrap(plain.net, plain.trainer, precision=fixed(8))
+    np.testing.assert_equal(plain.masters(), START)
+
+
+def test_states_are_saved_beside_a_layer_that_never_ran(path):
+    net = Weights({"w": [1.0001]})
+    trainer = mp.wrap(net, trainer_for(net), precision="fp16")
+    net.unused = gluon.nn.Dense(2)
+    trainer.save_states(path)
+    assert mpcore.Checkpoint.read(path).weights["w"] == np.float32(1.0001)
