@@ -54,6 +54,8 @@ def _widths(block: Block, stock: bool, kept: Set[Parameter]) -> _Widths | None:
         return _Widths(inputs=None, wide=True, output="float16")
     if stock and isinstance(block, _LAYERS):  # The data, and a recurrent layer's state.
         return _Widths(inputs=2, wide=False, output="float16")
+    if all(precision(p.dtype) == "fp32" for p in own) and not block._children:  # Such as one outside the trainer.
+        return _Widths(inputs=None, wide=True, output="float16")
     return None  # What a user's own block takes is not known.
 
 

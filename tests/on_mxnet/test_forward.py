@@ -234,3 +234,21 @@ def test_numpy_semantics_train_accumulate_and_resume(fused, path):
         assert net[2].bias.data().asnumpy() == -0.5
 
     run()
+
+
+@pytest.mark.parametrize("hybridize", [False, True], ids=["imperative", "hybridized"])
+def test_a_head_trains_on_a_users_frozen_fp32_block(hybridize):
+    class Gain(gluon.HybridBlock):
+        def __init__(self):
+            super().__init__()
+            self.gain = self.params.get("gain", shape=(1, 6), init="ones")
+
+        def hybrid_forward(self, F, x, gain):
+            return F.broadcast_mul(x, gain)
+
+    net = sequential(nn.Dense(6), Gain(), nn.Dense(3))
+    net.initialize()
+    net.hybridize(hybridize)
+    expected = (net(nd.array(X)) - 1).square().mean().asscalar()
+    assert step(net, mp.wrap(net, trainer_for(net[2]), precision=fixed(8))) == pytest.approx(expected, rel=1e-2)
+    assert net[1].gain.data().dtype is np.float32
