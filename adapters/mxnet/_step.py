@@ -41,7 +41,8 @@ class Route:
                 row[[item.place for item in items]] = stepper.measure()
             # Reduced, the contexts agree. Where they do not, the largest decides, and a NaN is the largest.
             worst = sums.max(axis=0)
-            total = float(worst.sum()) * float(part.optimizer.rescale_grad) ** 2
+            # Sorted, because a trainer's order varies between runs and the sum must not.
+            total = float(np.sort(worst).sum()) * float(part.optimizer.rescale_grad) ** 2
             verdict = judge(total, progress.scaler.scale, self._clip)
             if verdict.finite:
                 self._update(steppers, contexts, verdict.unscale, reduced)

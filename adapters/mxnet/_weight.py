@@ -141,7 +141,7 @@ def reduce_exactly(parameter: Parameter) -> None:
 
 
 def _reduced(parameter: Parameter) -> NDArray:
-    arrays = parameter._data or ()
+    arrays = parameter._data or []
     if len(arrays) > 1 and parameter._stype == "default":
         first = arrays[0].asnumpy()
         if all(np.array_equal(first, array.asnumpy()) for array in arrays[1:]):

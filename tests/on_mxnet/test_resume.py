@@ -343,7 +343,7 @@ def test_load_states_says_whose_options_rename_and_strict_are(path):
 
 def test_a_run_saved_before_its_first_step_loads(path):
     def begin():
-        return start(START, "lars", precision=fixed(8), lr=None, lr_scheduler=lambda count: count**-0.5)
+        return Driver("generic").start(START, "lars", precision=fixed(8), lr=None, lr_scheduler=lambda n: n**-0.5)
 
     first, second, plain = begin(), begin(), plain_run("adam")
     first.save(path)
@@ -363,3 +363,11 @@ def test_states_are_saved_beside_a_layer_that_never_ran(path):
     net.unused = gluon.nn.Dense(2)
     trainer.save_states(path)
     assert mpcore.Checkpoint.read(path).weights["w"] == np.float32(1.0001)
+
+
+def test_the_norm_does_not_depend_on_the_trainers_order():
+    gradients = {"a": [1], "b": [1.05e-8], "c": [1.05e-8], "d": [1.05e-8], "e": [1.05e-8]}
+    runs = [start({name: [0] for name in order}, precision="fp32") for order in ("abcde", "edcba")]
+    for run in runs:
+        run.step(gradients)
+    assert runs[0].stats.grad_norm == runs[1].stats.grad_norm > 1
