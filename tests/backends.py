@@ -11,12 +11,8 @@ MXNET = ["mxnet-numba", "mxnet-generic", "mxnet-cuda-on-host"]
 
 
 def declared(*, gpu, mxnet=False):
-    if mxnet:
-        return [
-            *MXNET,
-            "jax-xla",
-            "torch-numba",
-        ]  # The others, once each, on the older NumPy and JAX that MXNet brings.
+    if mxnet:  # With the others once each, on the older NumPy and JAX that MXNet brings.
+        return [*MXNET, "jax-xla", "torch-numba"]
     if gpu:
         return ["torch-cuda", "torch-cuda-generic"]
     return [

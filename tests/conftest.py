@@ -9,6 +9,8 @@ import pytest
 from tests import backends
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Or each worker's idle threads spin on the others' cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_addoption(parser):

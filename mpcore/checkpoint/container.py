@@ -34,7 +34,7 @@ _WAY_OUT = "Use an earlier checkpoint, or copy this one again."
 @contextmanager
 def about(path: PathLike, verb: str) -> Iterator[None]:
     """Say which file an error is about."""
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise CheckpointError(f"Cannot {verb}: expected a path as the first argument, found {show(path)}.")
     try:
         yield

@@ -160,7 +160,12 @@ def test_other_files_are_told_apart(path):
         with pytest.raises(CheckpointError, match=message):
             Checkpoint.read(path)
     safetensors.numpy.save_file({"w": np.zeros(1)}, path)
-    for target, message in [(path, "plain safetensors"), (path.parent, "folder"), (path.parent / "no", "No such file")]:
+    for target, message in [
+        (path, "plain safetensors"),
+        (path.parent, "folder"),
+        ("\0", "expected a path"),
+        (path.parent / "no", "No such file"),
+    ]:
         with pytest.raises(CheckpointError, match=message):
             Checkpoint.read(target)
 

@@ -366,14 +366,33 @@ def test_a_plain_rule_optimizer_keeps_fp32_slots_for_16_bit_weights():
     assert (model.w.item(), opt.state[model.w]["v"].item()) == (0.75, pytest.approx(2**-24 / 1000))
 
 
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def test_the_result_does_not_depend_on_torchs_thread_count(threads):
+    shapes, results = {"big": (1 << 18,), **{f"small{index}": (100,) for index in range(50)}}, []
+    for count in (1, 3):
+        threads(count)
+        run = run_of(
+            lambda model: mp.from_rule(rules.lamb(), model.parameters()), random_arrays(shapes, 0), clip_norm=1
+        )
+        run.step(random_arrays(shapes, 1))
+        results.append(run.masters())
+    np.testing.assert_equal(*results)
+
+
 def step_in_child(run):
-    torch.set_num_threads(2)
     run.opt.step()
     assert run.model.w[-1].item() == -2
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_a_forked_child_can_step():
+def test_a_forked_child_can_step(threads):
+    threads(2)
     run = run_of(lambda model: optim.SGD(model.parameters(), lr=1.0), {"w": np.zeros(1 << 21)}, "bf16")
     run.backward(w=np.ones(1 << 21))
     run.opt.step()
