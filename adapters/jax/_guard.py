@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.extend.core import Literal
 
@@ -65,9 +66,19 @@ def _same_type(new: Any, old: Any) -> bool:
 
 
 def _choose(applies: Array, new: Any, old: Any) -> Array:
-    """In the old dtype, so that the state of one step has the type of every other's."""
-    dtype = jax.typeof(old).dtype
-    return jnp.where(applies, new if jax.typeof(new).dtype == dtype else jnp.asarray(new, dtype), old)
+    """In the old dtype, so that the state of one step has the type of every other's.
+
+    But a sum that starts from the integer 0 must not be truncated, nor a complex one lose its imaginary part.
+    """
+    before, after = jax.typeof(old).dtype, jax.typeof(new).dtype
+    if before == after:
+        return jnp.where(applies, new, old)
+    dtype = after if _breadth(after) > _breadth(before) else before
+    return jnp.where(applies, jnp.asarray(new, dtype), jnp.asarray(old, dtype))
+
+
+def _breadth(dtype: Any) -> int:
+    return sum(jnp.issubdtype(dtype, kind) for kind in (jnp.number, jnp.inexact, jnp.complexfloating))
 
 
 def _check(old: Tree, new: Tree) -> None:
@@ -77,3 +88,9 @@ def _check(old: Tree, new: Tree) -> None:
             f"state: the transformation added or dropped the leaf {show('.'.join(min(before ^ after)))}, so a step "
             "could not be skipped. Pass the state that its own `init` made, and have that make every leaf."
         )
+    for (path, found), leaf in zip(walk(old), jax.tree.leaves(new), strict=True):
+        if np.ndim(found) and np.shape(found) != np.shape(leaf):  # It was broadcast. A scalar may be a first value.
+            raise ConfigError(
+                f"state: {show('.'.join(path))}: expected shape {np.shape(leaf)}, as the update gives, found "
+                f"{np.shape(found)}. Pass the state that `init` made for these parameters."
+            )

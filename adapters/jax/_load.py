@@ -59,7 +59,7 @@ def load(
                 if state is not None:
                     state = _state(run, contents, sources, strict, rename or {})
                 extra = _extra(contents, buffers, strict, rename)
-            return replaced(params, _read(contents.weights, run.weights, sources)), state, extra
+            return _restored(params, _read(contents.weights, run.weights, sources)), state, extra
         finally:
             reader.close()
 
@@ -84,13 +84,19 @@ def _read(saved: Mapping[str, schema.Entry], live: Mapping[str, Any], sources: M
     return {name: placed_like(x, to_numpy(saved[sources[name]].tensor)) for name, x in live.items() if name in sources}
 
 
+def _restored(template: Tree, values: Mapping[str, Any]) -> Tree:
+    """Python's integers and booleans come back as such, since they may be static."""
+    leaves = named(template)
+    return replaced(template, {k: x.item() if type(leaves[k]) in (int, bool) else x for k, x in values.items()})
+
+
 def _extra(contents: schema.Contents, buffers: Tree, strict: bool, rename: Mapping[str, str] | None) -> Any:
     kinds = iter(contents.native["extra_keys"])
     extra = resolve(contents.extra, lambda stored: _array(stored, next(kinds, None)))
     if buffers is not None:
         live = arrays(buffers)
         sources = _match(contents.buffers, live, strict, rename) if strict or (live and contents.buffers) else {}
-        buffers = replaced(buffers, _read(contents.buffers, live, sources))
+        buffers = _restored(buffers, _read(contents.buffers, live, sources))
     elif contents.buffers:
         buffers = {}
         for name, entry in contents.buffers.items():

@@ -16,7 +16,7 @@ from mpcore._errors import ConfigError, listing, show
 from mpcore.jax._operations import OPERATIONS
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
-from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named
+from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, paths
 from mpcore.rules._graph import evaluate
 from mpcore.rules._rule import Rule, as_rule
 
@@ -90,6 +90,12 @@ class _RuleOptimizer:
     decay_mask: Any
 
     def init(self, params: Tree) -> RuleState:
+        for name, weight in arrays(params).items():
+            if jnp.issubdtype(weight.dtype, jnp.complexfloating):
+                raise ConfigError(
+                    f"params: {show(name)}: expected real numbers, for which rules are written, found {weight.dtype}. "
+                    "Put the transformation inside `optax.contrib.split_real_and_imaginary`."
+                )
         slots = {
             slot: filled(
                 params, {k: jnp.full_like(x, self.rule.initial(slot), wide_dtype(x)) for k, x in arrays(params).items()}
@@ -108,11 +114,13 @@ class _RuleOptimizer:
                 f"state: expected that of {show(self.rule.name)}, with the slots {listing(trace.slots)}, found "
                 f"{show(state, 80)}. Pass what its `init` made."
             )
-        weights = {name: x for name, x in arrays(params).items() if name in gradients or is_inexact(x)}
+        leaves = arrays(params)
+        weights = {name: x for name, x in leaves.items() if name in gradients or is_inexact(x)}
         shapes = {name: tuple(weight.shape) for name, weight in weights.items()}
         slots = {slot: named(state.slots[slot]) for slot in trace.slots}
+        idle = leaves.keys() - weights.keys()  # Integers, for which Equinox gives no gradient.
         for argument, found in {"grads": gradients, **{f"the slot {k}": x for k, x in slots.items()}}.items():
-            check_shapes(argument, found, shapes, "params")
+            check_shapes(argument, {name: x for name, x in found.items() if name not in idle}, shapes, "params")
 
         options, undecayed = options_at(self.rule, state.count), self._undecayed(params)
         count, changes = optax.safe_increment(state.count), {}
@@ -139,9 +147,10 @@ class _RuleOptimizer:
         if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox module is callable too.
             mask = mask(params)
         flags = dict.fromkeys(arrays(params), mask) if jax.tree_util.all_leaves([mask]) else named(mask)
-        undecayed = set()
+        undecayed, path_of = set(), paths(params)
         for name in arrays(params):
-            flag = next((flags[key] for key in accumulate(name.split("."), "{}.{}".format) if key in flags), None)
+            prefixes = [*accumulate(name.split("."), "{}.{}".format), *path_of[name][:1]]  # A name omits "params".
+            flag = next((flags[key] for key in prefixes if key in flags), None)
             if flag is None or isinstance(flag, jax.core.Tracer) or np.ndim(flag) or flag not in (True, False):
                 raise ConfigError(f"decay_mask: {show(name)}: expected True or False, found {show(flag)}.")
             if not flag:

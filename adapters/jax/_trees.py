@@ -22,12 +22,14 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_flax(node: object, *classes: str) -> bool:
+    """Flax's classes are recognised by name, since only its users have it installed."""
+    return any(cls.__name__ in classes and cls.__module__.startswith("flax.") for cls in type(node).__mro__)
+
+
 def _is_box(node: object) -> bool:
-    """Flax wraps arrays to attach metadata. It is recognised by name, since only its users have it installed."""
-    return any(
-        cls.__name__ in ("Variable", "AxisMetadata") and cls.__module__.startswith("flax.")
-        for cls in type(node).__mro__
-    )
+    """Flax wraps arrays to attach metadata."""
+    return is_flax(node, "Variable", "AxisMetadata")
 
 
 def spelled(keys: Iterable[Any]) -> Path:
@@ -58,10 +60,11 @@ def named(tree: Tree) -> dict[str, Any]:
 
 
 def arrays(tree: Tree) -> dict[str, Any]:
-    """The leaves that are arrays. Optax takes Python's floats for such, but in an Equinox module they are settings."""
+    """The leaves that are arrays. JAX takes Python's numbers for such, but in an Equinox module they are settings."""
     leaves = named(tree)
     if _is_plain(tree):
         leaves |= {name: jnp.asarray(leaf) for name, leaf in leaves.items() if type(leaf) is float}
+        leaves |= {name: np.asarray(leaf) for name, leaf in leaves.items() if type(leaf) in (int, bool)}
     return {name: leaf for name, leaf in leaves.items() if is_array(leaf)}
 
 

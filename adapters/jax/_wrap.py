@@ -1,5 +1,6 @@
 """Putting an Optax transformation into mixed precision."""
 
+import inspect
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -42,13 +43,24 @@ def wrap(
         raise ConfigError(f"tx: expected an Optax transformation such as optax.adam(1e-3), found {show(tx)}.{hint}")
     max_norm = _checks.clip_norm(clip_norm)
     mixed = _Mixed(
-        optax.with_extra_args_support(tx),
+        _with_extra_args(tx),
         as_policy(precision),
         None if max_norm is None else Clip(max_norm, eps=0.0),  # As `optax.clip_by_global_norm` has it.
         _checks.count("accumulate", accumulate),
         tuple(axis_name) if isinstance(axis_name, tuple | list) else () if axis_name is None else (axis_name,),
     )
     return optax.GradientTransformationExtraArgs(mixed.init, mixed.update)
+
+
+def _with_extra_args(tx: Any) -> optax.GradientTransformationExtraArgs:
+    """Optax would drop them for all but its own subclass, though `MultiSteps` and users' classes may take them."""
+    accepted = inspect.signature(tx.update).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+
+    def update(updates: Tree, state: Tree, params: Tree = None, **extra_args: Any) -> Any:
+        return tx.update(updates, state, params, **{k: x for k, x in extra_args.items() if takes_any or k in accepted})
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,7 +124,7 @@ class _Mixed:
         masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
         true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
         changes, inner = self._inner_update(
-            applies, filled(updates, true), state.inner, filled(params, masters), extra_args
+            applies, filled(_trained(params), true), state.inner, filled(params, masters), extra_args
         )
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
@@ -173,12 +185,11 @@ def _owned(state: Tree, borrowed: Tree) -> Tree:
 
 
 def _gradients(grads: Tree, trained: dict[str, Any]) -> dict[str, Array]:
-    found = arrays(grads)
+    """An integer's gradient is zero, whether JAX gave it a `float0` or Equinox left it out."""
+    zeros = {name: jnp.zeros_like(weight, jnp.float32) for name, weight in trained.items() if not is_inexact(weight)}
+    found = arrays(grads) | zeros
     check_shapes("grads", found, {name: tuple(weight.shape) for name, weight in trained.items()}, "params")
-    return {
-        name: jnp.asarray(found[name]) if is_inexact(weight) else jnp.zeros_like(weight, jnp.float32)
-        for name, weight in trained.items()
-    }
+    return {name: jnp.asarray(found[name]) for name in trained}
 
 
 def _unscaled(gradient: Array, applies: Array, factors: tuple[Array, Array]) -> Array:

@@ -35,6 +35,9 @@ CASES = {
     "state: expected the state of a wrapped.* found \\(ScaleByAdam": lambda: update(made_by=optax.adam(0.1)),
     "state: expected one made for fp16.* for bf16": lambda: update(made_by=mp.wrap(optax.adam(1), precision="bf16")),
     "state: .*'0.count'": lambda: update(made_by=mp.wrap(optax.sgd(1), precision="fp16")),
+    r"state: '0.mu.dense.bias': expected shape \(3,\).* found \(1,\)": lambda: jax.eval_shape(
+        TX.update, tree(1), TX.init(tree(0))._replace(inner=TX.init(tree(0, shapes=OTHER_SHAPE)).inner), tree(0)
+    ),
     "state: expected that of 'adam'": lambda: update(mp.from_rule(rules.adam()), made_by=mp.from_rule(rules.lion())),
     "There is one at 'inner_opt_state'": lambda: mp.scale(1.0, optax.MultiSteps(TX, 2).init(tree(0))),
     "After `pmap`": lambda: mp.stats(jax.tree.map(lambda x: x[None], TX.init(tree(0)))),
@@ -50,6 +53,7 @@ CASES = {
     "decay_mask: 'dense.bias': .* found 'no'": lambda: decayed({"dense": "no"}),
     "decay_mask: expected a rule with": lambda: mp.from_rule(rules.rule()(lambda w, g: w - g)(), decay_mask=True),
     "lr: expected one number": lambda: update(mp.from_rule(rules.sgd(lr=lambda count: jnp.ones(2)))),
+    "params: 'z': expected real": lambda: mp.from_rule(rules.adam()).init({"z": jnp.ones(1, jnp.complex64)}),
     "Call it: adam": lambda: mp.from_rule(rules.adam),
 }
 

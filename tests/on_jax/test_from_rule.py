@@ -69,3 +69,9 @@ def test_the_checkpoint_has_the_rule_with_its_groups_and_last_learning_rate(path
     rule = mpcore.Checkpoint.read(path).rule  # That of the first parameter, the bias.
     assert (rule["name"], rule["options"]["beta2"], rule["options"]["weight_decay"]) == ("adamw", 0.999, 0)
     assert rule["last_lr"] == pytest.approx(0.2 / 3)
+
+
+def test_a_mask_may_stop_at_flaxs_collection():
+    params = {"params": {"w": jnp.ones(())}}
+    tx = mp.from_rule(rules.sgd(lr=1.0, weight_decay=0.5), decay_mask={"params": False})
+    assert tx.update(params, tx.init(params), params)[0] == {"params": {"w": -1}}

@@ -151,12 +151,12 @@ def test_scaling_and_unscaling_happen_in_fp32():
 
 
 def test_integer_leaves_and_an_infinite_weight_are_left_alone():
-    params = {"ids": jnp.array([30001]), "mask": jnp.array([-jnp.inf, 1], jnp.float16), "off": None}
+    params = {"ids": jnp.array([30001]), "mask": jnp.array([-jnp.inf, 1], jnp.float16), "off": None, "heads": 3}
     tx = mp.wrap(optax.sgd(0.5), precision=fixed(8))
     state = tx.init(params)
     grads = jax.grad(lambda p: mp.scale(p["mask"][1], state), allow_int=True)(params)
     after = optax.apply_updates(params, tx.update(grads, state, params)[0])
-    assert (after["ids"].tolist(), after["mask"].tolist()) == ([30001], [-np.inf, 0.5])
+    assert (after["ids"].tolist(), after["mask"].tolist(), after["heads"]) == ([30001], [-np.inf, 0.5], 3)
 
 
 def test_a_skip_keeps_the_sign_of_a_zero():
@@ -239,3 +239,26 @@ def test_float64_stays_float64():
         w, after = jax.jit(stepper(tx))(w, state, w * 1e-12)
         assert types(after) == types(state)
         assert w.tolist() == [1 - 1e-12] * 2
+
+
+def test_a_state_that_starts_from_an_integer_is_not_truncated():
+    summing = optax.GradientTransformation(lambda _: 0, lambda grads, total, _: (grads, total + grads))
+    tx, w = mp.wrap(summing, precision=fixed(8)), jnp.float32(0.25)
+    assert jax.jit(stepper(tx))(w, tx.init(w), w)[1].inner == 0.25
+
+
+def test_extra_arguments_reach_any_update_that_takes_them():
+    def init(_):
+        return optax.EmptyState()
+
+    def named(grads, state, params=None, *, rate=1.0):
+        return grads * rate, state
+
+    def every(grads, state, params=None, **extra):
+        return grads * extra.get("rate", 1.0), state
+
+    w = jnp.float32(1)
+    multi = optax.MultiSteps(optax.GradientTransformationExtraArgs(init, every), 1)
+    for plain, expected in [(optax.GradientTransformation(init, named), 4), (multi, 4), (optax.identity(), 2)]:
+        tx = mp.wrap(plain, precision=fixed(8))
+        assert stepper(tx)(w, tx.init(w), w, rate=3.0, unused=None)[0] == expected
