@@ -58,16 +58,18 @@ class Place(NamedTuple):
 def places(state: Tree, params: Mapping[str, Path], shapes: Mapping[str, tuple[int, ...]]) -> list[Place]:
     """A place for every leaf, in JAX's order. Where two states of a chain have one slot, the first gets the name."""
     names, found, taken = {path: name for name, path in params.items()}, [], set()
-    fields = dict(_fields(state, ()))
-    for path, leaf in walk(state):
-        cut = next((cut for cut in range(len(path) + 1) if path[cut:] in names), len(path))
-        name = names.get(path[cut:])
-        if name is None or getattr(leaf, "shape", None) != shapes.get(name):
-            cut, name = len(path), None
-        role, holder = fields.get(path[:cut], ("", None))
-        if role in ("count", "record") and holder is None:
-            found.append(Place(leaf, ".".join(path), None, is_count=role == "count", is_record=role == "record"))
-        elif holder and name is not None and (name, role) not in taken:
+    fields, leaves = dict(_fields(state, ())), list(walk(state))
+    # A parameter may be called "mu" or "b1" too. A leaf is one's only in a subtree where every leaf is some one's.
+    mixed = {path[:cut] for path, _ in leaves for cut in range(len(path)) if path[cut:] not in names}
+    for path, leaf in leaves:
+        known = [cut for cut in range(len(path) + 1) if path[:cut] in fields]
+        cut = min(known or [cut for cut in range(len(path) + 1) if path[:cut] not in mixed])
+        name, (role, holder) = names.get(path[cut:]), fields.get(path[:cut], ("", None))
+        fits = name is not None and getattr(leaf, "shape", None) == shapes[name]
+        if name is None or (role and holder is None) or (cut == len(path) and not fits):
+            is_count, is_record = (holder is None and role == each for each in ("count", "record"))
+            found.append(Place(leaf, ".".join(path), None, is_count=is_count, is_record=is_record))
+        elif holder and fits and (name, role) not in taken:
             taken.add((name, role))
             found.append(Place(leaf, ".".join(path[:cut]), name, role, holder))
         else:

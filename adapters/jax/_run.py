@@ -37,7 +37,8 @@ class Run:
             self.mixed, self.copies, self.inner = state, named(state.masters), state.inner
         elif state is not None and not _is_optax_state(state):
             setup_of(state)  # Refuses it.
-        self.places = places(self.inner, paths(params), {name: tuple(x.shape) for name, x in self.weights.items()})
+        shapes = {name: tuple(x.shape) for name, x in self.trained.items()}
+        self.places = places(self.inner, {name: path for name, path in paths(params).items() if name in shapes}, shapes)
         self.slots: dict[str, dict[str, Place]] = {name: {} for name in self.weights}
         for place in self.places:
             if place.name is not None and place.slot:
@@ -95,4 +96,6 @@ def _group(names: tuple[str, ...], optimizer: str, rule: Description | None, ste
 
 def _is_optax_state(state: object) -> bool:
     """A plain one is a named tuple, a dataclass or a chain. One restored without a target has decayed to neither."""
+    if isinstance(state, dict):  # As `named_chain` makes.
+        return any(map(_is_optax_state, state.values()))
     return isinstance(state, tuple) or is_dataclass(state)

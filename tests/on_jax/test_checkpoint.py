@@ -105,8 +105,11 @@ def test_live_hyperparameters_stand_and_a_difference_warns(path):
         mp.save(path, *filled(wrapped(optax.adam(0.2))), rule=rules.lion())
 
 
-def test_renamed_and_partial_loads_carry_any_state_along(path):
-    tx = wrapped(optax.adadelta(0.1))
+@pytest.mark.parametrize(
+    ("plain", "field"), [(optax.adadelta(0.1), "e_g"), (optax.adafactor(0.1, min_dim_size_to_factor=2), "v_row")]
+)
+def test_renamed_and_partial_loads_carry_any_state_along(plain, field, path):
+    tx = wrapped(plain)
     params, state = filled(tx)
     mp.save(path, params, state)
     live = {"body": tree(5)["dense"], "head": jnp.ones(2)}
@@ -114,7 +117,7 @@ def test_renamed_and_partial_loads_carry_any_state_along(path):
         mp.load(path, live, tx.init(live), rename={"dense": "body"})
     found, found_state, _ = mp.load(path, live, tx.init(live), rename={"dense": "body"}, strict=False)
     assert bits(found) == bits({"body": params, "head": live["head"]})
-    assert bits(optax.tree.get(found_state.inner, "e_g")["body"]) == bits(optax.tree.get(state.inner, "e_g"))
+    assert bits(optax.tree.get(found_state.inner, field)["body"]) == bits(optax.tree.get(state.inner, field))
 
 
 def test_micro_batches_follow_the_live_scale_or_are_dropped_aloud(path):
@@ -180,3 +183,26 @@ def test_flax_names_are_bare_and_their_axes_are_recorded(path):
         "Embed_0.embedding": ("index", "feature"),
         "query.kernel": None,
     }
+
+
+def test_parameters_may_have_the_names_of_a_states_fields(path):
+    tx, shapes = wrapped(optax.inject_hyperparams(optax.adam)(0.1)), {"w": (2,), "mu": {"w": (2,)}, "b1": (2,)}
+    params, state = filled(tx, tree(0, shapes=shapes))
+    mp.save(path, params, state)
+    slots = mpcore.Checkpoint.read(path).slots
+    assert {name: set(slots[name]) for name in slots} == {name: {"m", "v"} for name in ("w", "mu.w", "b1")}
+    params["bias"] = params.pop("b1")
+    assert bits(mp.load(path, params, tx.init(params), rename={"b1": "bias"})[1]) == bits(state)
+
+
+def test_a_plain_named_chain_goes_on_wrapped(path):
+    plain = optax.named_chain(("adam", optax.adam(0.1)))
+    params, state = filled(tx := wrapped(plain, precision="fp32"))
+    mp.save(path, params, state.inner)
+    assert bits(mp.load(path, params, tx.init(params))[1].inner) == bits(state.inner)
+
+
+def test_pythons_integers_are_saved_with_their_tree(path):
+    mp.save(path, tree(0), buffers={"seen": 7, "warm": True})
+    found = mp.load(path, tree(0), buffers={"seen": 0, "warm": False})[2]["buffers"]
+    assert repr(found) == "{'seen': 7, 'warm': True}"
