@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from mpcore._policy import Policy, as_policy, kept_paths
 from mpcore.jax._tensors import DTYPES
-from mpcore.jax._trees import Path, is_array, walk
+from mpcore.jax._trees import Path, is_array, is_flax, walk
 
 _Tree = TypeVar("_Tree")
 
@@ -16,18 +16,43 @@ _Tree = TypeVar("_Tree")
 def cast(tree: _Tree, precision: Any) -> _Tree:
     """`tree` with its floating arrays in `precision`, except that those which `keep_fp32` names are in fp32.
 
-    Integers, booleans, random keys, complex numbers and Python's own values stay as they are.
+    Integers, booleans, random keys, complex numbers and Python's own values stay as they are. So do the variables of
+    an nnx model that are not parameters: the result shares them, so that its forward pass updates the model's own.
     """
-    policy, leaves = as_policy(precision), list(walk(tree))
-    kept = _kept(policy, [path for path, _ in leaves], is_bundle=type(tree) is tuple)
-    values = [
-        jnp.asarray(leaf, DTYPES["fp32" if path in kept else policy.dtype])
-        if is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
-        else leaf
-        for path, leaf in leaves
-    ]
-    result: _Tree = jax.tree.unflatten(jax.tree.structure(tree), values)
+    policy, paths = as_policy(precision), [path for path, _ in walk(tree)]
+    kept = _kept(policy, paths, is_bundle=type(tree) is tuple)
+    dtypes = (DTYPES["fp32" if path in kept else policy.dtype] for path in paths)
+    variables: dict[int, Any] = {}  # A tied weight is one variable, and must stay one.
+
+    def convert(node: Any) -> Any:
+        converted = jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), node)
+        if not is_flax(node, "Variable"):
+            return converted
+        return variables.setdefault(id(node), converted) if is_flax(node, "Param") else node
+
+    result: _Tree = jax.tree.map(convert, tree, is_leaf=lambda node: is_flax(node, "Variable"))
+    for norm in filter(_is_batch_norm, jax.tree.leaves(result, is_leaf=_is_batch_norm)):
+        _set_dtype(norm, DTYPES[policy.dtype])
     return result
+
+
+def _is_batch_norm(node: object) -> bool:
+    return is_flax(node, "BatchNorm") and not jax.tree_util.all_leaves([node])  # Linen's is no tree.
+
+
+def _set_dtype(norm: Any, default: Any) -> None:
+    """Have a new `nnx.BatchNorm` compute in its parameters' dtype, or its fp32 statistics promote all that follows."""
+    if norm.dtype is None or jnp.dtype(norm.dtype).itemsize < 4:
+        dtype = jnp.dtype(next((x.dtype for x in jax.tree.leaves((norm.scale, norm.bias))), default))
+        norm.dtype = dtype if dtype.itemsize < 4 else None
+
+
+def _cast(leaf: Any, dtype: Any) -> Any:
+    if not is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
+        return leaf
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
+    return jnp.asarray(leaf, dtype)
 
 
 def _kept(policy: Policy, paths: Sequence[Path], *, is_bundle: bool) -> set[Path]:

@@ -32,3 +32,7 @@ def test_a_glob_that_matches_nothing_warns_unless_nothing_has_a_name():
     with pytest.warns(UserWarning, match="'haed'"):
         mp.cast({"head": ONE}, policy)
     assert mp.cast(ONE, policy).dtype == mp.cast((ONE, ONE), policy)[1].dtype == jnp.float16
+
+
+def test_an_abstract_tree_is_cast_to_a_template():
+    assert mp.cast(jax.ShapeDtypeStruct((2,), jnp.float32), "bf16") == jax.ShapeDtypeStruct((2,), jnp.bfloat16)

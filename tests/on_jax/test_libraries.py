@@ -69,11 +69,11 @@ def test_an_nnx_optimizer(dtype, path):
 
 
 def test_a_tied_nnx_weight_has_one_master():
-    first, second = (nnx.Linear(1, 1, use_bias=False, param_dtype=jnp.float16, rngs=nnx.Rngs(0)) for _ in range(2))
+    first, second = (nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0)) for _ in range(2))
     second.kernel = first.kernel
-    model = nnx.Sequential(first, second)
+    model = mp.cast(nnx.Sequential(first, second), "fp16")
     optimizer = nnx.Optimizer(model, mp.wrap(optax.sgd(0.1), precision=fixed(1024)), wrt=nnx.Param)
-    start = float(first.kernel[0, 0])
+    start = float(model.layers[0].kernel[0, 0])
 
     def loss(model):
         return mp.scale(model.layers[0].kernel[0, 0] + 2 * model.layers[1].kernel[0, 0], optimizer.opt_state)
@@ -81,6 +81,32 @@ def test_a_tied_nnx_weight_has_one_master():
     optimizer.update(model, nnx.grad(loss)(model))
     (master,) = mp.masters(nnx.state(model, nnx.Param), optimizer.opt_state).values()
     assert master.item() == pytest.approx(start - 0.3)
+
+
+def test_a_cast_nnx_model_moves_the_originals_statistics_and_random_keys():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(nnx.BatchNorm(64, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    forward = nnx.jit(lambda model: mp.cast(model, "fp16")(jnp.array([[0] * 64, [2] * 64], jnp.float16)))
+    first, second = forward(model), forward(model)
+    assert (first.dtype, model.layers[0].mean.dtype, model.layers[0].mean[0]) == (jnp.float16, jnp.float32, 0.75)
+    assert (first != second).any()
+    assert model.layers[0].dtype is mp.cast(mp.cast(model, "fp16"), "fp32").layers[0].dtype is None
+
+
+@pytest.mark.parametrize("kept", [eqx.is_array, eqx.is_inexact_array])
+@pytest.mark.parametrize(
+    "tx", [mp.wrap(optax.sgd(1.0, 0.5), precision="fp32"), mp.from_rule(rules.sgd(lr=1.0, momentum=0.5))]
+)
+def test_an_equinox_model_with_an_integer_array(tx, kept, path):
+    class Model(eqx.Module):
+        w: jax.Array
+        count: jax.Array
+
+    model = Model(jnp.float32(3), jnp.int32(7))
+    updates, state = tx.update(eqx.filter_grad(lambda m: m.w)(model), tx.init(eqx.filter(model, kept)), model)
+    mp.save(path, eqx.apply_updates(model, updates), state)
+    model, loaded, _ = mp.load(path, model, tx.init(eqx.filter(model, kept)))
+    assert (model.w, model.count, bits(loaded)) == (2, 7, bits(state))
 
 
 def test_a_whole_equinox_model(path):
