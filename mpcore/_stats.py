@@ -7,7 +7,7 @@ from mpcore import _checks
 from mpcore._errors import StalledError, listing
 from mpcore._loss_scale import LossScale, checked_scale
 from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import ScalerState, resume
+from mpcore._scaler import ScalerState, resume, start
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,10 @@ class Progress(NamedTuple):
     scaler: ScalerState
     grad_norm: float = 0.0
     overflowed: tuple[str, ...] = ()
+
+    @classmethod
+    def start(cls, policy: Policy) -> "Progress":
+        return cls(policy, start(scale_settings(policy)))
 
     @property
     def stalled(self) -> bool:

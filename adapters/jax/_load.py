@@ -48,11 +48,7 @@ def load(
         run, reader = Run(params, state, rule), container.Reader(path)
         try:
             contents = schema.read(reader)
-            if contents.framework != FRAMEWORK:
-                raise CheckpointError(
-                    f"expected a run saved by {FRAMEWORK!r}, found one by {show(contents.framework)}, whose names "
-                    "and layouts differ. mpcore.Checkpoint.read gives its tensors."
-                )
+            matching.check_same_framework(contents, FRAMEWORK)
             sources = _match(contents.weights, run.weights, strict, rename)
             reader.verify()
             with container.malformed("manifest"):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
+from mpcore._errors import CheckpointError, ConfigError, show
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import start
 from mpcore._stats import Progress
@@ -64,12 +64,7 @@ def save(
             {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
         )
         schema.write(path, contents, convert)
-    if spoiled := [name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()]:
-        warn(
-            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
-            "overflows spoils batch statistics even when its step is skipped: keep the old ones where "
-            "stats(state).skipped."
-        )
+    schema.warn_of_spoiled([name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()])
 
 
 def _key_kind(x: Any) -> str | None:

@@ -102,11 +102,7 @@ def _opened(path: container.PathLike) -> Iterator[schema.Contents]:
     reader = container.Reader(path)
     try:
         contents = schema.read(reader)
-        if contents.framework != FRAMEWORK:
-            raise CheckpointError(
-                f"expected a run saved by {FRAMEWORK!r}, found one by {show(contents.framework)}, whose names and "
-                "layouts differ. mpcore.Checkpoint.read gives its tensors."
-            )
+        matching.check_same_framework(contents, FRAMEWORK)
         reader.verify()
         yield contents
     finally:

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from mxnet.gluon import Block, Parameter, Trainer
 
-from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
-from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import start
+from mpcore._errors import CheckpointError, ConfigError, show
+from mpcore._policy import Policy
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
@@ -71,11 +70,9 @@ def write(path: container.PathLike, net: Block, trainer: Trainer | None, extra: 
         optimizers = [_optimizer(part)] if part else []
         contents = schema.Contents(FRAMEWORK, entries(buffers=False), entries(buffers=True), optimizers, extra, native)
         schema.write(path, contents, store)
-    if spoiled := [name for name, entry in contents.buffers.items() if not np.isfinite(entry.tensor.fetch()).all()]:
-        warn(
-            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
-            "overflows spoils batch statistics even when its step is skipped: reset them before evaluating."
-        )
+    schema.warn_of_spoiled(
+        [name for name, entry in contents.buffers.items() if not np.isfinite(entry.tensor.fetch()).all()]
+    )
 
 
 def _stored(name: str, weight: Weight) -> Stored:
@@ -104,8 +101,7 @@ def _optimizer(part: Part) -> schema.Optimizer:
         "scheduler": None if scheduler is None else vars(_hyperparameters.describe_scheduler(scheduler)),
         "last_lr": part.last_lr,
     }
-    plain = Policy("fp32")
-    return schema.Optimizer(part.progress or Progress(plain, start(scale_settings(plain))), groups, saved, native)
+    return schema.Optimizer(part.progress or Progress.start(Policy("fp32")), groups, saved, native)
 
 
 def _groups(part: Part, parameters: dict[str, Parameter]) -> Iterator[schema.Group]:

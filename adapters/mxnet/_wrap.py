@@ -7,8 +7,7 @@ from mxnet.gluon import Block, Trainer
 
 from mpcore import _checks
 from mpcore._errors import ConfigError, show
-from mpcore._policy import as_policy, scale_settings
-from mpcore._scaler import start
+from mpcore._policy import as_policy
 from mpcore._stats import Progress
 from mpcore.mxnet._blocks import is_buffer
 from mpcore.mxnet._part import Part
@@ -47,7 +46,7 @@ def wrap(
         raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
     if fused and (path := route.path(trainer._contexts)).startswith("generic: "):
         raise refusal(path.removeprefix("generic: "))
-    part.progress = part.progress.under(policy) if part.progress else Progress(policy, start(scale_settings(policy)))
+    part.progress = part.progress.under(policy) if part.progress else Progress.start(policy)
 
     weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
     part.take_masters()

@@ -51,11 +51,7 @@ def load(
 
 def _load(run: Run, reader: container.Reader, strict: bool, rename: Mapping[str, str] | None, rng: bool) -> Any:
     contents = schema.read(reader)
-    if contents.framework != FRAMEWORK:
-        raise CheckpointError(
-            f"expected a run saved by {FRAMEWORK!r}, found one by {show(contents.framework)}, whose names and "
-            "layouts differ. mpcore.Checkpoint.read gives its tensors."
-        )
+    matching.check_same_framework(contents, FRAMEWORK)
     saved = contents.weights | contents.buffers
     if not run.trainers:  # Parameters outside the model come and go with their optimizer.
         saved = {name: entry for name, entry in saved.items() if not name.startswith("<outside>.")}

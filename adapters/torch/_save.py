@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import start
+from mpcore._errors import CheckpointError, show
+from mpcore._policy import Policy
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
@@ -60,11 +59,7 @@ def save(
         optimizers = [_optimizer(run, trainer) for trainer in run.trainers]
         contents = schema.Contents(FRAMEWORK, entries(run.names), entries(run.buffers), optimizers, extra, native)
         schema.write(path, contents, describe)
-    if spoiled := [names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)]:
-        warn(
-            f"The buffers {listing(spoiled)} were saved with values that are not finite. A forward pass that "
-            "overflows spoils batch statistics even when its step is skipped: reset them before evaluating."
-        )
+    schema.warn_of_spoiled([names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)])
 
 
 def _stored(run: Run, name: str, tensor: Tensor) -> Stored:
@@ -95,8 +90,7 @@ def _optimizer(run: Run, trainer: Trainer) -> schema.Optimizer:
             if place in state and (not isinstance(state[place], dict) or state[place]):
                 states[run.names[parameter][0]] = _state(part, parameter, state[place])
         rests.append(rest)
-    plain = Policy("fp32")
-    progress = trainer.mixed._scaler.read() if trainer.mixed else Progress(plain, start(scale_settings(plain)))
+    progress = trainer.mixed._scaler.read() if trainer.mixed else Progress.start(Policy("fp32"))
     return schema.Optimizer(progress, groups, states, rests)
 
 

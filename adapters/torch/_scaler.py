@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import Clip, Verdict, advance, judge, start
+from mpcore._scaler import Clip, Verdict, advance, judge
 from mpcore._stats import Progress
 from mpcore.kernels import control
 from mpcore.torch._triton import checked_decision, upload
@@ -19,7 +19,7 @@ class Scaler:
     def __init__(self, policy: Policy, clip_norm: float | None) -> None:
         self.settings = scale_settings(policy)
         self.clip = None if clip_norm is None else Clip(clip_norm, eps=1e-6)  # As `clip_grad_norm_` has it.
-        self.write(Progress(policy, start(self.settings)))
+        self.write(Progress.start(policy))
 
     @property
     def scale(self) -> float | Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence, Set
 from typing import NamedTuple
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
-from mpcore.checkpoint.schema import Entry, Group, Optimizer
+from mpcore.checkpoint.schema import Contents, Entry, Group, Optimizer
 
 
 class Live(NamedTuple):
@@ -74,6 +74,14 @@ def closest(saved: Sequence[Optimizer], names: Set[str], position: int) -> Optim
         return len(names ^ {name for group in saved[index].groups for name in group.names}), index != position
 
     return saved[min(range(len(saved)), key=distance)]
+
+
+def check_same_framework(saved: Contents, framework: str) -> None:
+    if saved.framework != framework:
+        raise CheckpointError(
+            f"expected a run saved by {framework!r}, found one by {show(saved.framework)}, whose names and layouts "
+            "differ. mpcore.Checkpoint.read gives its tensors."
+        )
 
 
 def check_same_optimizer(name: str, saved: Group, optimizer: str, rule: str | None) -> None:

@@ -1,11 +1,11 @@
 """What a checkpoint holds, and how that maps to a file's manifest and tensors."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from mpcore._errors import CheckpointError, show
+from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
 from mpcore.checkpoint import container
 from mpcore.checkpoint.tensor import Stored
@@ -97,6 +97,15 @@ def write(path: container.PathLike, contents: Contents, convert: Convert = lambd
         "native": encode(contents.native, "the model's state"),
     }
     container.write(path, tensors, container.dumps(manifest))
+
+
+def warn_of_spoiled(buffers: Sequence[str]) -> None:
+    """After a save, name the `buffers` that are not finite."""
+    if buffers:
+        warn(
+            f"The buffers {listing(buffers)} were saved with values that are not finite. A forward pass that "
+            "overflows spoils batch statistics even when its step is skipped: reset them before evaluating."
+        )
 
 
 def read(reader: container.Reader) -> Contents:

@@ -11,8 +11,9 @@ TAIL = 128  # One element a thread. As wide as BLOCK, the masked code would doub
 CHUNK = 8 * BLOCK
 OPTIONS = {
     "num_warps": 4,
-    "enable_fp_fusion": False,
-}  # Contraction would part the kernels from the reference.
+    "enable_fp_fusion": False,  # Contraction would part the kernels from the reference.
+    "maxnreg": 128,  # Without a limit the assembler picks a lower one of its own, and spills to meet it.
+}
 
 _SHARED = {
     "add": "{0} + {1}",
