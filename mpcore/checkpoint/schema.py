@@ -104,7 +104,7 @@ def warn_of_spoiled(buffers: Sequence[str]) -> None:
     if buffers:
         warn(
             f"The buffers {listing(buffers)} were saved with values that are not finite. A forward pass that "
-            "overflows spoils batch statistics even when its step is skipped: reset them, or keep the old ones on a skip."
+            "overflows spoils batch statistics even when its step is skipped: reset them, or keep the old ones."
         )
 
 
