@@ -67,7 +67,9 @@ def check(variant: Variant, rule: Rule, context: mx.Context) -> None:
     batch = CudaBatch(variant, [len(row[0]) for row in rows], context)
     _memory.quiesce()
     batch.addresses[:] = np.array(list(map(_memory.addresses, arrays))).T
-    _compare("the norm", batch.measure(_NO_THREADS), np.array([reference.measure(variant, row) for row in rows]), 1e-9)
+    reference.compare(
+        "the norm", batch.measure(_NO_THREADS), np.array([reference.measure(variant, row) for row in rows])
+    )
 
     # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
     options = [float(np.max(rule.options[key])) or 0.01 for key in variant.trace.options]
@@ -76,10 +78,5 @@ def check(variant: Variant, rule: Rule, context: mx.Context) -> None:
     for before, after in zip(rows, arrays, strict=True):
         expected = reference.update(variant, before, numbers, 0.5)
         for dtype, want, array in zip(variant.dtypes, expected, after, strict=True):
-            _compare("the update", array.asnumpy(), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
+            reference.compare("the update", array.asnumpy(), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
     _checked.add((variant, str(context)))
-
-
-def _compare(what: str, found: Array, expected: Array, tolerance: float) -> None:
-    if not np.allclose(found, expected, rtol=tolerance, atol=tolerance / 100, equal_nan=True):
-        raise ArithmeticError(f"{what} differs from the NumPy reference")

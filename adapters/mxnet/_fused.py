@@ -1,9 +1,7 @@
 """The fused path of one context: its arrays, grouped by the kernels that update them."""
 
-import importlib.util
 import os
 from collections.abc import Sequence
-from functools import cache
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.mxnet_dialects import Dialect
+from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
 from mpcore.kernels.threads import Threads
@@ -36,14 +35,6 @@ def _thread_count() -> int:
 _THREADS = Threads(_thread_count)
 
 
-class Unfusable(Exception):
-    """The step must take the generic path, for the reason given."""
-
-
-class Broken(Unfusable):
-    """A kernel could not be built, or failed its check."""
-
-
 def backend(part: Part, contexts: Sequence[mx.Context]) -> str:
     """What a step would run on, without compiling anything. Raises Unfusable."""
     if reason := obstacle(part.optimizer):
@@ -53,7 +44,7 @@ def backend(part: Part, contexts: Sequence[mx.Context]) -> str:
             raise Unfusable(f"the gradient of {show(name)} is sparse")
         if parameter.grad_req != "null" and not precision(parameter.dtype):
             raise Unfusable(f"{show(name)} is {np.dtype(parameter.dtype)}")
-    if not all(map(_cuda.runs_on, contexts)) and not _has_numba():
+    if not all(map(_cuda.runs_on, contexts)) and not is_installed("numba"):
         raise Unfusable("numba is not installed")
     return "cuda" if any(map(_cuda.runs_on, contexts)) else "numba"
 
@@ -92,14 +83,12 @@ class Fused:
             buckets.setdefault(variant, []).append(position)
         for variant, positions in buckets.items():
             context, sizes = items[0].weight.context, [items[position].weight.size for position in positions]
-            try:
+            with building(context):
                 if _cuda.runs_on(context):
                     _cuda.check(variant, rule, context)
                     self._batches.append(_Batch(variant, _cuda.CudaBatch(variant, sizes, context), positions))
                 else:
                     self._batches.append(_Batch(variant, HostBatch(variant, sizes), positions))
-            except Exception as error:  # Compilers and drivers raise all kinds.
-                raise Broken(f"the kernel for {context} failed: {show(error, 300)}") from error
         self._known = known
 
     def release(self) -> None:
@@ -174,8 +163,3 @@ def _describe(array: Any) -> str:
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:
     return len(these) == len(those) and all(map(is_, these, those))
-
-
-@cache
-def _has_numba() -> bool:
-    return importlib.util.find_spec("numba") is not None

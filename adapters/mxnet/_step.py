@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import mxnet as mx
 import numpy as np
 
-from mpcore._errors import ConfigError, warn
 from mpcore._policy import scale_settings
 from mpcore._scaler import Clip, advance, judge
 from mpcore._stats import Progress
-from mpcore.mxnet._fused import Broken, Fused, Unfusable, backend
+from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
+from mpcore.mxnet._fused import Fused, backend
 from mpcore.mxnet._generic import Generic, Item
 from mpcore.mxnet._part import Part
 
@@ -66,7 +66,7 @@ class Route:
                 raise refusal(str(reason)) from reason.__cause__
             if isinstance(reason, Broken):
                 self._for_good = str(reason)
-                warn(f"Taking the slower generic path from here on, because {reason}.")
+                warn_of(reason)
         return [Generic(self._part, replica, items) for replica, items in enumerate(replicas)]
 
     def _update(
@@ -87,7 +87,3 @@ class Route:
             part.optimizer.num_update = num_update
             raise
         part.last_lr = float(part.optimizer.learning_rate)
-
-
-def refusal(reason: str) -> ConfigError:
-    return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")

@@ -4,9 +4,7 @@ The tables are built once. Each step only confirms, with a few list comparisons,
 the live tensors, since Python's time for each parameter decides the speed of a model with many.
 """
 
-import importlib.util
 from collections.abc import Sequence
-from functools import cache
 from itertools import accumulate, chain
 from numbers import Real
 from operator import attrgetter, is_
@@ -18,6 +16,7 @@ from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
+from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
 from mpcore.kernels.threads import Threads
@@ -32,14 +31,6 @@ _THREADS = Threads(torch.get_num_threads, torch._C.__file__)
 _address = Tensor.data_ptr
 _nbytes = attrgetter("nbytes")
 _SMALL, _PACK = 1 << 12, 1024  # Slots of up to so many elements are packed, so many at a time.
-
-
-class Unfusable(Exception):
-    """The step must take the generic path, for the reason given."""
-
-
-class Broken(Unfusable):
-    """A kernel could not be built, or failed its check."""
 
 
 class Batch:
@@ -182,7 +173,7 @@ class Fused:
         if not _triton.runs_on(parameter.device) and not parameter.is_cpu:
             raise Unfusable(f"there are no kernels for {parameter.device.type}")
         backend = "triton" if _triton.runs_on(parameter.device) else "numba"
-        if not _is_installed(backend):
+        if not is_installed(backend):
             raise Unfusable(f"{backend} is not installed")
         return backend
 
@@ -230,13 +221,11 @@ class Fused:
                 [group_of[place] for place in places],
                 [part.parameters[p].numel() for p in places],
             )
-            try:
+            with building(device):
                 if _triton.runs_on(device):
                     _triton.check(variant, self.rules[groups[0]], device)
                     _triton.checked_decision(self._scaler.settings, self._scaler.clip, device)
                 batches.append(Batch(variant, device, places, groups, sizes))
-            except Exception as error:  # Compilers and drivers raise all kinds.
-                raise Broken(f"the kernel for {device} failed: {show(error, 300)}") from error
         for batch in batches:
             self._fill(batch, dialect, group_of)
         self.batches, self._present = batches, np.array(list(present), np.int64)
@@ -320,8 +309,3 @@ def _gather(counts: Sequence[Any], device: torch.device) -> Tensor:
         values = torch.stack([count.reshape(()) for count in there.values()]).float()
         gathered.index_copy_(0, _triton.upload(np.array(list(there), np.int64), device), values)
     return gathered
-
-
-@cache
-def _is_installed(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._errors import ConfigError, listing, warn
+from mpcore._errors import ConfigError, listing
+from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
 from mpcore.torch import _generic
 from mpcore.torch._dialects import obstacle
-from mpcore.torch._fused import Broken, Fused, Unfusable
+from mpcore.torch._fused import Fused
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
 
@@ -47,15 +48,11 @@ class Route:
             self.why_generic = str(reason)
             if isinstance(reason, Broken):
                 self._for_good = self.why_generic
-                warn(f"Taking the slower generic path from here on, because {reason}.")
+                warn_of(reason)
 
     def release(self) -> None:
         self.gradients = ()
         self.fused.release()
-
-
-def refusal(reason: str) -> ConfigError:
-    return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")
 
 
 def step(
@@ -80,7 +77,7 @@ def step(
     track()
     try:
         for route in routes:
-            if route.always_generic and not route.part.dialect and _generic.needs_closure(route.part.optimizer):
+            if not route.part.dialect and route.always_generic and _generic.needs_closure(route.part.optimizer):
                 name = type(route.part.optimizer).__name__
                 raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
             route.prepare()

@@ -121,7 +121,7 @@ def checked_decision(settings: LossScale, clip: Clip | None, device: torch.devic
         decision(row, upload(np.array([total]), device))
         verdict = judge(total, state.scale, clip)
         state = advance(settings, state, verdict.finite)
-        _compare("the scaler", np.array(row.tolist()), np.array(control.pack(state, verdict)))
+        reference.compare("the scaler", np.array(row.tolist()), np.array(control.pack(state, verdict)))
     return decision
 
 
@@ -139,7 +139,7 @@ def check(variant: Variant, rule: Rule, device: torch.device) -> None:
     batch = TritonBatch(variant, [len(row[0]) for row in rows], [0, 0], device)
     batch.addresses[:] = np.array([[tensor.data_ptr() for tensor in row] for row in tensors]).T
     expected_sums = np.array([reference.measure(variant, row) for row in rows])
-    _compare("the norm", np.array(batch.measure().tolist()), expected_sums)
+    reference.compare("the norm", np.array(batch.measure().tolist()), expected_sums)
 
     # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
     numbers = [float(x) or 0.01 for x in map(rule.options.get, variant.trace.options)]  # type: ignore[arg-type]
@@ -150,10 +150,5 @@ def check(variant: Variant, rule: Rule, device: torch.device) -> None:
         expected = reference.update(variant, before, [3, *numbers], 0.5)
         for dtype, want, tensor in zip(variant.dtypes, expected, after, strict=True):
             found = tensor.cpu().numpy().view(want.dtype)
-            _compare("the update", widen(found, dtype), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
+            reference.compare("the update", widen(found, dtype), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
     _checked.add((variant, device))
-
-
-def _compare(what: str, found: Array, expected: Array, tolerance: float = 1e-9) -> None:
-    if not np.allclose(found, expected, rtol=tolerance, atol=tolerance / 100, equal_nan=True):
-        raise ArithmeticError(f"{what} differs from the NumPy reference")

@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from mpcore import _checks
 from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import as_policy
-from mpcore.torch import _state_dict, _step
+from mpcore.kernels.fallback import refusal
+from mpcore.torch import _state_dict
 from mpcore.torch._modules import checked_model
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._placement import Placement
@@ -54,7 +55,7 @@ def wrap(
     placement.check(parameter for part in parts for parameter in part.parameters)
     for path in (route.path() for route in mixed._routes if fused):
         if path.startswith("generic: "):
-            raise _step.refusal(path.removeprefix("generic: "))
+            raise refusal(path.removeprefix("generic: "))
     loaded_first = [
         (part, _state_dict.unpack(part.optimizer.state_dict(), [part]))
         for part in parts

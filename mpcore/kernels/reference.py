@@ -45,3 +45,9 @@ def sample(variant: Variant, sizes: Sequence[int], seed: int = 0) -> list[list[A
         rounded = [] if variant.rounded is None else [narrow(edited, variant.weight)]
         rows.append([master, narrow(gradient, variant.gradient), *slots, *rounded])
     return rows
+
+
+def compare(what: str, found: Array, expected: Array, tolerance: float = 1e-9) -> None:
+    """Raise unless a kernel's result on a sample is the expected one."""
+    if not np.allclose(found, expected, rtol=tolerance, atol=tolerance / 100, equal_nan=True):
+        raise ArithmeticError(f"{what} differs from the NumPy reference")

@@ -1,0 +1,38 @@
+"""Why a step cannot be fused, and what the user hears of that."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from mpcore._errors import ConfigError, show, warn
+
+
+class Unfusable(Exception):
+    """The step must take the generic path, for the reason given."""
+
+
+class Broken(Unfusable):
+    """A kernel could not be built, or failed its check."""
+
+
+@contextmanager
+def building(device: object) -> Iterator[None]:
+    """Any failure inside is a broken kernel: compilers and drivers raise all kinds."""
+    try:
+        yield
+    except Exception as error:
+        raise Broken(f"the kernel for {device} failed: {show(error, 300)}") from error
+
+
+def warn_of(reason: Broken) -> None:
+    warn(f"Taking the slower generic path from here on, because {reason}.")
+
+
+def refusal(reason: str) -> ConfigError:
+    return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")
+
+
+@cache
+def is_installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
