@@ -9,7 +9,13 @@ from mpcore._dtypes import precision_name
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._loss_scale import LossScale, checked_scale, static
 
-_MASTERS = ("copy", "param")
+# Each master policy, with the precisions that it can serve.
+_MASTERS = {
+    "copy": ("fp16", "bf16", "fp32"),
+    "param": ("fp16", "bf16", "fp32"),
+    "split": ("bf16",),
+    "stochastic": ("fp16", "bf16"),
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -18,7 +24,8 @@ class Policy:
 
     Attributes:
         dtype: "fp16", "bf16" or "fp32". Usual spellings and the frameworks' dtypes are accepted.
-        master: "copy" for 16-bit weights with fp32 copies; "param" for fp32 weights and 16-bit operations.
+        master: "copy" for 16-bit weights with fp32 copies; "param" for fp32 weights and 16-bit operations;
+            "split" for bf16 weights with 16 remainder bits; "stochastic" for 16-bit weights that round at random.
         keep_fp32: Globs over the paths of modules and parameters that stay in fp32.
         loss_scale: A `LossScale`, a number for a static scale, None, or "auto": dynamic for fp16 alone.
     """
@@ -36,9 +43,14 @@ class Policy:
         keep_fp32: Iterable[str] = (),
         loss_scale: LossScale | float | str | None = "auto",
     ) -> None:
-        if master not in _MASTERS:
+        if not isinstance(master, str) or master not in _MASTERS:
             raise ConfigError(f"master: expected one of {listing(_MASTERS)}, found {show(master)}.")
         object.__setattr__(self, "dtype", precision_name(dtype))
+        if self.dtype not in _MASTERS[master]:
+            raise ConfigError(
+                f"master={show(master)} needs {' or '.join(_MASTERS[master])}, found {self.dtype}. "
+                "Change the precision, or use master='copy'."
+            )
         object.__setattr__(self, "master", master)
         object.__setattr__(self, "keep_fp32", _globs(keep_fp32))
         object.__setattr__(self, "loss_scale", _loss_scale(loss_scale))
