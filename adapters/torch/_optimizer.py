@@ -27,6 +27,8 @@ from mpcore.torch._weight import Weight
 class MixedOptimizer(Optimizer):
     """Scales, checks, clips and steps for the optimizers that it wraps. Its groups and state are theirs."""
 
+    _part_type: type[Part] = Part
+
     def __init__(
         self,
         placement: Placement,
@@ -36,7 +38,7 @@ class MixedOptimizer(Optimizer):
     ) -> None:
         self._model, self._policy, self._options = placement.model, placement.policy, (clip_norm, fused)
         self._scaler = Scaler(self._policy, clip_norm)
-        self._parts = [Part(optimizer) for optimizer in optimizers]
+        self._parts = [self._part_type(optimizer) for optimizer in optimizers]
         self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
         self._scale_is_known = self._scaler.settings.max_scale == 1
         self._gradients: dict[str, Tensor] = {}  # What `gradients()` last handed out.

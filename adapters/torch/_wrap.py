@@ -92,6 +92,11 @@ def as_optimizers(argument: str, value: object) -> list[Optimizer]:
     optimizers: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
     if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
         raise ConfigError(f"{argument}: expected a torch optimizer or a list of them, found {show(value)}.")
+    if any("_amp_stash" in vars(each) for each in optimizers):
+        raise ConfigError(
+            f"{argument}: this optimizer went through amp.initialize. Use its state_dict and load_state_dict, "
+            "or use mpcore.torch.wrap in place of amp.initialize."
+        )
     return optimizers
 
 

@@ -1,0 +1,88 @@
+"""mpcore's optimizer, stepping on gradients that it is handed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mpcore._policy import Policy
+from mpcore.torch import _state_dict
+from mpcore.torch._optimizer import MixedOptimizer, name_parts
+from mpcore.torch._part import Part
+from mpcore.torch._placement import Placement
+
+
+class _FedPart(Part):
+    fed: Sequence[Tensor | None] | None = None
+
+    def gradients(self) -> list[Tensor | None]:
+        return super().gradients() if self.fed is None else list(self.fed)
+
+
+class Engine(MixedOptimizer):
+    """It keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
+
+    _part_type = _FedPart
+
+    def __init__(self, placement: Placement, optimizer: Optimizer, *, fused: bool | None = None) -> None:
+        """Checks, and changes nothing before `start`."""
+        super().__init__(placement, [optimizer], None, fused)
+        name_parts(self._parts, placement.names)
+        placement.check(self.part.parameters)
+        recorded = any(_state_dict.RECORD in group for group in optimizer.param_groups)
+        self._loaded_first = _state_dict.unpack(optimizer.state_dict(), self._parts) if recorded else None
+        self._restored = False  # Whether a load has brought masters.
+
+    @property
+    def part(self) -> Any:
+        return self._parts[0]
+
+    def start(self, placement: Placement) -> Self:
+        self._track(placement)
+        if loaded := self._loaded_first:
+            _state_dict.restore(self._parts, loaded, at_wrap=True)
+            self._loaded_first, self._restored = None, bool(loaded.masters)
+        return self
+
+    def run(self, gradients: Sequence[Tensor | None] | None = None, *args: Any, **options: Any) -> Any:
+        """Step on `gradients`, one for each parameter, or on their own `.grad`."""
+        self.part.fed = gradients
+        try:
+            return self.step(*args, **options)
+        finally:
+            self.part.fed = None
+
+    def skipped(self) -> bool:
+        """Whether the last step was skipped. This waits for the device."""
+        return bool(self._scaler.read().scaler.streak)
+
+    def _restore(self, loaded: _state_dict.Loaded) -> None:
+        self._forget_tables()
+        _state_dict.restore(self._parts, loaded)
+        self._restored |= bool(loaded.masters)
+
+
+def without_model(optimizer: Optimizer) -> Placement:
+    """For parameters whose model is unknown. They keep their dtypes, and the 16-bit ones get masters."""
+    dtypes = {parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
+    dtype = next((each for each in (torch.float16, torch.bfloat16) if each in dtypes), torch.float32)
+    return Placement(nn.Module(), Policy(dtype, loss_scale=None))
+
+
+@contextmanager
+def overlaid(target: object, attributes: Mapping[str, Any]) -> Iterator[None]:
+    """Inside this block the object has these instance attributes, and lacks those that are None."""
+
+    def put(values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            vars(target).pop(name, None) if value is None else vars(target).update({name: value})
+
+    before = {name: vars(target).get(name) for name in attributes}
+    put(attributes)
+    try:
+        yield
+    finally:
+        put(before)

@@ -1,0 +1,131 @@
+"""What apex's three optimizers share: rules with apex's groups, which run on the kernels with or without amp."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mpcore._errors import CheckpointError, listing
+from mpcore._scaler import Clip
+from mpcore.rules._rule import Definition, Rule
+from mpcore.torch._dialects import Dialect
+from mpcore.torch._placement import Placement
+from mpcore.torch._rule_optimizer import RuleOptimizer
+from mpcore.torch.apex._engine import Engine, overlaid, without_model
+from mpcore.torch.apex._errors import AmpError
+
+
+class FusedOptimizer(RuleOptimizer):
+    definition: Definition
+    _attributes: ClassVar[tuple[str, ...]]  # The options that apex keeps outside the groups.
+    _driven = False  # An engine is stepping, and has no kernels for this step.
+    _engine: "FusedEngine | None" = None  # For steps without amp.
+    set_grad_none: bool
+
+    def __init__(self, params: Iterable[Any], defaults: dict[str, Any], **attributes: Any) -> None:
+        vars(self).update(attributes)
+        Optimizer.__init__(self, params, defaults)
+
+    def rule(self, group: Mapping[str, Any]) -> Rule:
+        known = vars(self) | self.defaults | dict(group) | {"count": group.get("step", 0) + 1}
+        if "betas" in known:
+            known["beta1"], known["beta2"] = known["betas"]
+        known["momentum"] = known.get("momentum") or None
+        options = {key: known[key] for key in self.definition.defaults}
+        return Rule(self.definition, options | {key: bool(options[key]) for key in _SWITCHES & options.keys()})
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        Optimizer.add_param_group(self, param_group)
+
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
+        super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        if self._driven:
+            return self._step_eagerly()
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self._engine is None:
+            self._engine = FusedEngine(placement := without_model(self), self).start(placement)
+        # Hooks, and whatever wraps or overrides this method, have had their call.
+        step = functools.wraps(type(self).step)(lambda: self._step_eagerly())
+        vars(step)["_wrapped_by_lr_sched"] = True  # Which says that it changes no result.
+        with overlaid(self, {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}, "step": step}):
+            self._engine.run()
+        return loss
+
+    def _step_eagerly(self) -> None:
+        with torch.no_grad():
+            for group in self.param_groups:
+                rule = self.rule(group)
+                for parameter in group["params"]:
+                    if parameter.grad is not None:
+                        self._update(rule, parameter, parameter.grad)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what apex's optimizer saved, and what torch's Adam, AdamW or SGD did."""
+        needed = self.defaults.keys() & {"betas", "momentum"}
+        if any(needed - group.keys() for group in state_dict["param_groups"]):
+            raise CheckpointError(
+                f"Expected the state dict of a {type(self).__name__}, found one whose groups lack {listing(needed)}."
+            )
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            group.update(self.defaults | group)
+            states = [self.state[parameter] for parameter in group["params"] if self.state.get(parameter)]
+            if "betas" in group and "step" not in group:
+                group["step"] = int(max((state.get("step", 0) for state in states), default=0))
+            for state in states:
+                if state.get("momentum_buffer", True) is None:
+                    del state["momentum_buffer"]
+                else:
+                    state.setdefault("step", torch.tensor(float(group.get("step", 1))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return Optimizer.__getstate__(self) | {name: getattr(self, name) for name in self._attributes}
+
+
+_SWITCHES = {"bias_correction", "adam_w_mode", "grad_averaging", "use_nvlamb", "nesterov", "wd_after_momentum"}
+
+
+def is_fused(optimizer: Optimizer) -> bool:
+    """A subclass may have a step of its own."""
+    return FusedOptimizer in type(optimizer).__bases__
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Dialect(Dialect):
+    optimizer: FusedOptimizer
+
+    def rule(self, group: Mapping[str, Any]) -> Rule:
+        return self.optimizer.rule(group)
+
+    def lacks(self, group: Mapping[str, Any]) -> list[str]:
+        return []  # The optimizer's own loader decides.
+
+
+class FusedEngine(Engine):
+    def __init__(self, placement: Placement, optimizer: Any) -> None:
+        super().__init__(placement, optimizer)
+        slots = {slot: slot for slot in optimizer.definition.slots}
+        self.part.dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
+
+    def run(self, gradients: Sequence[Tensor | None] | None = None, *args: Any, **options: Any) -> Any:
+        optimizer = self.part.optimizer
+        counted = "betas" in optimizer.defaults
+        present = [parameter.grad for parameter in self.part.listed()] if gradients is None else gradients
+        if any(gradient is not None and gradient.is_sparse for gradient in present):
+            raise AmpError(
+                f"{type(optimizer).__name__} does not take sparse gradients. Use torch.optim.SparseAdam or SGD."
+            )
+        limit = optimizer.defaults.get("max_grad_norm")
+        self._scaler.clip = Clip(float(limit), eps=0.0) if limit and limit < float("inf") else None
+        with overlaid(optimizer, {"_driven": True}):
+            super().run(gradients, *args, **options)
+        if counted and not self.skipped():
+            for group in optimizer.param_groups:
+                group["step"] = group.get("step", 0) + 1

@@ -1,0 +1,215 @@
+"""`optimizer._amp_stash`: what takes over an optimizer's methods, since apex changes optimizers in place."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from mpcore._errors import show
+from mpcore.torch import _generic
+from mpcore.torch._placement import Placement
+from mpcore.torch._tensors import HALF
+from mpcore.torch.apex._engine import Engine, overlaid
+from mpcore.torch.apex._errors import AmpError, AmpTypeError
+from mpcore.torch.apex._fused import FusedEngine, is_fused
+from mpcore.torch.apex._gradients import Gradients
+from mpcore.torch.apex._masters import Masters
+from mpcore.torch.apex._scaler import LossScaler
+from mpcore.torch.apex._state import _amp_state, is_distributed, maybe_print
+
+_METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
+
+
+class Stash:
+    lazy_init_called = True  # Nothing is lazy here. Scripts set it all the same.
+
+    def __init__(
+        self, optimizer: Optimizer, placement: Placement, *, master_weights: bool, fused: bool | None = None
+    ) -> None:
+        """Checks, and changes nothing before `start`."""
+        if hasattr(optimizer, "_amp_stash"):
+            raise AmpError("This optimizer has been through amp.initialize or FP16_Optimizer. Do that only once.")
+        self.optimizer, self._placement, self.master_weights = optimizer, placement, master_weights
+        self.engine = FusedEngine(placement, optimizer) if is_fused(optimizer) else Engine(placement, optimizer, fused=fused)
+        self._masters, self.gradients = Masters(self.engine, shown=master_weights), Gradients()
+        self._own = {name: vars(optimizer).get(name) for name in _METHODS}
+        self._zero_grad = optimizer.zero_grad
+        self._inside, self._stepped = False, False
+        self._layout: object = None
+        self.skip: str | None = None  # Why the next step is skipped.
+        self.delayed: tuple[LossScaler, int] | None = None  # The scaler and loss of gradients that are still scaled.
+        self.delay_was_asked = False
+
+    def start(self) -> None:
+        self.engine.start(self._placement)
+
+    def attach(self) -> None:
+        """Once the whole model is cast."""
+        optimizer = self.optimizer
+        self.refresh()
+        for name in (*_METHODS, "_lazy_init_maybe_master_weights", "_amp_lazy_init", "_master_params_to_model_params"):
+            setattr(optimizer, name, MethodType(_forwarder(name), optimizer))
+        optimizer._amp_stash = self  # type: ignore[attr-defined]
+
+    @property
+    def all_fp16_params(self) -> list[Tensor]:
+        self.refresh()
+        return list(self._masters.parameters)
+
+    @property
+    def all_fp32_from_fp16_params(self) -> list[Tensor]:
+        self.refresh()
+        return list(self._masters.masters) if self.master_weights else []
+
+    @property
+    def all_fp32_from_fp32_params(self) -> list[Tensor]:
+        return [parameter for parameter in self.engine.part.parameters if parameter.dtype not in HALF]
+
+    def master_params(self) -> list[Tensor]:
+        if self.delayed and not self.delay_was_asked:
+            finish([self], *self.delayed)
+        self.refresh()
+        return self._masters.listed
+
+    def refresh(self) -> None:
+        """Notice parameters that joined, left or moved, and weights that were loaded."""
+        if not self._inside:
+            if not self._masters.stand():
+                with self._engine_at_work():
+                    pass
+            self._masters.take_loads()
+
+    _lazy_init_maybe_master_weights = _amp_lazy_init = refresh
+
+    def _master_params_to_model_params(self) -> None:
+        self.refresh()
+        self._masters.settle(low_bits=True)
+        self._masters.mark()
+
+    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+        self.optimizer._opt_called = True  # type: ignore[attr-defined]  # Or its scheduler warns after a skip.
+        if closure and _generic.needs_closure(self.optimizer):
+            return self._search(closure, options)
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        if self.delayed:
+            finish([self], *self.delayed)
+        if self.skip:
+            maybe_print(self.skip)
+        else:
+            with self._engine_at_work(), _amp_state.handle._disable_casts():
+                self._settle()
+                result = self.engine.run([each.grad for each in self._masters.listed], **options)
+                self._masters.mark()
+            self._stepped, loss = True, result if loss is None else loss
+        self._end_window()
+        return loss
+
+    def zero_grad(self, *args: Any, **options: Any) -> None:
+        self._zero_grad(*args, **options)
+        for parameter in self._masters.parameters if self.master_weights else ():
+            parameter.grad = None
+        self._end_window()
+
+    def state_dict(self) -> dict[str, Any]:
+        with self._engine_at_work():
+            if not self._stepped and not self._keeps_low_bits():
+                self._settle()
+                self._masters.mark()
+            return self.engine.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        with self._engine_at_work():
+            self._masters.take_loads()
+            self.engine.load_state_dict(state_dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        with self._engine_at_work():
+            self.engine.add_param_group(param_group)
+
+    def _search(self, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
+        """The step of L-BFGS and its like. An evaluation that overflows is repeated at the lower scale."""
+        if self.all_fp32_from_fp16_params:
+            name = type(self.optimizer).__name__
+            raise AmpError(f"{name} calls its closure itself, which needs O0 or O1. Or use mpcore.torch.wrap.")
+        with self._engine_at_work():
+            loss = self.engine.run(None, closure, **options)
+        self._end_window()
+        return loss
+
+    def _keeps_low_bits(self) -> bool:
+        # Ranks start from one rank's 16-bit weights, while each has the low bits of its own initial ones.
+        return self.master_weights and (self._stepped or self.engine._restored or not is_distributed())
+
+    def _settle(self) -> None:
+        self._masters.settle(low_bits=self._keeps_low_bits())
+
+    def _end_window(self) -> None:
+        self.skip = self.delayed = None
+        self.gradients.end_window()
+        self.engine._end_window()
+
+    @contextmanager
+    def _engine_at_work(self) -> Iterator[None]:
+        """Inside this block the optimizer is as the user made it."""
+        masters, self._inside = self._masters, True
+        try:
+            with overlaid(self.optimizer, self._own), masters.hidden():
+                yield
+        finally:
+            self._inside = False
+            if self._layout is not masters.layout:
+                self._layout, shown = masters.layout, self.master_weights
+                plain = self.all_fp32_from_fp32_params if shown else self.engine.part.parameters
+                self.gradients.hold(masters.parameters if shown else [], masters.masters if shown else [], plain)
+
+
+def _forwarder(name: str) -> Callable[..., Any]:
+    def method(optimizer: Any, *args: Any, **options: Any) -> Any:
+        return getattr(optimizer._amp_stash, name)(*args, **options)
+
+    # Tells schedulers that `step` reports to them, whether they were made before amp.initialize or after.
+    vars(method)["_wrapped_by_lr_sched"], method.__name__ = True, name
+    return torch.compiler.disable(method)  # type: ignore[no-any-return]
+
+
+def stash_of(optimizer: Any) -> Stash:
+    if isinstance(stash := getattr(optimizer, "_amp_stash", None), Stash):
+        return stash
+    error = AmpError if isinstance(optimizer, Optimizer) else AmpTypeError
+    raise error(f"Expected an optimizer that has been through amp.initialize, found {show(type(optimizer))}.")
+
+
+def begin(stashes: Sequence[Stash], scaler: LossScaler, loss_id: int) -> float:
+    """Before a backward pass. Returns the scale for its loss."""
+    scale, taken = float(scaler.loss_scale()), set[int]()
+    for stash in stashes:
+        stash.refresh()
+        stash.gradients.open(scale, taken)
+        stash.delayed, stash.delay_was_asked = (scaler, loss_id), True
+        if stash is not stashes[-1]:
+            taken.update(map(id, stash.engine.part.parameters))
+    return scale
+
+
+def finish(stashes: Sequence[Stash], scaler: LossScaler, loss_id: int, *, check: bool = True) -> bool:
+    """After a backward pass: unscale, adjust the scale, and arm the skip. Returns whether it overflowed."""
+    scaler.clear_overflow_state()
+    finite = True
+    for stash in stashes:
+        stash.delayed = None
+        finite &= stash.gradients.close(checked=check)
+    if not finite:
+        scaler._overflow_buf.fill_(1)
+    if check and scaler.update_scale():
+        change = "reducing" if scaler.dynamic else "keeping"
+        for stash in stashes:
+            stash.skip = (
+                f"Gradient overflow.  Skipping step, loss scaler {loss_id} {change} loss scale "
+                f"{'to' if scaler.dynamic else 'at'} {scaler.loss_scale()}"
+            )
+    return not finite

@@ -1,0 +1,108 @@
+"""Unscaling gradients and adding them to earlier ones. Each function says whether the new ones were finite."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from mpcore import rules
+from mpcore._loss_scale import LARGEST, SMALLEST, LossScale
+from mpcore._policy import Policy
+from mpcore.rules._symbols import Value
+from mpcore.torch import _generic
+from mpcore.torch._placement import Placement
+from mpcore.torch._rule_optimizer import from_rule
+from mpcore.torch._tensors import widened
+from mpcore.torch.apex._engine import Engine
+
+# A scale that may be set to anything, and never moves by itself.
+_ANY_SCALE = LossScale(growth_factor=1, backoff_factor=1, min_scale=SMALLEST, max_scale=LARGEST, max_skips=2**31 - 1)
+
+
+@rules.rule()
+def _gather(w: Value, g: Value, *, add: bool) -> Value:
+    return w + g if add else g
+
+
+class Widener:
+    """Turns 16-bit gradients into the masters' fp32 ones, in one pass of the step's own kernels.
+
+    To those, the fp32 gradients are weights that a rule overwrites or adds to.
+    """
+
+    def __init__(self) -> None:
+        self._sums: dict[int, Tensor] = {}  # By the master's place. Their memory serves every step.
+        self._engines: dict[bool, Engine] = {}
+        self._scales: dict[bool, float] = {}
+
+    def add(self, masters: Sequence[Tensor], incoming: Sequence[Tensor | None], scale: float) -> bool:
+        dense = {place: g for place, g in enumerate(incoming) if g is not None and not g.is_sparse}
+        finite = not dense or self._add_dense(masters, dense, scale)
+        # The kernels store nothing after an overflow, yet scripts look for it in the gradients.
+        rest = [(masters[p], g) for p, g in enumerate(incoming) if g is not None and (p not in dense or not finite)]
+        for master, gradient in rest:
+            master.grad = _plus(master.grad, widened(gradient) * (1 / scale))
+        return finite and are_finite([gradient for _, gradient in rest])
+
+    def _add_dense(self, masters: Sequence[Tensor], incoming: dict[int, Tensor], scale: float) -> bool:
+        if new := sorted(incoming.keys() - self._sums.keys()):
+            self._sums |= {place: torch.empty_like(masters[place].detach()) for place in new}
+            self._engines, self._scales = {}, {}
+        earlier = [masters[place].grad for place in incoming]
+        add = any(each is not None for each in earlier)
+        for place, each in zip(incoming, earlier, strict=True) if add else ():
+            if each is not (total := self._sums[place]):
+                total.zero_() if each is None else total.copy_(each.detach().to_dense())
+        engine = self._engine(add, scale)
+        engine.run(list(map(incoming.get, self._sums)))
+        if engine.skipped():
+            return False
+        for place in incoming:
+            masters[place].grad = self._sums[place]
+        return True
+
+    def _engine(self, add: bool, scale: float) -> Engine:
+        if add not in self._engines:
+            placement = Placement(nn.Module(), Policy("fp32", loss_scale=_ANY_SCALE))
+            self._engines[add] = Engine(placement, from_rule(_gather(add=add), self._sums.values())).start(placement)
+        engine = self._engines[add]
+        if self._scales.get(add) != scale:
+            progress, self._scales[add] = engine._scaler.read(), scale
+            engine._scaler.write(progress._replace(scaler=progress.scaler._replace(scale=scale)))
+        return engine
+
+
+def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], scale: float) -> bool:
+    """For parameters that are their own masters."""
+    buckets, others = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list), []
+    for parameter in parameters:
+        if (grad := parameter.grad) is None:
+            continue
+        if grad.is_sparse or grad.requires_grad or grad.dtype not in (torch.float32, torch.float16):
+            parameter.grad = grad * (1 / scale)
+            others.append(grad)
+        else:
+            buckets[grad.device, grad.dtype].append(grad)
+    flags = []
+    for (device, _), gradients in buckets.items():
+        flags.append(torch.zeros((), dtype=torch.float32, device=device))
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flags[-1], flags[-1].new_full((), 1 / scale))
+    finite = are_finite(others)
+    for parameter, each in zip(parameters, earlier, strict=True):
+        if each is not None:
+            parameter.grad = _plus(parameter.grad, each)
+    return finite and not any(flags)
+
+
+def are_finite(gradients: Sequence[Tensor | None]) -> bool:
+    return bool(np.isfinite(_generic.measure(gradients)).all())
+
+
+def _plus(total: Tensor | None, other: Tensor) -> Tensor:
+    if total is None:
+        return other
+    if total.is_sparse:
+        return (other + widened(total)).to(total.dtype)
+    return total + other if total.requires_grad else total.add_(other)
