@@ -13,10 +13,22 @@ SHAPES: dict[str, list[tuple[int, ...]]] = {
 }
 
 
+def spread(parameters: int, tensors: int) -> list[tuple[int, ...]]:
+    """Matrices of one size, with about so many `parameters` in all."""
+    return [(parameters // tensors // 256, 256)] * tensors
+
+
 def interleaved(
-    contenders: Mapping[str, Callable[[], object]], *, seconds: float, wait: Callable[[], None] = lambda: None
+    contenders: Mapping[str, Callable[[], object]],
+    *,
+    seconds: float,
+    wait: Callable[[], None] = lambda: None,
+    calls: int = 1,
 ) -> dict[str, float]:
-    """Median seconds a call. The contenders take turns, so that a change in the machine's load hits all alike."""
+    """Median seconds a call. The contenders take turns, so that a change in the machine's load hits all alike.
+
+    A turn is so many `calls`, and then a `wait` for the device.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for work in [*contenders.values()] * 2:  # Compiles, and touches every page.
         work()
@@ -25,23 +37,29 @@ def interleaved(
         for name, work in contenders.items():
             wait()
             start = time.perf_counter()
-            work()
+            for _ in range(calls):
+                work()
             wait()
-            times[name].append(time.perf_counter() - start)
+            times[name].append((time.perf_counter() - start) / calls)
     return {name: statistics.median(each) for name, each in times.items()}
+
+
+def resident(key: str = "VmRSS") -> int:
+    """The process's resident memory in bytes, or with "VmHWM" its peak. Linux only."""
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def extra_memory(work: Callable[[], object]) -> int:
     """How far `work` takes the process's resident memory above both its start and its end. Linux only."""
-
-    def status(key: str) -> int:
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
-
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = status("VmRSS")
+    reset_peak()
+    before = resident()
     work()
-    return max(status("VmHWM") - max(before, status("VmRSS")), 0)
+    return max(resident("VmHWM") - max(before, resident()), 0)
 
 
 def processor() -> str:

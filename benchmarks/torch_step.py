@@ -1,22 +1,53 @@
-"""The whole step (check, unscale, clip, AdamW, round) beside PyTorch's own, and beside streaming its bytes.
+"""Each rule's whole step (check, unscale, clip, update, round) beside its fastest peer, and beside streaming.
 
-python benchmarks/torch_step.py [--device cuda] [--precision bf16]
+python benchmarks/torch_step.py [--device cpu] [--only rules masters sizes]
 """
 
 import argparse
+import ctypes
+import gc
+import sys
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from measure import SHAPES, interleaved, processor
-from torch import Tensor, nn
+import torch_peers
+from measure import SHAPES, interleaved, processor, reset_peak, resident, spread
+from torch import nn
 
 import mpcore
 import mpcore.torch as mp
+from mpcore import rules
+from mpcore.kernels.plan import Variant
 
-BYTES = 32  # A parameter: 2 for the norm, then 16 read and 14 written.
+Step = Callable[[], object]
+GPT2, SMALL = SHAPES.values()
+RULES = {
+    rule.name: rule
+    for rule in (
+        rules.adamw(), rules.adam(), rules.sgd(momentum=0.9), rules.rmsprop(), rules.adagrad(),
+        rules.lamb(), rules.lars(), rules.lion(),
+    )
+}  # fmt: skip
+
+
+class Case(NamedTuple):
+    model: str
+    shapes: Sequence[tuple[int, ...]]
+    rule: str = "adamw"
+    precision: str = "fp16"
+    master: str = "copy"
+
+
+CASES = {
+    "rules": [Case("GPT-2", GPT2, rule) for rule in RULES],
+    "masters": [Case("GPT-2", GPT2, "adamw", "bf16", master) for master in ("copy", "split", "stochastic")],
+    "sizes": [
+        *(Case(f"{size}M in {count}", spread(size * 10**6, count)) for size in (12, 124) for count in (100, 1000)),
+        Case("1M in 1000", SMALL),
+    ],
+}
 
 
 def parameters(shapes: Sequence[tuple[int, ...]], device: str) -> nn.ParameterList:
@@ -28,84 +59,90 @@ def give_gradients(model: nn.ParameterList) -> None:
         parameter.grad = torch.randn_like(parameter)
 
 
-def ours(model: nn.ParameterList, precision: str) -> Callable[[], object]:
-    scale = mpcore.LossScale(init_scale=1024) if precision == "fp16" else None
-    policy = mpcore.Policy(precision, loss_scale=scale)
-    opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision=policy, clip_norm=1.0, fused=True)
+def ours(case: Case, device: str) -> Step:
+    scale = mpcore.LossScale(init_scale=1024) if case.precision == "fp16" else None
+    model, policy = parameters(case.shapes, device), mpcore.Policy(case.precision, master=case.master, loss_scale=scale)
+    opt = mp.wrap(model, mp.from_rule(RULES[case.rule], list(model)), precision=policy, clip_norm=1.0, fused=True)
     opt.scale(torch.ones(()))
     give_gradients(model)
-    return lambda: opt.step()
+    return opt.step
 
 
-def pytorchs(model: nn.ParameterList, precision: str, device: str) -> Callable[[], object]:
-    """fp32 weights, as under autocast. bf16 needs no scaler, which saves PyTorch a pass."""
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    # The same gradients serve every step. A real scale would divide them down to subnormals, which are slow.
-    scaler = torch.amp.GradScaler(device, init_scale=1.0, growth_interval=2**30, enabled=precision == "fp16")
-    scaler.scale(torch.ones((), device=device))
-    give_gradients(model)
-    listed = list(model)
-
-    def step() -> None:
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(listed, 1.0)
-        scaler.step(optimizer)
-        scaler.update()
-
-    return step
+def peer(case: Case, device: str, build: torch_peers.Build) -> Step:
+    give_gradients(model := parameters(case.shapes, device))
+    return torch_peers.sequence(list(model), build, case.precision)
 
 
-def streaming(size: int, device: str) -> Callable[[], object]:
-    """The same bytes with next to no arithmetic. On a GPU that is a copy; on a CPU, the same two passes."""
-    if device != "cpu":
-        source = torch.zeros(size * BYTES // 2, dtype=torch.uint8, device=device)
-        target = torch.empty_like(source)
-        return lambda: target.copy_(source)
+def with_peak(make: Callable[[], Step], device: str) -> tuple[Step, int]:
+    """A contender, and the most memory that it holds in a step: weights, gradients, state and temporaries."""
 
-    import numba
+    def in_use() -> int:
+        gc.collect()
+        if device == "cpu" and sys.platform == "linux":
+            ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed would count.
+            return resident()
+        return torch.cuda.memory_allocated() if device == "cuda" else 0
 
-    def read(g: Any) -> int:
-        total = np.int16(0)
-        for i in range(len(g)):
-            total = np.int16(total | g[i])
-        return int(total)
+    before, step = in_use(), make()
+    step()
+    if not in_use():
+        return step, 0
+    torch.cuda.reset_peak_memory_stats() if device == "cuda" else reset_peak()
+    step()
+    return step, (torch.cuda.max_memory_allocated() if device == "cuda" else resident("VmHWM")) - before
 
-    def rewrite(g: Any, low: Any, w: Any, m: Any, v: Any) -> None:
-        for i in range(len(g)):
-            low[i] ^= g[i]
-            w[i] += np.float32(1)
-            m[i] += np.float32(1)
-            v[i] += np.float32(1)
 
-    passes = [numba.njit(nogil=True)(function) for function in (read, rewrite)]
-    arrays: list[Tensor] = [torch.ones(size, dtype=dtype) for dtype in [torch.int16] * 2 + [torch.float32] * 3]
-    threads = torch.get_num_threads()
-    shares, pool = [np.array_split(array.numpy(), threads) for array in arrays], ThreadPoolExecutor(threads)
-    return lambda: (list(pool.map(passes[0], shares[0])), list(pool.map(passes[1], *shares)))
+def captured(step: Step) -> Step:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def row(case: Case, device: str, seconds: float) -> list[str]:
+    size = sum(torch.Size(shape).numel() for shape in case.shapes)
+    variant = Variant(RULES[case.rule].trace(), case.precision, case.precision, case.master)
+    ours(case._replace(shapes=[(1,)]), device)()  # The compiler's memory is not the step's.
+    builds = torch_peers.optimizers(case.rule, device)
+    makers = {"mpcore": partial(ours, case, device)} | {n: partial(peer, case, device, b) for n, b in builds.items()}
+    made = {name: with_peak(make, device) for name, make in makers.items()}
+    steps = {name: step for name, (step, _) in made.items()}
+    steps["streaming"] = torch_peers.streaming(variant, size, device)
+    if device == "cuda":
+        alone = interleaved(steps, seconds=seconds / 2, wait=torch.cuda.synchronize)
+        times = interleaved(steps, seconds=seconds / 2, wait=torch.cuda.synchronize, calls=20)
+        replays = interleaved({"graph": captured(steps["mpcore"])}, seconds=0, wait=torch.cuda.synchronize, calls=20)
+    else:
+        times = interleaved(steps, seconds=seconds)
+    best = min(builds, key=times.__getitem__)
+    cells = [
+        f"{case.model}, {case.rule}, {case.precision}" + (f" {case.master}" if case.master != "copy" else ""),
+        f"{1e3 * times['mpcore']:.2f}",
+        ", ".join(f"{1e3 * times[name]:.2f} {name}" for name in builds),
+        f"{times[best] / times['mpcore']:.2f}",
+        f"{1e3 * times['streaming']:.2f} ({torch_peers.bytes_moved(variant)} B)",
+        f"{times['mpcore'] / times['streaming']:.2f}",
+        f"{made['mpcore'][1] / size:.1f} / {made[best][1] / size:.1f}",
+    ]
+    if device == "cuda":
+        cells += [f"{1e3 * alone['mpcore']:.2f} / {1e3 * alone[best]:.2f}", f"{1e3 * replays['graph']:.2f}"]
+    return cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--precision", default="fp16", choices=["fp16", "bf16"])
-    parser.add_argument("--seconds", type=float, default=10, help="for each model")
+    parser.add_argument("--only", nargs="+", default=list(CASES), choices=[*CASES, *RULES])
+    parser.add_argument("--seconds", type=float, default=3, help="for each row")
     args = parser.parse_args()
     on_gpu = args.device == "cuda"
     hardware = torch.cuda.get_device_name() if on_gpu else f"{processor()}, {torch.get_num_threads()} threads"
-    print(f"{hardware}; torch {torch.__version__}; {args.precision}")
-    for label, shapes in SHAPES.items():
-        model = parameters(shapes, args.device)
-        contenders = {
-            "mpcore": ours(model, args.precision),
-            "streaming": streaming(sum(p.numel() for p in model), args.device),
-            "PyTorch": pytorchs(parameters(shapes, args.device), args.precision, args.device),
-        }
-        times = interleaved(contenders, seconds=args.seconds, wait=torch.cuda.synchronize if on_gpu else lambda: None)
-        print(
-            f"{label}: {', '.join(f'{name} {1e3 * seconds:.2f} ms' for name, seconds in times.items())}. "
-            f"{times['PyTorch'] / times['mpcore']:.2f}x as fast as PyTorch; "
-            f"{times['mpcore'] / times['streaming']:.2f}x the time of streaming."
-        )
+    print(f"{hardware}; torch {torch.__version__}. Times in ms; peak memory in bytes a parameter, ours / the peer's.\n")
+    heads = ["Step", "mpcore", "Peer", "Times as fast", "Streaming", "Time over streaming", "Peak"]
+    heads += ["On an idle GPU", "In a CUDA graph"] if on_gpu else []
+    print("| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
+    for name in args.only:
+        for case in CASES.get(name) or [Case("GPT-2", GPT2, name)]:
+            print("| " + " | ".join(row(case, args.device, args.seconds)) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import numpy as np
 from mpcore import rules
 from mpcore._dtypes import widen
 from mpcore.kernels import reference
-from mpcore.kernels.plan import passes
+from mpcore.kernels.plan import Variant, passes
 
 RULES = [
     (rules.sgd(momentum=0.9, nesterov=True), "bf16"),
@@ -18,7 +18,15 @@ RULES = [
     (rules.rmsprop(centered=True, momentum=0.5), "fp16"),
     (rules.adagrad(), "fp16"),
 ]
+SMALLER = [
+    (rules.adamw(), "bf16", "split"),
+    (rules.lamb(), "bf16", "split"),
+    (rules.adamw(), "bf16", "stochastic"),
+    (rules.sgd(momentum=0.9), "fp16", "stochastic"),
+]
+ROUNDINGS = [("bf16", "split"), ("bf16", "stochastic"), ("fp16", "stochastic")]
 GUARD = 16
+KEY, STEPS = 2**31 - 5, 70_000  # Of every tensor, for stochastic rounding.
 
 
 @rules.rule(slots=["seen"])
@@ -38,6 +46,12 @@ def conversion_rows(dtype):
     return [[np.zeros(2**16, np.float32), patterns, slot, np.zeros_like(patterns)] for slot in slots]
 
 
+def rounding_case(dtype, master):
+    """A variant and its rows, which take the values of `conversion_rows` through a smaller master."""
+    rows = [[row[1].view(np.int16).copy(), *row[1:]] for row in conversion_rows(dtype)]
+    return Variant(keep().trace(), dtype, dtype, master), rows
+
+
 def guarded(array):
     """A copy, as a view between guard elements."""
     padded = np.full(len(array) + 2 * GUARD, 77, array.dtype)
@@ -55,7 +69,7 @@ def assert_equal_rows(variant, rule, before, after):
     """`after` must be `before` after step 3 with gradients times 0.25. Only a norm's rounding may differ."""
     exact = len(passes(variant.trace.graph)) == 1
     for old, new in zip(before, after, strict=True):
-        expected = reference.update(variant, old, [3, *variant.trace.numbers(rule.options)], 0.25)
-        for dtype, want, found in zip(variant.dtypes, expected, new, strict=True):
-            want, found = widen(want, dtype), widen(found, dtype)
-            np.testing.assert_allclose(found, want, rtol=0 if exact else 1e-6 if dtype == "fp32" else 1e-2)
+        expected = reference.update(variant, old, [3, *variant.trace.numbers(rule.options)], 0.25, KEY, STEPS)
+        reference.compare_rows(variant, new, expected)
+        for dtype, want, found in zip(variant.dtypes, expected, new, strict=True) if exact else ():
+            np.testing.assert_array_equal(*(x if dtype == "int16" else widen(x, dtype) for x in (found, want)))

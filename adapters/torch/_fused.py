@@ -5,7 +5,7 @@ the live tensors, since Python's time for each parameter decides the speed of a 
 """
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from numbers import Real
 from operator import attrgetter, is_
 from typing import Any
@@ -14,64 +14,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
+from mpcore._rounding import name_key
 from mpcore.kernels.fallback import Unfusable, building, is_installed
-from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
-from mpcore.kernels.threads import Threads
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
-from mpcore.torch import _triton
+from mpcore.torch import _slots, _triton
+from mpcore.torch._batch import Batch
+from mpcore.torch._device import is_capturing, not_ready_for_capture, runs_triton
 from mpcore.torch._dialects import Dialect, obstacle
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._tensors import PRECISIONS, is_plain, laid_out_as, same_layout
 
-_THREADS = Threads(torch.get_num_threads, torch._C.__file__)
 _address = Tensor.data_ptr
 _nbytes = attrgetter("nbytes")
-_SMALL, _PACK = 1 << 12, 1024  # Slots of up to so many elements are packed, so many at a time.
-
-
-class Batch:
-    """The tensors that one compiled variant updates on one device."""
-
-    def __init__(
-        self, variant: Variant, device: torch.device, places: list[int], groups: list[int], sizes: list[int]
-    ) -> None:
-        self.variant, self.device, self.places = variant, device, np.array(places)
-        self._groups = list(dict.fromkeys(groups))
-        rows = {group: row for row, group in enumerate(self._groups)}
-        self._rows = np.array([rows[group] for group in groups])
-        self.on_device = _triton.runs_on(device)
-        self.kernels: HostBatch | _triton.TritonBatch
-        if self.on_device:
-            self.kernels = _triton.TritonBatch(variant, sizes, self._rows.tolist(), device)
-            self.device_places = _triton.upload(self.places, device)
-        else:
-            self.kernels = HostBatch(variant, sizes)
-        self.counts = torch.empty(0)  # Each tensor's steps. Its state's "step" is a view of this.
-        self.parameters: list[Tensor] = []
-
-    def measure(self) -> Array | Tensor:
-        if isinstance(self.kernels, HostBatch):
-            return self.kernels.measure(_THREADS)
-        return self.kernels.measure()
-
-    def update(self, by_group: Sequence[Sequence[Any]], control: Tensor | float) -> None:
-        """`control` is a control row for Triton, and the factor that unscales for the host."""
-        numbers = [by_group[group] for group in self._groups]
-        if isinstance(self.kernels, HostBatch):
-            counts = self.counts.numpy()
-            counts += 1
-            table = np.array([list(map(float, row)) for row in numbers]).T
-            columns = table[:, 0] if len(numbers) == 1 else table[:, self._rows]
-            steps = np.float64(counts[0]) if (counts == counts[0]).all() else counts.astype(np.float64)
-            self.kernels.update([steps, *columns], float(control), _THREADS)
-        else:
-            assert isinstance(control, Tensor)
-            self.kernels.update(numbers, self.counts, control.to(self.device))
-        torch.autograd.graph.increment_version(self.parameters)  # Autograd must see writes through pointers.
 
 
 class Fused:
@@ -89,7 +46,6 @@ class Fused:
         self._watched: list[Tensor] = []  # Parameters and slots, which users may move,
         self._addresses: list[int] = []  # and where they were.
         self._restrided: list[int] = []
-        self._held: list[Tensor] = []  # Keeps that memory alive, and so its address from being used again.
         self._gradients: list[Tensor] = []
 
     def backend(self) -> str:
@@ -170,15 +126,17 @@ class Fused:
             raise Unfusable(f"{name} is not dense in memory")
         if parameter.numel() and not _address(parameter):
             raise Unfusable(f"{name} has no memory")
-        if not _triton.runs_on(parameter.device) and not parameter.is_cpu:
+        if not runs_triton(parameter.device) and not parameter.is_cpu:
             raise Unfusable(f"there are no kernels for {parameter.device.type}")
-        backend = "triton" if _triton.runs_on(parameter.device) else "numba"
+        backend = "triton" if runs_triton(parameter.device) else "numba"
         if not is_installed(backend):
             raise Unfusable(f"{backend} is not installed")
         return backend
 
     def _build(self, dialect: Dialect, gradients: Sequence[Tensor | None]) -> None:
         part = self._part
+        if is_capturing():
+            raise not_ready_for_capture()
         self.forget()
         part.follow()
         group_of = [index for index, group in enumerate(part.optimizer.param_groups) for _ in group["params"]]
@@ -212,7 +170,8 @@ class Fused:
                 raise Unfusable(f"the gradient of {show(part.names[place])} is {gradient.dtype}")
             if gradient.device != parameter.device or not same_layout(parameter, gradient):
                 self._restrided.append(position)
-            variant = Variant(traces[group_of[place]], PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype])
+            dtypes = PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype]
+            variant = Variant(traces[group_of[place]], *dtypes, part.weights[place].kind)
             buckets.setdefault((variant, parameter.device), []).append(place)
 
         batches = []
@@ -222,9 +181,9 @@ class Fused:
                 [part.parameters[p].numel() for p in places],
             )
             with building(device):
-                if _triton.runs_on(device):
+                if runs_triton(device):
                     _triton.check(variant, self.rules[groups[0]], device)
-                    _triton.checked_decision(self._scaler.settings, self._scaler.clip, device)
+                    _triton.check_decision(self._scaler.settings, self._scaler.clip, device)
                 batches.append(Batch(variant, device, places, groups, sizes))
         for batch in batches:
             self._fill(batch, dialect, group_of)
@@ -239,21 +198,23 @@ class Fused:
         part.unstepped += [parameter for parameter, state in zip(parameters, states, strict=True) if not state]
         # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
         counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
-        batch.counts = _gather(counts, batch.device)
+        batch.counts = _slots.gather(counts, batch.device)
         for state, count in zip(states, batch.counts.unbind(), strict=True):
             state["step"] = count
 
-        masters = [part.weights[place].wide for place in places]
+        masters = [part.weights[place].stored for place in places]
         addresses[WEIGHT] = list(map(_address, masters))
+        batch.kernels.keys[:] = [name_key(part.names[place]) for place in places]
         if batch.variant.rounded is not None:
             addresses[batch.variant.rounded] = list(map(_address, parameters))
-        self._held += [tensor.detach() for tensor in (*masters, *parameters)]
+        batch.held += [tensor.detach() for tensor in (*masters, *parameters)]
         self._watched += parameters
         for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
-            _allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
+            _slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
             addresses[column] = [_address(state[key]) for state in states]
             self._watched += [state[key] for state in states]
+            batch.held += [state[key] for state in states]
 
 
 def _numbers(rule: Rule, group: int) -> list[Any]:
@@ -266,46 +227,3 @@ def _numbers(rule: Rule, group: int) -> list[Any]:
         ):
             raise ConfigError(f"{key} of parameter group {group}: expected a number, found {show(value)}.")
     return numbers
-
-
-def _allocate(
-    key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, Any]], starts: Sequence[float]
-) -> None:
-    """Make each `state[key]` an fp32 tensor in its parameter's layout.
-
-    Small ones are packed side by side. Scattered over the heap, they cost more in cache misses than in work.
-    """
-    small = [
-        index
-        for index, (parameter, state) in enumerate(zip(parameters, states, strict=True))
-        if 0 < parameter.numel() <= _SMALL
-        and parameter.is_contiguous()
-        and getattr(state.get(key), "_base", None) is None
-    ]
-    for first in range(0, len(small), _PACK):
-        indices = small[first : first + _PACK]
-        sizes = (-(-parameters[index].numel() // 4) * 4 for index in indices)  # Each starts on 16 bytes.
-        *offsets, total = accumulate(sizes, initial=0)
-        pack = torch.zeros(total, dtype=torch.float32, device=parameters[0].device)
-        views = [
-            pack.as_strided(parameters[i].shape, parameters[i].stride(), at)
-            for i, at in zip(indices, offsets, strict=True)
-        ]
-        for index, view in zip(indices, views, strict=True):
-            old = states[index].get(key)
-            states[index][key] = view.fill_(starts[index]) if old is None else view.copy_(old)
-    for parameter, state, start in zip(parameters, states, starts, strict=True):
-        if state.get(key) is None:
-            state[key] = torch.full_like(parameter, start, dtype=torch.float32)
-        state[key] = laid_out_as(parameter, state[key], torch.float32)
-
-
-def _gather(counts: Sequence[Any], device: torch.device) -> Tensor:
-    """Counts as one tensor on `device`, without reading those that are already there."""
-    there = {i: x for i, x in enumerate(counts) if isinstance(x, Tensor) and not x.is_cpu and x.device == device}
-    known = [0.0 if index in there else float(count) for index, count in enumerate(counts)]
-    gathered = _triton.upload(np.array(known, np.float32), device)
-    if there:
-        values = torch.stack([count.reshape(()) for count in there.values()]).float()
-        gathered.index_copy_(0, _triton.upload(np.array(list(there), np.int64), device), values)
-    return gathered

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, StalledError, show
+from mpcore.torch._masters import step_key
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
-from mpcore.torch._tensors import blocks, rounds_to, widened
+from mpcore.torch._tensors import blocks, widened
 from mpcore.torch._weight import Weight
 
 
@@ -42,8 +43,9 @@ def _sum_squares(gradient: Tensor) -> Tensor:
 class Session:
     """The optimizer at work on its masters. The parameters' own `.grad` is left as it was, unless it clears them."""
 
-    def __init__(self, part: Part, *, may_only_look: bool = False) -> None:
-        self._part, self._may_only_look = part, may_only_look
+    def __init__(self, part: Part, steps: int, *, may_only_look: bool = False) -> None:
+        """`steps` counts the run's applied steps, this one included."""
+        self._part, self._steps, self._may_only_look = part, steps, may_only_look
         self._given: list[tuple[Weight, Tensor | None, Tensor | None, int]] = []
 
     @contextmanager
@@ -51,12 +53,14 @@ class Session:
         part = self._part
         part.follow()
         for weight in part.weights:
-            weight.settle()
+            weight.unpack()
         with part.on_masters():
             try:
                 yield self
             finally:
                 self._put_back()
+                for weight in part.weights:
+                    weight.pack()
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -87,15 +91,17 @@ class Session:
                 grad = weight.parameter.grad
                 weight.parameter.grad = None if dropped or grad is None else grad.detach().zero_()
                 weight.gradient.reset()
-        for weight in self._part.weights:
+        for name, weight in zip(self._part.names, self._part.weights, strict=True):
+            key = step_key(name, self._steps) if weight.kind == "stochastic" else None
             # A needless write would spoil a graph that is waiting for its backward pass.
-            if not (self._may_only_look and rounds_to(weight.wide.detach(), weight.parameter.detach()).all()):
-                weight.round()
+            weight.round(key, if_changed=self._may_only_look)
             weight.reclaim()
 
 
-def step(part: Part, gradients: Sequence[Tensor | None], unscale: float, options: Mapping[str, Any]) -> None:
-    with Session(part).running() as session:
+def step(
+    part: Part, scaler: Scaler, gradients: Sequence[Tensor | None], unscale: float, options: Mapping[str, Any]
+) -> None:
+    with Session(part, scaler.read().scaler.steps).running() as session:
         session.give(gradients, unscale)
         part.optimizer.step(**options)
 
@@ -111,7 +117,7 @@ def call(part: Part, scaler: Scaler, method: Callable[..., Any], *args: Any, **k
                 f"{show(method.__name__)} can neither skip gradients that are not finite nor adjust the loss scale. "
                 "Call step(closure) in its place."
             )
-    with Session(part, may_only_look=True).running() as session:
+    with Session(part, scaler.read().scaler.steps + 1, may_only_look=True).running() as session:
         session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)
         return method(*args, **kwargs)
 
@@ -144,7 +150,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
         scaler.decide(sums, part.names)
         return loss
 
-    session, evaluations = Session(part), 0
+    session, evaluations = Session(part, scaler.read().scaler.steps + 1), 0
 
     def evaluate() -> Any:
         nonlocal sums, loss, evaluations

@@ -25,7 +25,7 @@ class Placement:
         # A parameter outside the model is used outside autocast, so it stays as its user made it.
         if parameter not in self.names or parameter.dtype not in PRECISIONS:
             return parameter.dtype
-        rounded = self.policy.master == "copy" and parameter not in self._kept
+        rounded = self.policy.master != "param" and parameter not in self._kept
         return DTYPES[self.policy.dtype] if rounded else torch.float32
 
     def check(self, parameters: Iterable[Tensor]) -> None:
@@ -54,14 +54,16 @@ class Placement:
     def apply(self, parameters: Iterable[Tensor]) -> None:
         """Round `parameters` for inference. Those that have masters keep them."""
         known = weights_of(self.model)
-        self._convert(known.get(parameter) or Weight(parameter) for parameter in parameters)
+        self._convert((known.get(parameter) or Weight(parameter) for parameter in parameters), None)
 
     def track(self, parameters: Iterable[Tensor], *, keep_dtypes: bool) -> dict[Tensor, Weight]:
         """Round `parameters` for training. Frozen ones stay as they are."""
         known = weights_of(self.model)
         weights = {parameter: known.get(parameter) or Weight(parameter) for parameter in parameters}
-        self._convert(weight for weight in weights.values() if weight.parameter.requires_grad and not keep_dtypes)
+        trained = (weight for weight in weights.values() if weight.parameter.requires_grad and not keep_dtypes)
+        self._convert(trained, self.policy.master)
         for weight in weights.values():
+            weight.convert(weight.parameter.dtype, self.policy.master)
             weight.follow()
         announce(self.model, weights)
         return weights
@@ -69,14 +71,15 @@ class Placement:
     def install_hooks(self) -> None:
         _autocast.install(self.model, DTYPES[self.policy.dtype], self._fp32_modules)
 
-    def _convert(self, weights: Iterable[Weight]) -> None:
+    def _convert(self, weights: Iterable[Weight], kind: str | None) -> None:
         changed, overflowed = set(), []
         for weight in weights:
             parameter, dtype = weight.parameter, self.dtype(weight.parameter)
             if dtype is not parameter.dtype:
-                weight.convert(dtype)
+                infinite = parameter.isinf().sum() if dtype is torch.float16 else 0
+                weight.convert(dtype, kind)
                 changed.add(parameter)
-                if dtype is torch.float16 and parameter.isinf().sum() > weight.wide.isinf().sum():
+                if dtype is torch.float16 and parameter.isinf().sum() > infinite:
                     overflowed.append(self.names[parameter][0])
         for _, module in walk(self.model):
             own = list(module.parameters(recurse=False))

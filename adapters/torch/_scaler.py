@@ -12,7 +12,8 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import Clip, Verdict, advance, judge
 from mpcore._stats import Progress
 from mpcore.kernels import control
-from mpcore.torch._triton import checked_decision, upload
+from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
+from mpcore.torch._triton import Decision
 
 
 class Scaler:
@@ -48,15 +49,15 @@ class Scaler:
         self.write(Progress(progress.policy, state, verdict.grad_norm, overflowed))
         return verdict
 
-    def decide_on_device(self, sums: Tensor, names: Sequence[str]) -> Tensor:
-        """Record a step on the device of `sums`. Returns the control row, for the update kernels."""
-        if not self._device or self._device.row.device != sums.device or self._device.names != names:
-            self.write(self.read())
-            self._device = _OnDevice(self._progress, names, sums.device)
-        row, last_skip = self._device.row, self._device.last_skip
-        checked_decision(self.settings, self.clip, sums.device)(row, sums.sum())
-        torch.where(row[control.FINITE] != 0, last_skip, sums, out=last_skip)
-        return row
+    def decision_on(self, device: torch.device, names: Sequence[str]) -> Decision:
+        """The kernel that records steps on `device`, from the sums of the gradients of `names`."""
+        if not self._device or self._device.row.device != device or self._device.names != names:
+            if is_capturing():
+                raise not_ready_for_capture()
+            self.write(progress := self.read())
+            row = upload(np.array(control.pack(progress.scaler, Verdict(True, 1.0, progress.grad_norm))), device)
+            self._device = _OnDevice(Decision(self.settings, self.clip, row, len(names)), names)
+        return self._device.decision
 
     def raise_if_stalled(self) -> None:
         if not self._device or self._device.recent_streak() >= self.settings.max_skips:
@@ -68,24 +69,22 @@ class Scaler:
 
 
 class _OnDevice:
-    def __init__(self, progress: Progress, names: Sequence[str], device: torch.device) -> None:
-        self.names = names
-        self.row = upload(np.array(control.pack(progress.scaler, Verdict(True, 1.0, progress.grad_norm))), device)
-        self.last_skip = torch.zeros(len(names), dtype=torch.float64, device=device)  # That step's sums.
+    def __init__(self, decision: Decision, names: Sequence[str]) -> None:
+        self.decision, self.row, self.names = decision, decision.row, names
         self._copy = torch.zeros(len(self.row), dtype=torch.float64, device="cpu", pin_memory=self.row.is_cuda)
         self._copied = torch.cuda.Event() if self.row.is_cuda else None
 
     def read(self, before: Progress) -> Progress:
         state, verdict = control.unpack(self.row.tolist())
         skipped = state.skips > before.scaler.skips
-        overflowed = _overflowed(self.last_skip.tolist(), self.names) if skipped else before.overflowed
+        overflowed = _overflowed(self.decision.last_skip.tolist(), self.names) if skipped else before.overflowed
         return Progress(before.policy, state, verdict.grad_norm, overflowed)
 
     def recent_streak(self) -> int:
         """The streak of skips in the latest copy of the row that has reached the host. Asks for another."""
-        if self._copied and not self._copied.query():
+        if self._copied and (is_capturing() or not self._copied.query()):
             return 0
-        streak = int(self._copy.numpy()[control.FIELDS.index("streak")])
+        streak = int(self._copy.numpy()[control.STREAK])
         self._copy.copy_(self.row, non_blocking=True)
         if self._copied:
             self._copied.record(torch.cuda.current_stream(self.row.device))

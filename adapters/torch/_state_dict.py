@@ -101,8 +101,8 @@ def _entry(part: Part, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
     weight, master = part.weights[place], {}
     if weight.carried:
         master = {MASTER: weight.carried[0]}
-    elif weight.master is not None:
-        master = {MASTER: weight.value() if weight.pending else weight.master.detach()}
+    elif weight.master is not None and weight.kind != "stochastic":
+        master = {MASTER: weight.value() if weight.pending or weight.kind == "split" else weight.master.detach()}
     if not entry or not isinstance(entry, dict):
         return entry or None, master
     entry = entry | master
@@ -242,4 +242,5 @@ def restore(parts: Sequence[Part], loaded: Loaded, *, at_wrap: bool = False) -> 
             if name in loaded.masters and loaded.progress:
                 weight.follow(trained=True)
                 dtype = DTYPES[loaded.rounded_to.get(name, loaded.progress.policy.dtype)]
-                weight.restore(loaded.masters[name], dtype, keep_own=at_wrap)
+                alike = loaded.progress.policy.master != "split" and name not in loaded.rounded_to
+                weight.restore(loaded.masters[name], dtype, alike=alike, keep_own=at_wrap)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._errors import ConfigError, listing
+from mpcore._errors import ConfigError, listing, show
 from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
 from mpcore.torch import _generic
+from mpcore.torch._device import is_capturing
 from mpcore.torch._dialects import obstacle
 from mpcore.torch._fused import Fused
 from mpcore.torch._part import Part
@@ -25,6 +26,7 @@ class Route:
         self._for_good = "fused=False" if fused is False else None
         self.why_generic = self._for_good  # In the latest step.
         self.gradients: Sequence[Tensor | None] = ()
+        self.captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
 
     def path(self) -> str:
         try:
@@ -66,8 +68,9 @@ def step(
     first, loss = routes[0], None
     if options and not all(route.always_generic for route in routes):
         raise ConfigError(f"step: expected no arguments but a closure for this optimizer, found {listing(options)}.")
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise ConfigError("A CUDA graph cannot capture this step. Call it outside the capture.")
+    for path in (route.path() for route in routes if is_capturing()):
+        if path != "triton":
+            raise ConfigError(f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}.")
     if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
         track()
         return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure), options)
@@ -98,15 +101,16 @@ def _names(routes: Sequence[Route]) -> list[str]:
 
 
 def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.device) -> None:
-    names = _names(routes)
-    sums = torch.zeros(len(names), dtype=torch.float64, device=device)
+    decision = scaler.decision_on(device, _names(routes))
     for route, start in zip(routes, accumulate([len(r.part.names) for r in routes], initial=0), strict=False):
         for batch in route.fused.batches:
-            sums[start:].index_copy_(0, batch.device_places.to(device), torch.as_tensor(batch.measure()).to(device))
-    row = scaler.decide_on_device(sums, names)
+            batch.measure_into(decision.sums[start:] if start else decision.sums)
+    decision()
     for route in routes:
         for batch in route.fused.batches:
-            batch.update(route.fused.numbers, row)
+            batch.update_on_device(route.fused.numbers, decision.row)
+        if is_capturing():
+            route.captured += [decision, *route.fused.batches]
 
 
 def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[str, Any]) -> None:
@@ -114,8 +118,7 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
     for route in routes:
         sums.append(_generic.measure(route.gradients) if route.why_generic else np.zeros(len(route.gradients)))
         for batch in route.fused.batches:
-            measured = batch.measure()
-            sums[-1][batch.places] = measured.tolist() if isinstance(measured, Tensor) else measured
+            sums[-1][batch.places] = batch.measure()
     before = scaler.read()
     verdict = scaler.decide(np.concatenate(sums), _names(routes))
     if not verdict.finite:
@@ -125,10 +128,13 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
     try:  # Users' own optimizers go first, since only they can fail.
         for route in routes:
             if route.why_generic:
-                _generic.step(route.part, route.gradients, verdict.unscale, options)
+                _generic.step(route.part, scaler, route.gradients, verdict.unscale, options)
     except BaseException:
         scaler.write(before)
         raise
     for route in routes:
         for batch in route.fused.batches:
-            batch.update(route.fused.numbers, scaler.row(verdict, batch.device) if batch.on_device else verdict.unscale)
+            if batch.on_device:
+                batch.update_on_device(route.fused.numbers, scaler.row(verdict, batch.device))
+            else:
+                batch.update_on_host(route.fused.numbers, verdict.unscale, scaler.read().scaler.steps)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpcore import _rounding
+from mpcore.torch import _masters
 from mpcore.torch._gradient import Gradient
 from mpcore.torch._modules import walk
-from mpcore.torch._tensors import HALF, blocks, is_plain, laid_out_as, rounds_to
+from mpcore.torch._tensors import HALF, bits, blocks, is_plain, laid_out_as, rounds_to
 
 
 class Flag:
@@ -22,6 +24,9 @@ class Weight:
 
     Loads only leave candidates here. They are weighed against the parameter when its value is next needed,
     so the order of wrapping and loading cannot matter.
+
+    A split or stochastic master is packed: `master` then has its shape but no memory. It is unpacked while the
+    user's own optimizer works on it, and a split one also from a load until the next step.
     """
 
     def __init__(self, parameter: Tensor) -> None:
@@ -29,6 +34,9 @@ class Weight:
         self.gradient = Gradient(parameter)
         self.master: nn.Parameter | None = None  # Only a 16-bit parameter has one.
         self._memory: Tensor  # The master's, which the fused path holds the address of.
+        self._wanted = "copy"  # The policy's kind of master.
+        self._remainder: Tensor | None = None
+        self._packed = False
         self._dtype = parameter.dtype  # What the master was last rounded to.
         self.came_half = parameter.dtype in HALF
         self.offered: Tensor | None = None  # The fp32 values that the model last loaded.
@@ -36,13 +44,23 @@ class Weight:
         self.flags: set[Flag] = set()  # One for each optimizer.
 
     @property
+    def kind(self) -> str:
+        """The master policy that holds for this parameter: "copy", "split" or "stochastic"."""
+        return "copy" if self.master is None else _masters.kind(self._wanted, self._dtype)
+
+    @property
     def pending(self) -> bool:
-        return self.offered is not None or self.carried is not None
+        return self.offered is not None or self.carried is not None or (self.kind != "copy" and not self._packed)
 
     @property
     def wide(self) -> Tensor:
-        """The tensor that an update works on."""
+        """The tensor that an optimizer works on."""
         return self.parameter if self.master is None else self.master
+
+    @property
+    def stored(self) -> Tensor:
+        """The tensor that the kernels work on."""
+        return self.wide if self._remainder is None else self._remainder
 
     def value(self, out: Tensor | None = None) -> Tensor:
         """The value that the next step would start from, in `out` or in a new tensor."""
@@ -50,31 +68,54 @@ class Weight:
         if out is None:
             dtype = torch.float32 if weight.dtype in HALF else weight.dtype
             out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
-        candidates = [self.master, self.offered, self.carried and self.carried[0]]
+        candidates = [self._remainder if self._packed else self.master, self.offered, self.carried and self.carried[0]]
         known = [x.detach() if x is not None and x.shape == weight.shape else weight for x in candidates]
+        agrees = _masters.rounds_either_way if self.kind == "split" else rounds_to
         for result, now, *others in blocks(out, weight, *known):
             master, offered, carried = (x.to(now.device) for x in others)
+            if master.dtype is torch.int16:
+                master = _rounding.join(now.float(), master.int(), torch)
             if self.offered is not None:  # A value that is only the rounded master, upcast, adds nothing.
-                informs = rounds_to(offered, now) & (offered != master.to(now.dtype))
+                informs = rounds_to(offered, now) & ~(agrees(master, now) & (offered == now))
                 master = torch.where(informs, offered, master)
-            best = now if self.master is None else torch.where(rounds_to(master, now), master, now)
+            best = now if self.master is None else torch.where(agrees(master, now), master, now)
             if self.carried is not None:
-                best = torch.where(rounds_to(carried.to(self.carried[1]), now), carried, best)
+                best = torch.where(_masters.became(carried, self.carried[1], now), carried, best)
             result.copy_(best)
         return out
 
     def settle(self) -> None:
         """Decide the master for good."""
-        if self.master is not None or self.pending:
-            self.value(self.wide.data)
-            if self.carried is not None and self.master is not None:
-                self.parameter.data.copy_(self.master.data)
-            self.offered = self.carried = None
+        if self.pending or self.kind == "copy":
+            self.unpack()
+            self.pack()
 
-    def round(self) -> None:
-        """Give the parameter the master's new value."""
+    def unpack(self) -> None:
+        """Settle the master, in fp32 beside its parameter."""
+        if self.kind != "copy":
+            self._hold(self.value(torch.empty_like(self.parameter, dtype=torch.float32)))
+        elif self.master is not None or self.pending:
+            self.value(self.wide.data)
+        if self.master is not None and (self.carried is not None or self.kind == "split"):
+            _masters.round_into(self.parameter.data, self.master.data, self.kind)  # Unseen by a waiting backward pass.
+        self.offered = self.carried = None
+
+    def pack(self) -> None:
+        """Free the fp32 form of a smaller master, which must have been rounded into its parameter."""
+        if self.master is not None and self.kind != "copy" and not self._packed:
+            if self._remainder is not None:
+                for remainder, master in blocks(self._remainder, self.master.data):
+                    remainder.copy_(_rounding.split_remainder(master, torch))
+            self._hold(self.master.data.new_zeros(()).expand(self.master.shape), packed=True)
+
+    def round(self, key: int | None = None, *, if_changed: bool = False) -> None:
+        """Give the parameter the master's new value. A stochastic one needs the step's `key`."""
         if self.master is not None:
-            self.parameter.detach().copy_(self.master.detach())
+            parameter = self.parameter.detach()
+            target = torch.empty_like(parameter) if if_changed else parameter
+            _masters.round_into(target, self.master.detach(), self.kind, key)
+            if if_changed and not torch.equal(bits(target), bits(parameter)):
+                parameter.copy_(target)
 
     def reclaim(self) -> None:
         """Bring the master back to its own memory, if an optimizer assigned to its `.data`."""
@@ -87,38 +128,58 @@ class Weight:
         self.gradient.watch()
         if parameter.dtype not in HALF:
             if master is not None:  # Such as after `model.float()`.
-                self.carried, self.master, self.offered = (master.data, self._dtype), None, None
+                self.carried = self._before_cast(master), self._dtype
+                self.master = self.offered = self._remainder = None
+                self._packed = False
                 del self._memory
                 self._raise_flags()
-        elif master is not None and master.shape == parameter.shape:
-            master.data = self._memory = laid_out_as(parameter, master.data, torch.float32)
-            if parameter.dtype is not self._dtype:
-                self.carried, self._dtype = (master.data.clone(), self._dtype), parameter.dtype
-                self._raise_flags()
-        elif trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
+        elif master is None or master.shape != parameter.shape:
+            if trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
+                self._keep(parameter.float())
+                self.pack()
+        elif parameter.dtype is not self._dtype:
+            carried = self._before_cast(master), self._dtype
             self._keep(parameter.float())
+            self.pack()
+            self.carried = carried
+            self._raise_flags()
+        elif self.kind == "copy":
+            self._hold(laid_out_as(parameter, master.data, torch.float32))
+        else:
+            if self._remainder is not None:
+                self._remainder = laid_out_as(parameter, self._remainder, torch.int16)
+            if self._packed and master.device != parameter.device:
+                self._hold(parameter.new_zeros((), dtype=torch.float32).expand(master.shape), packed=True)
 
-    def convert(self, dtype: torch.dtype) -> None:
-        """Change the parameter's dtype in place, losing no bit of its fp32 value."""
-        parameter = self.parameter
-        if parameter.dtype is not dtype:
+    def convert(self, dtype: torch.dtype, kind: str | None = None) -> None:
+        """Change the parameter's dtype or its `kind` of master in place, losing no bit of its fp32 value."""
+        parameter, kind = self.parameter, kind or self._wanted
+        if parameter.dtype is not dtype or (self.master is not None and _masters.kind(kind, dtype) != self.kind):
             self.follow()
-            self.settle()
-            value, grad, self.master = self.wide.data, parameter.grad, None
-            parameter.grad = None
-            parameter.data = value.to(dtype)
+            self.unpack()
+            value, grad, self._wanted, self._packed = self.wide.data, parameter.grad, kind, False
+            parameter.grad = self.master = self._remainder = None
+            parameter.data = torch.empty_like(parameter, dtype=dtype)
+            _masters.round_into(parameter.data, value, _masters.kind(kind, dtype))
             parameter.grad = None if grad is None else grad.to(dtype)
             if dtype in HALF:
                 self._keep(value.float())
+                self.pack()
+        self._wanted = kind
 
-    def restore(self, master: Tensor, dtype: torch.dtype, *, keep_own: bool = False) -> None:
-        """Take a saved master, whose run had `dtype` weights. With `keep_own`, the present one is offered."""
-        if self.master is not None:
+    def restore(self, master: Tensor, dtype: torch.dtype, *, alike: bool, keep_own: bool = False) -> None:
+        """Take a saved master, whose run had `dtype` weights, `alike` if rounded as this one's copy would be.
+
+        With `keep_own`, the present master is offered.
+        """
+        if self.master is not None and self.kind != "stochastic":
+            self._await_load()
             if keep_own:
                 self.offered = self.master.detach().clone()
             self.master.detach().copy_(master)  # In place: the fused path holds its address.
-        same = dtype is self.parameter.dtype
-        self.carried = None if same else (master.to(self.parameter.device, torch.float32, copy=True), dtype)
+        same = dtype is self.parameter.dtype and (alike or self.kind != "copy")
+        place = self.parameter.device if self.kind == "copy" else "cpu"
+        self.carried = None if same else (master.to(place, torch.float32, copy=True), dtype)
         self._raise_flags()
 
     def assign(self, value: Tensor) -> None:
@@ -127,12 +188,35 @@ class Weight:
         self.follow()
         self.offered = self.carried = None
         if self.master is not None:
+            if self.kind != "copy":
+                self._hold(torch.empty_like(self.parameter, dtype=torch.float32))
             self.master.data.copy_(value)
             self.round()
+            self.pack()
 
     def offer(self, value: Tensor | None) -> None:
-        self.offered = value
-        self._raise_flags()
+        """The model is about to load the parameter: from `value`, if that is wider."""
+        if self.kind != "stochastic":
+            self._await_load()
+            place = self.wide.device
+            self.offered = None if value is None else value.detach().to(place, torch.float32, copy=True)
+            self._raise_flags()
+
+    def _await_load(self) -> None:
+        """A remainder is only right for the weight that it came from. The host has room for the whole master."""
+        if self._packed:
+            carried, self.carried = self.carried, None
+            self._hold(self.value(torch.empty_like(self.parameter, dtype=torch.float32, device="cpu")))
+            self.carried = carried
+
+    def _before_cast(self, master: Tensor) -> Tensor:
+        if not self._packed:
+            return master.data
+        weight = self.parameter.detach().to(self._dtype).float()
+        if self._remainder is None or self._remainder.shape != weight.shape:
+            return weight
+        joined: Tensor = _rounding.join(weight, self._remainder.to(weight.device, torch.int32), torch)
+        return joined
 
     def _raise_flags(self) -> None:
         for flag in self.flags:
@@ -140,7 +224,12 @@ class Weight:
 
     def _keep(self, master: Tensor) -> None:
         self.master, self._memory, self._dtype = nn.Parameter(master), master, self.parameter.dtype
-        self.offered = self.carried = None
+        self.offered, self.carried, self._packed = None, None, False
+        self._remainder = torch.empty_like(self.parameter, dtype=torch.int16) if self.kind == "split" else None
+
+    def _hold(self, memory: Tensor, *, packed: bool = False) -> None:
+        assert self.master is not None
+        self.master.data, self._memory, self._packed = memory, memory, packed
 
 
 class _Listener:
@@ -154,7 +243,7 @@ class _Listener:
             weight, value = self.weights.get(id(parameter)), state_dict.get(prefix + name)
             if weight and weight.master is not None and isinstance(value, Tensor) and value.shape == parameter.shape:
                 wide = value.dtype in (torch.float32, torch.float64) and is_plain(value)
-                weight.offer(value.detach().to(parameter.device, torch.float32, copy=True) if wide else None)
+                weight.offer(value if wide else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Listener, ()  # A copy of the model has no masters.

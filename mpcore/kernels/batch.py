@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from mpcore._dtypes import Array
+from mpcore._rounding import step_key
 from mpcore.kernels.plan import MEASURE, Pass, Variant, cut, passes
 from mpcore.kernels.threads import Threads
 from mpcore.rules._graph import NUMPY
@@ -16,10 +17,15 @@ _NO_SCALARS = np.empty((0, 0), np.float32)
 
 
 class Batch(ABC):
-    """Tensors of one variant. `addresses[column, tensor]` must point at dense arrays of `variant.dtypes`."""
+    """Tensors of one variant. `addresses[column, tensor]` must point at dense arrays of `variant.dtypes`.
+
+    For stochastic rounding, `keys` must hold each tensor's `name_key`.
+    """
 
     def __init__(self, variant: Variant, sizes: Sequence[int], chunk: int) -> None:
-        self.addresses = np.zeros((len(variant.dtypes), len(sizes)), np.int64)
+        self._columns = np.zeros((variant.keys + 1, len(sizes)), np.int64)
+        self.addresses, self.keys = self._columns[: variant.keys], np.zeros(len(sizes), np.int32)
+        self._dithers = variant.master == "stochastic"
         self._graph, chunks = variant.trace.graph, cut(sizes, chunk)
         self._chunks, self._first = np.stack([chunks.owner, chunks.start, chunks.length]), chunks.first[:-1]
 
@@ -28,8 +34,13 @@ class Batch(ABC):
         sums: Array = self._run(MEASURE, _NO_SCALARS, 1.0, threads)[0]
         return sums
 
-    def update(self, numbers: Sequence[Any], unscale: float, threads: Threads) -> None:
-        """Apply the rule. Each of its float64 `numbers` is one value, or one for each tensor."""
+    def update(self, numbers: Sequence[Any], unscale: float, threads: Threads, steps: int = 0) -> None:
+        """Apply the rule. Each of its float64 `numbers` is one value, or one for each tensor.
+
+        `steps` is the run's count of applied steps, this one included.
+        """
+        if self._dithers:
+            self._columns[-1] = step_key(self.keys, np.array([steps]).astype(np.int32))
         values: dict[int, Any] = {}
         with np.errstate(all="ignore"):
             for sweep in passes(self._graph):

@@ -11,12 +11,14 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
+from mpcore import _rounding
+
 _LOCK = threading.Lock()
 
 
 def load(source: str, support: ModuleType) -> ModuleType:
     """Import `source`, which calls into `support`. The same text gets the same file in every process."""
-    digest = hashlib.sha256(source.encode() + _text(support)).hexdigest()[:24]
+    digest = hashlib.sha256(source.encode() + _text(support) + _text(_rounding)).hexdigest()[:24]
     name = f"mpcore_kernel_{digest}"
     with _LOCK:
         if name not in sys.modules:

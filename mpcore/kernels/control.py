@@ -9,7 +9,7 @@ from mpcore.rules import _symbols
 from mpcore.rules._graph import Graph, build, number
 
 FIELDS = ScalerState._fields + Verdict._fields
-SCALE, FINITE, UNSCALE = (FIELDS.index(name) for name in ("scale", "finite", "unscale"))
+SCALE, STEPS, STREAK, FINITE, UNSCALE = map(FIELDS.index, ("scale", "steps", "streak", "finite", "unscale"))
 
 
 def pack(state: ScalerState, verdict: Verdict) -> list[float]:

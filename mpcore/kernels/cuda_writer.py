@@ -4,6 +4,7 @@ The kernels include no header, which NVRTC could not find, and use no barrier or
 its own. So they give the same result in any order, and a host compiler can run the same text.
 """
 
+from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS
 from mpcore.kernels.plan import MEASURE, Pass, Variant, columns, indent, passes, sweep_lines
 
 THREADS = 256
@@ -32,6 +33,7 @@ _FORMS = {
     "load": "widen({0}[i])",
     "store": "store({0} + i, {1})",
     "settle": "settle({0}, {1}[i])",
+    "dither": "dither({0}, counter + i)",
 }
 _TERMS = {"sum_abs": "(double)fabsf({0})", "sum_squares": "(double){0} * (double){0}"}
 
@@ -48,6 +50,18 @@ inline __device__ float widen(fp32 x) { return x; }
 inline __device__ void store(fp32 *at, float x) { *at = x; }
 inline __device__ void store(fp16 *at, float x) { *at = narrow(x); }
 inline __device__ float settle(float master, fp16 weight) { return narrow(master) == weight ? master : widen(weight); }
+"""
+
+_DITHER = f"""
+inline __device__ float dither(float x, unsigned noise) {{
+    noise = (noise ^ noise >> 16) * {MIXERS[0]}u;
+    noise = (noise ^ noise >> 15) * {MIXERS[1]}u;
+    const unsigned spare = (1u << {SPARE_BITS["fp16"]}) - 1;
+    const float lift = fabsf(x) < {FP16_TINY}f ? {FP16_TINY}f : 0.0f;
+    union {{ float value; unsigned bits; }} size = {{fabsf(x) + lift}};
+    size.bits = (size.bits + ((noise ^ noise >> 15) & spare)) & ~spare;
+    return x == x ? copysignf(size.value - lift, x) : x;
+}}
 """
 
 _SWEEP = """
@@ -72,7 +86,7 @@ def kernels(variant: Variant) -> dict[str, Pass]:
 
 def source(variant: Variant) -> str:
     """The kernels of an fp16 or fp32 variant. Each writes `partials[sum][chunk][thread]`."""
-    return _HEADER + "".join(_sweep(name, sweep, variant) for name, sweep in kernels(variant).items())
+    return _HEADER + _DITHER + "".join(_sweep(name, sweep, variant) for name, sweep in kernels(variant).items())
 
 
 def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
@@ -81,6 +95,8 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
         for column, dtype in columns(sweep, variant).items()
     ]
     before += [f"const float sx{index} = scalars[{row} * tensors + tensor];" for row, index in enumerate(sweep.scalars)]
+    if variant.dithers(sweep):
+        before.append(f"const unsigned counter = (unsigned)(addresses[{variant.keys} * tensors + tensor] + start);")
     inside = [
         f"{line};" if line.startswith("store(") else f"const float {line};"
         for line in sweep_lines(sweep, variant, _FORMS)

@@ -38,7 +38,7 @@ class HostBatch(Batch):
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:
         count = self._chunks.shape[1]
         partials, factor = np.empty((len(sweep.sums), count)), np.array([unscale], np.float32)
-        tables = (self._chunks, self.addresses, scalars, partials, factor)
+        tables = (self._chunks, self._columns, scalars, partials, factor)
         job = np.array([0, self._share, count, len(self._first), *(table.ctypes.data for table in tables)], np.int64)
         threads.run(self._kernels[sweep], job.ctypes.data, self._elements)
         return np.add.reduceat(partials, self._first, axis=1) if sweep.sums else partials

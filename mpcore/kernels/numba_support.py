@@ -12,6 +12,8 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS
+
 f32, f64, u16, u32 = np.float32, np.float64, np.uint16, np.uint32
 sqrt = np.sqrt
 
@@ -142,3 +144,53 @@ def _accessors(widen: Any, narrow: Any) -> tuple[Any, Any, Any]:
 
 load_fp16, store_fp16, settle_fp16 = _accessors(_widen_fp16, _narrow_fp16)
 load_bf16, store_bf16, settle_bf16 = _accessors(_widen_bf16, _narrow_bf16)
+
+
+def _emit_join(b: Any, weight: Any, remainder: Any) -> Any:
+    bits = b.shl(b.zext(weight, _I32), _I32(16))
+    zero = b.icmp_unsigned("==", b.shl(bits, _I32(1)), _I32(0))
+    return b.bitcast(b.select(zero, bits, b.add(bits, b.sext(remainder, _I32))), _FLOAT)
+
+
+def _emit_split_weight(b: Any, x: Any) -> Any:
+    rounded = b.lshr(b.add(b.bitcast(x, _I32), _I32(0x8000)), _I32(16))
+    return b.trunc(b.select(b.fcmp_ordered("==", x, x), rounded, _I32(0x7FC0)), _I16)
+
+
+_join = _instruction(types.float32(types.uint16, types.uint16), _emit_join)
+_split_weight = _instruction(types.uint16(types.float32), _emit_split_weight)
+_split_remainder = _instruction(types.uint16(types.float32), lambda b, x: b.trunc(b.bitcast(x, _I32), _I16))
+
+
+@_inline
+def join(remainders: int, weights: int, index: int) -> Any:
+    return _join(_load_bits(weights, index), _load_bits(remainders, index))
+
+
+@_inline
+def split(remainders: int, weights: int, index: int, x: Any) -> None:
+    _store_bits(weights, index, _split_weight(x))
+    _store_bits(remainders, index, _split_remainder(x))
+
+
+def _truncator(dtype: str) -> Any:
+    """Adds the noise of a counter to the bits that `dtype` lacks, and then clears them."""
+    spare = (1 << SPARE_BITS[dtype]) - 1
+
+    def emit(b: Any, x: Any, counter: Any) -> Any:
+        noise = b.trunc(counter, _I32)
+        for shift, mixer in zip((16, 15, 15), (*MIXERS, 1), strict=True):
+            noise = b.mul(b.xor(noise, b.lshr(noise, _I32(shift))), _I32(mixer))
+        bits = b.and_(b.add(b.bitcast(x, _I32), b.and_(noise, _I32(spare))), _I32(~spare))
+        return b.select(b.fcmp_ordered("==", x, x), b.bitcast(bits, _FLOAT), x)
+
+    return _instruction(types.float32(types.float32, types.int64), emit)
+
+
+dither_bf16, _truncate_fp16 = _truncator("bf16"), _truncator("fp16")
+
+
+@_inline
+def dither_fp16(x: Any, counter: int) -> Any:
+    lift = f32(FP16_TINY) if abs(x) < f32(FP16_TINY) else f32(0)
+    return np.copysign(_truncate_fp16(abs(x) + lift, counter) - lift, x)

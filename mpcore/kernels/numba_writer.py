@@ -18,6 +18,9 @@ _FORMS = {
     "load": "nb.load_{dtype}({0}, i)",
     "store": "nb.store_{dtype}({0}, i, {1})",
     "settle": "nb.settle_{dtype}({0}, {1}, i)",
+    "join": "nb.join({0}, {1}, i)",
+    "split": "nb.split({0}, {1}, i, {2})",
+    "dither": "nb.dither_{dtype}({0}, counter + i)",
 }
 _TERMS = {"sum_abs": "abs(nb.f64({0}))", "sum_squares": "nb.f64({0}) * nb.f64({0})"}
 
@@ -53,6 +56,8 @@ def source(sweep: Pass, variant: Variant) -> str:
     before += [
         f"sx{index} = nb.load_fp32(scalars, {row} * tensors + tensor)" for row, index in enumerate(sweep.scalars)
     ]
+    if variant.dithers(sweep):
+        before.append(f"counter = nb.load_int(addresses, {variant.keys} * tensors + tensor) + start")
     inside, after = list(sweep_lines(sweep, variant, _FORMS)), []
     for row, index in enumerate(sweep.sums):
         op = sweep.graph.ops[index]

@@ -21,19 +21,36 @@ class Variant(NamedTuple):
     """All that one compiled update depends on."""
 
     trace: Trace
-    weight: str  # A 16-bit weight has an fp32 master; an fp32 one is its own.
+    weight: str
     gradient: str
+    master: str = "copy"  # The master policy of a 16-bit weight. An fp32 one is its own master, as a "copy" is.
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        """The dtypes along a row of addresses: the master, the gradient, the slots, any 16-bit weight."""
+        """The dtypes along a row of addresses: the master, the gradient, the slots, any 16-bit weight.
+
+        A split master is its remainders. A stochastic weight has none, and nothing touches that column.
+        """
         rounded = () if self.weight == "fp32" else (self.weight,)
-        return ("fp32", self.gradient, *["fp32"] * len(self.trace.slots), *rounded)
+        return (
+            "fp32" if self.master == "copy" else "int16",
+            self.gradient,
+            *["fp32"] * len(self.trace.slots),
+            *rounded,
+        )
 
     @property
     def rounded(self) -> int | None:
         """The column of the 16-bit weight."""
         return None if self.weight == "fp32" else FIRST_SLOT + len(self.trace.slots)
+
+    @property
+    def keys(self) -> int:
+        """The column after the addresses, which holds the keys of stochastic rounding."""
+        return len(self.dtypes)
+
+    def dithers(self, sweep: "Pass") -> bool:
+        return self.master == "stochastic" and bool(sweep.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,22 +116,36 @@ def statements(graph: Graph, indices: Sequence[int], forms: Mapping[str, str]) -
 def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iterator[str]:
     """Print the work on one element or block, up to the sums, which are each language's own.
 
-    Beside the ops, `forms` has "load", "store" and "settle". Pointers are called `p<column>`, and the
-    scalar `x3` is `sx3` once rounded.
+    Beside the ops, `forms` has "load" and "store", and for the master policies "settle", "join", "split" and
+    "dither". Pointers are called `p<column>`, and the scalar `x3` is `sx3` once rounded.
     """
-    ops, dtypes, rounded = sweep.graph.ops, variant.dtypes, variant.rounded
+    ops, dtypes, weight = sweep.graph.ops, variant.dtypes, f"p{variant.rounded}"
+
+    def load(column: int) -> str:
+        return forms["load"].format(f"p{column}", dtype=dtypes[column])
+
+    def load_master() -> str:
+        if variant.rounded is None or variant.master == "stochastic":
+            return load(variant.rounded or WEIGHT)
+        if variant.master == "split":
+            return forms["join"].format(f"p{WEIGHT}", weight)
+        return forms["settle"].format(load(WEIGHT), weight, dtype=variant.weight)
+
     for column in sorted(ops[index].column for index in sweep.body if ops[index].kind == "element"):
-        value = forms["load"].format(f"p{column}", dtype=dtypes[column])
-        if column == GRADIENT and sweep is not MEASURE:
-            value = f"{value} * unscale"
-        if column == WEIGHT and rounded is not None:
-            value = forms["settle"].format(value, f"p{rounded}", dtype=variant.weight)
-        yield f"e{column} = {value}"
+        value = load_master() if column == WEIGHT else load(column)
+        yield (
+            f"e{column} = {value} * unscale" if column == GRADIENT and sweep is not MEASURE else f"e{column} = {value}"
+        )
     yield from statements(sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", **forms})
     for column, index in sweep.stores:
-        yield forms["store"].format(f"p{column}", f"x{index}", dtype="fp32")
-        if column == WEIGHT and rounded is not None:
-            yield forms["store"].format(f"p{rounded}", f"x{index}", dtype=variant.weight)
+        value = f"x{index}"
+        if column != WEIGHT or variant.master == "copy":
+            yield forms["store"].format(f"p{column}", value, dtype="fp32")
+        if column == WEIGHT and variant.master == "split":
+            yield forms["split"].format(f"p{WEIGHT}", weight, value)
+        elif column == WEIGHT and variant.rounded is not None:
+            value = forms["dither"].format(value, dtype=variant.weight) if variant.dithers(sweep) else value
+            yield forms["store"].format(weight, value, dtype=variant.weight)
 
 
 def columns(sweep: Pass, variant: Variant) -> dict[int, str]:
@@ -123,6 +154,8 @@ def columns(sweep: Pass, variant: Variant) -> dict[int, str]:
     used = {ops[i].column for i in sweep.body if ops[i].kind == "element"} | {c for c, _ in sweep.stores}
     if WEIGHT in used and variant.rounded is not None:
         used.add(variant.rounded)
+    if variant.master == "stochastic":
+        used.discard(WEIGHT)
     return {column: variant.dtypes[column] for column in sorted(used)}
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mpcore import _rounding
 from mpcore._dtypes import Array, narrow, widen
 from mpcore.kernels.plan import Variant
 from mpcore.rules._graph import NUMPY, evaluate
@@ -15,22 +16,36 @@ def measure(variant: Variant, row: Sequence[Array]) -> float:
     return float(NUMPY["sum_squares"](widen(row[GRADIENT], variant.gradient)))
 
 
-def update(variant: Variant, row: Sequence[Array], numbers: Sequence[float], unscale: float) -> list[Array]:
-    """One tensor's arrays after a step. `row` is laid out as `variant.dtypes`; `numbers` has the step first."""
-    master, slots = row[WEIGHT], row[FIRST_SLOT : variant.rounded]
+def update(
+    variant: Variant, row: Sequence[Array], numbers: Sequence[float], unscale: float, key: int = 0, steps: int = 0
+) -> list[Array]:
+    """One tensor's arrays after a step. `row` is laid out as `variant.dtypes`; `numbers` has the step first.
+
+    Stochastic rounding draws on the tensor's `key` and the run's `steps`.
+    """
     with np.errstate(all="ignore"):
-        if variant.rounded is not None:  # The weight wins wherever it is no longer the rounded master.
-            bits = row[variant.rounded]
-            master = np.where(narrow(master, variant.weight) == bits, master, widen(bits, variant.weight))
+        master, slots = _master(variant, row), row[FIRST_SLOT : variant.rounded]
         gradient = widen(row[GRADIENT], variant.gradient) * np.float32(unscale)
         outputs = evaluate(variant.trace.graph, NUMPY, [master, gradient, *slots], list(map(np.float64, numbers)))
-    master, *slots = (np.broadcast_to(output, master.shape).copy() for output in outputs)
-    return [
-        master,
-        row[GRADIENT],
-        *slots,
-        *([] if variant.rounded is None else [narrow(master, variant.weight)]),
-    ]
+        master, *slots = (np.broadcast_to(output, master.shape).copy() for output in outputs)
+        kept, weight = master, master
+        if variant.master == "split":
+            kept, weight = _rounding.split_remainder(master, np).astype(np.int16), _rounding.split_weight(master, np)
+        elif variant.master == "stochastic":
+            counter = _rounding.step_key(*np.array([[key], [steps]]).astype(np.int32))
+            elements = np.arange(master.size, dtype=np.int32).reshape(master.shape)
+            kept, weight = row[WEIGHT], _rounding.dither(master, counter, elements, variant.weight, np)
+    return [kept, row[GRADIENT], *slots, *([] if variant.rounded is None else [narrow(weight, variant.weight)])]
+
+
+def _master(variant: Variant, row: Sequence[Array]) -> Array:
+    if variant.rounded is None:
+        return row[WEIGHT]
+    bits = row[variant.rounded]
+    weight = widen(bits, variant.weight)
+    if variant.master == "copy":  # The weight wins wherever it is no longer the rounded master.
+        return np.where(narrow(row[WEIGHT], variant.weight) == bits, row[WEIGHT], weight)
+    return _rounding.join(weight, row[WEIGHT], np) if variant.master == "split" else weight
 
 
 def sample(variant: Variant, sizes: Sequence[int], seed: int = 0) -> list[list[Array]]:
@@ -41,10 +56,19 @@ def sample(variant: Variant, sizes: Sequence[int], seed: int = 0) -> list[list[A
         master = random.standard_normal(size, np.float32)
         gradient = (random.standard_normal(size) * 10.0 ** random.uniform(-6, 2, size)).astype(np.float32)
         slots = [random.uniform(0.1, 0.9, size).astype(np.float32) for _ in variant.trace.slots]
-        edited = np.where(random.random(size) < 0.1, np.float32(0.25), master)
+        edited = np.where(random.random(size) < 0.1, random.choice(np.array([0.25, 0, -0.0], np.float32), size), master)
         rounded = [] if variant.rounded is None else [narrow(edited, variant.weight)]
-        rows.append([master, narrow(gradient, variant.gradient), *slots, *rounded])
+        kept = master if variant.master == "copy" else _rounding.split_remainder(master, np).astype(np.int16)
+        rows.append([kept, narrow(gradient, variant.gradient), *slots, *rounded])
     return rows
+
+
+def compare_rows(variant: Variant, found: Sequence[Array], expected: Sequence[Array]) -> None:
+    """Raise unless a kernel left a sample's row as `update` does, but for the rounding of its norms."""
+    tolerance = 1e-2 if variant.master == "stochastic" else 1e-5
+    compare("the master", _master(variant, found), _master(variant, expected), tolerance)
+    for dtype, got, want in list(zip(variant.dtypes, found, expected, strict=True))[GRADIENT:]:
+        compare("the update", widen(got, dtype), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
 
 
 def compare(what: str, found: Array, expected: Array, tolerance: float = 1e-9) -> None:

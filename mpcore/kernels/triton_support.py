@@ -9,7 +9,12 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from mpcore import _rounding
+
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
+
+_STRIDE, _FP16_TINY = tl.constexpr(_rounding.STRIDE), tl.constexpr(_rounding.FP16_TINY)
+_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, _rounding.MIXERS)
 
 
 @jit
@@ -59,6 +64,46 @@ def settle(master: tl.tensor, rounded: tl.tensor, weight: tl.tensor) -> tl.tenso
 
 
 @jit
+def join(remainder: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    bits = weight.to(tl.int32) << 16
+    return tl.where(bits << 1 == 0, bits, bits + remainder.to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@jit
+def split(remainders: tl.tensor, weights: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    bits = x.to(tl.uint32, bitcast=True)
+    tl.store(weights, tl.where(x == x, (bits + 0x8000) >> 16, 0x7FC0).to(tl.uint16), mask=mask)
+    tl.store(remainders, bits.to(tl.int16), mask=mask)
+
+
+@jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * _FIRST_MIXER
+    x = (x ^ (x >> 15)) * _SECOND_MIXER
+    return x ^ (x >> 15)
+
+
+@jit
+def step_key(key: tl.tensor, steps: tl.tensor) -> tl.tensor:
+    return _mix((key + steps.to(tl.int64) * _STRIDE).to(tl.uint32))
+
+
+@jit
+def dither_bf16(x: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    bits = x.to(tl.uint32, bitcast=True) + (_mix(counters) & 0xFFFF)
+    return tl.where(x == x, (bits >> 16 << 16).to(tl.float32, bitcast=True), x)
+
+
+@jit
+def dither_fp16(x: tl.tensor, counters: tl.tensor) -> tl.tensor:
+    lift = tl.where(tl.abs(x) < _FP16_TINY, _FP16_TINY, 0.0).to(tl.float32)
+    bits = (tl.abs(x) + lift).to(tl.uint32, bitcast=True) + (_mix(counters) & 0x1FFF)
+    size = (bits >> 13 << 13).to(tl.float32, bitcast=True) - lift
+    sign = x.to(tl.uint32, bitcast=True) >> 31 << 31
+    return tl.where(x == x, (size.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True), x)
+
+
+@jit
 def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """x ** y in float64. Triton has no power of its own that its interpreter can run."""
     x, y = x.to(tl.float64), y.to(tl.float64)
@@ -68,14 +113,33 @@ def power(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 
 @jit
-def add_partials(partials: tl.tensor, first: tl.tensor, totals: tl.tensor) -> None:
+def add_partials(partials: tl.tensor, first: tl.tensor, places: tl.tensor, totals: tl.tensor) -> None:
     """Sum one tensor's chunks, for one reduction. The order is fixed, which atomics would not give."""
     tensor, row = tl.program_id(0), tl.program_id(1)
     partials += row * tl.load(first + tl.num_programs(0))
     done, end = tl.load(first + tensor), tl.load(first + tensor + 1)
-    lanes = tl.arange(0, 256)
-    total = tl.zeros([256], tl.float64)
+    lanes = tl.arange(0, 2048)
+    total = tl.zeros([2048], tl.float64)
     while done < end:
         total += tl.load(partials + done + lanes, mask=done + lanes < end, other=0)
-        done += 256
-    tl.store(totals + row * tl.num_programs(0) + tensor, tl.sum(total))
+        done += 2048
+    tl.store(totals + row * tl.num_programs(0) + tl.load(places + tensor), tl.sum(total))
+
+
+@jit
+def take_total(sums: tl.tensor, last_skip: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """The total of `sums`, which are cleared for the next step. If it is not finite, `last_skip` keeps them."""
+    lanes, count = tl.arange(0, 1024), count.to(tl.int32)
+    partial, done = tl.zeros([1024], tl.float64), count * 0
+    while done < count:
+        partial += tl.load(sums + done + lanes, mask=done + lanes < count, other=0)
+        done += 1024
+    total = tl.sum(partial)
+    while done > 0:
+        done -= 1024
+        inside = done + lanes < count
+        if total - total != 0:
+            tl.store(last_skip + done + lanes, tl.load(sums + done + lanes, mask=inside, other=0), mask=inside)
+        tl.debug_barrier()
+        tl.store(sums + done + lanes, 0.0, mask=inside)
+    return total

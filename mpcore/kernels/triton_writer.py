@@ -1,6 +1,6 @@
 """Prints passes, and the scaler's decision, as Triton kernels."""
 
-from mpcore.kernels.control import FINITE, UNSCALE
+from mpcore.kernels.control import FINITE, STEPS, UNSCALE
 from mpcore.kernels.plan import MEASURE, Pass, Variant, columns, indent, passes, statements, sweep_lines
 from mpcore.rules._graph import Graph
 from mpcore.rules._rule import STEP
@@ -40,9 +40,12 @@ _WIDE = _SHARED | {
     "store": "tl.store({0}, support.narrow_{dtype}({1}), mask=MASK)",
     "settle": "support.settle({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
     "support.widen_{dtype}(support.load({1}, MASK)))",
+    "join": "support.join(support.load({0}, MASK), support.load({1}, MASK))",
+    "split": "support.split({0}, {1}, {2}, MASK)",
+    "dither": "support.dither_{dtype}({0}, key + start.to(tl.uint32) + tl.arange(0, WIDTH).to(tl.uint32))",
 }
 _TERMS = {"sum_abs": "tl.abs({0}.to(tl.float64))", "sum_squares": "{0}.to(tl.float64) * {0}.to(tl.float64)"}
-_ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16"}
+_ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16", "int16": "tl.int16"}
 
 _HEADER = """\
 import triton
@@ -87,7 +90,8 @@ def {name}(numbers, groups, counts, totals, control, scalars):
 _DECIDE = """
 
 @triton.jit
-def decide(control, total, constants):
+def decide(control, sums, last_skip, constants):
+    total = support.take_total(sums, last_skip, tl.load(constants))
 {body}
 """
 
@@ -106,12 +110,15 @@ def source(variant: Variant) -> str:
 
 
 def decision_source(graph: Graph) -> str:
-    """A module with `decide`, which runs the graph of `control.decision` in one program."""
+    """A module with `decide`, which runs the graph of `control.decision` in one program.
+
+    Its `constants` are the number of sums, and then the graph's own.
+    """
     inputs = len(graph.outputs)
     lines: list[str] = []
     for index, op in enumerate(graph.ops):
-        place = f"control + {op.column}" if op.column < inputs else f"constants + {op.column - inputs - 1}"
-        load = f"tl.load({'total' if op.column == inputs else place})"
+        place = f"control + {op.column}" if op.column < inputs else f"constants + {op.column - inputs}"
+        load = "total" if op.column == inputs else f"tl.load({place})"
         lines += statements(graph, [index], _SCALAR | {"number": load})
     lines.append("tl.debug_barrier()")  # Every warp must have read the old state before one overwrites it.
     lines += [f"tl.store(control + {column}, x{index})" for column, index in enumerate(graph.outputs)]
@@ -144,6 +151,9 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
     ]
     if sweep is not MEASURE:
         before.append(f"unscale = tl.load(control + {UNSCALE}).to(tl.float32)")
+    if variant.dithers(sweep):
+        name_key = f"tl.load(addresses + {variant.keys} * tensors + tensor)"
+        before.append(f"key = support.step_key({name_key}, tl.load(control + {STEPS}))")
 
     def block(width: int, *, hint: str, mask: str, add: str) -> list[str]:
         lines = [

@@ -13,20 +13,35 @@ from mpcore.kernels import reference
 from mpcore.kernels.host import CHUNK, HostBatch
 from mpcore.kernels.plan import Variant, cut
 from mpcore.kernels.threads import Threads
-from tests.kernel_checks import RULES, assert_equal_rows, assert_guards_stand, conversion_rows, guarded, keep
+from tests.kernel_checks import (
+    KEY,
+    ROUNDINGS,
+    RULES,
+    SMALLER,
+    STEPS,
+    assert_equal_rows,
+    assert_guards_stand,
+    conversion_rows,
+    guarded,
+    keep,
+    rounding_case,
+)
 
 
 def update(variant, rule, rows, threads=1):
     batch = HostBatch(variant, [len(row[0]) for row in rows])
     batch.addresses[:] = np.array([[array.ctypes.data for array in row] for row in rows]).T
+    batch.keys[:] = KEY
     sums = batch.measure(Threads(lambda: threads))
-    batch.update(np.array([3.0, *variant.trace.numbers(rule.options)]), 0.25, Threads(lambda: threads))
+    batch.update(np.array([3.0, *variant.trace.numbers(rule.options)]), 0.25, Threads(lambda: threads), STEPS)
     return sums
 
 
-@pytest.mark.parametrize(("rule", "dtype"), RULES, ids=lambda x: getattr(x, "name", x))
-def test_kernels_equal_the_reference_and_stay_inside_their_tensors(rule, dtype):
-    variant = Variant(rule.trace(), dtype, dtype)
+@pytest.mark.parametrize(
+    ("rule", "dtype", "master"), [(*x, "copy") for x in RULES] + SMALLER, ids=lambda x: getattr(x, "name", x)
+)
+def test_kernels_equal_the_reference_and_stay_inside_their_tensors(rule, dtype, master):
+    variant = Variant(rule.trace(), dtype, dtype, master)
     before = reference.sample(variant, [CHUNK + 19, 0, 1, 7, 1024])
     rows = [list(map(guarded, row)) for row in before]
     sums = update(variant, rule, rows)
@@ -39,6 +54,13 @@ def test_kernels_equal_the_reference_and_stay_inside_their_tensors(rule, dtype):
 def test_every_16_bit_value_and_every_tie_converts_exactly(dtype):
     variant = Variant(keep().trace(), dtype, dtype)
     before = conversion_rows(dtype)
+    update(variant, keep(), rows := [[array.copy() for array in row] for row in before])
+    assert_equal_rows(variant, keep(), before, rows)
+
+
+@pytest.mark.parametrize(("dtype", "master"), ROUNDINGS)
+def test_the_smaller_masters_round_every_value_as_the_reference_does(dtype, master):
+    variant, before = rounding_case(dtype, master)
     update(variant, keep(), rows := [[array.copy() for array in row] for row in before])
     assert_equal_rows(variant, keep(), before, rows)
 

@@ -20,7 +20,7 @@ from mpcore._scaler import Clip
 from mpcore.kernels import cache, control, triton_support, triton_writer
 from mpcore.kernels.plan import Variant
 
-INTEGERS, SINGLES = ("chunks", "addresses", "groups", "first"), ("scalars", "counts")
+INTEGERS, SINGLES = ("chunks", "addresses", "groups", "first", "places"), ("scalars", "counts")
 VARIANTS = {
     "adamw": (rules.adamw(), "fp16"),
     "amsgrad": (rules.adam(amsgrad=True), "bf16"),
@@ -30,6 +30,8 @@ VARIANTS = {
     "lion": (rules.lion(), "fp16"),
     "rmsprop": (rules.rmsprop(centered=True, momentum=0.9), "fp16"),
     "adagrad": (rules.adagrad(), "bf16"),
+    "split": (rules.adamw(), "bf16", "split"),
+    "stochastic": (rules.adamw(), "fp16", "stochastic"),
 }
 
 
@@ -55,8 +57,8 @@ def inspect(kernel, capability):
 def main(capability):
     decision = triton_writer.decision_source(control.decision(LossScale(), Clip(1.0, 1e-6)))
     kernels = {"decide": cache.load(decision, triton_support).decide, "add_partials": triton_support.add_partials}
-    for name, (rule, dtype) in VARIANTS.items():
-        module = cache.load(triton_writer.source(Variant(rule.trace(), dtype, dtype)), triton_support)
+    for name, (rule, dtype, *master) in VARIANTS.items():
+        module = cache.load(triton_writer.source(Variant(rule.trace(), dtype, dtype, *master)), triton_support)
         kernels |= {
             f"{name}.{key}": x for key, x in vars(module).items() if key.startswith(("measure", "prelude", "sweep"))
         }

@@ -16,10 +16,23 @@ from mpcore import rules
 from mpcore._scaler import Verdict, start
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant
-from mpcore.torch import _scaler, _triton
+from mpcore.torch import _device, _scaler, _triton
 from tests import backends
 from tests.contract import INF, fixed
-from tests.kernel_checks import GUARD, RULES, assert_equal_rows, assert_guards_stand, conversion_rows, guarded, keep
+from tests.kernel_checks import (
+    GUARD,
+    KEY,
+    ROUNDINGS,
+    RULES,
+    SMALLER,
+    STEPS,
+    assert_equal_rows,
+    assert_guards_stand,
+    conversion_rows,
+    guarded,
+    keep,
+    rounding_case,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists only for Linux")
 
@@ -28,6 +41,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton exists o
 def gpu(request):
     with backends.activate("torch-cuda" if request.config.getoption("gpu") else "torch-triton-interpreted") as driver:
         yield driver
+
+
+def require_real(gpu):
+    if gpu.device != "cuda":
+        pytest.skip("needs --gpu")
 
 
 def update(variant, rule, rows, device):
@@ -40,9 +58,10 @@ def update(variant, rule, rows, device):
     ]
     batch = _triton.TritonBatch(variant, [len(row[0]) for row in rows], [0] * len(rows), device)
     batch.addresses[:] = np.array([[tensor[GUARD:].data_ptr() for tensor in row] for row in tensors]).T
+    batch.keys[:] = KEY
     sums, counts = batch.measure().tolist(), torch.full((len(rows),), 2.0, device=device)
-    control_row = control.pack(start(mpcore.LossScale()), Verdict(True, 0.25, 0))
-    batch.update([variant.trace.numbers(rule.options)], counts, _triton.upload(np.array(control_row), device))
+    control_row = control.pack(start(mpcore.LossScale())._replace(steps=STEPS), Verdict(True, 0.25, 0))
+    batch.update([variant.trace.numbers(rule.options)], counts, _device.upload(np.array(control_row), device))
     assert (counts == 3).all()
     after = [
         [t.cpu().numpy().view(x.dtype) for t, x in zip(*pair, strict=True)] for pair in zip(tensors, rows, strict=True)
@@ -51,9 +70,11 @@ def update(variant, rule, rows, device):
     return [[array[GUARD:-GUARD] for array in row] for row in after], sums
 
 
-@pytest.mark.parametrize(("rule", "dtype"), RULES, ids=lambda x: getattr(x, "name", x))
-def test_kernels_equal_the_reference_and_stay_inside_their_tensors(gpu, rule, dtype):
-    variant = Variant(rule.trace(), dtype, dtype)
+@pytest.mark.parametrize(
+    ("rule", "dtype", "master"), [(*x, "copy") for x in RULES] + SMALLER, ids=lambda x: getattr(x, "name", x)
+)
+def test_kernels_equal_the_reference_and_stay_inside_their_tensors(gpu, rule, dtype, master):
+    variant = Variant(rule.trace(), dtype, dtype, master)
     before = reference.sample(variant, [triton_writer.CHUNK + 1024 + 19, 1030, 0, 1])
     after, sums = update(variant, rule, before, gpu.device)
     np.testing.assert_allclose(sums, [reference.measure(variant, row) for row in before], rtol=1e-12)
@@ -67,13 +88,32 @@ def test_every_16_bit_value_and_every_tie_converts_exactly(gpu, dtype):
     assert_equal_rows(variant, keep(), before, update(variant, keep(), before, gpu.device)[0])
 
 
+@pytest.mark.parametrize(("dtype", "master"), ROUNDINGS)
+def test_the_smaller_masters_round_every_value_as_the_reference_does(gpu, dtype, master):
+    variant, rows = rounding_case(dtype, master)
+    before = [[np.concatenate(column)[:: 1 if gpu.device == "cuda" else 7] for column in zip(*rows, strict=True)]]
+    assert_equal_rows(variant, keep(), before, update(variant, keep(), before, gpu.device)[0])
+
+
 def test_more_chunks_than_one_block_of_partial_sums_add_up(gpu):
-    partials = torch.arange(1200, dtype=torch.float64, device=gpu.device).reshape(2, 600)
-    first, totals = torch.tensor([0, 590, 600], device=gpu.device), torch.zeros_like(partials[:, :2]).contiguous()
+    partials = torch.arange(10_000, dtype=torch.float64, device=gpu.device).reshape(2, 5000)
+    first, totals = torch.tensor([0, 4990, 5000], device=gpu.device), torch.zeros_like(partials[:, :2]).contiguous()
     from mpcore.kernels.triton_support import add_partials
 
-    _triton.launch(add_partials, (2, 2), partials, first, totals)
-    assert totals.tolist() == [[row[:590].sum(), row[590:].sum()] for row in partials]
+    _device.Launch(add_partials, 2, 2)(partials, first, torch.tensor([1, 0], device=gpu.device), totals)
+    assert totals.tolist() == [[row[4990:].sum(), row[:4990].sum()] for row in partials]
+
+
+def test_the_decision_takes_more_sums_than_one_block_and_keeps_those_of_a_skip(gpu):
+    settings = mpcore.LossScale(init_scale=1)
+    row = _device.upload(np.array(control.pack(start(settings), Verdict(True, 1, 0))), torch.device(gpu.device))
+    decision = _triton.Decision(settings, None, row, 2500)
+    decision.sums[[3, 2400]] = INF
+    decision()
+    decision.sums += 4
+    decision()
+    assert control.unpack(row.tolist())[1] == Verdict(True, 2, 200)
+    assert decision.last_skip.nonzero().flatten().tolist() == [3, 2400]
 
 
 class Calls(TorchDispatchMode):
@@ -94,7 +134,7 @@ def test_a_step_launches_a_fixed_number_of_kernels_and_reads_nothing_back(gpu, r
         run.step(gradients)
         run.backward(**gradients)
         with monkeypatch.context() as patch, Calls() as calls:
-            patch.setattr(_triton, "launch", lambda *_: calls.seen.append("launch"))
+            patch.setattr(_device.Launch, "__call__", lambda *_: calls.seen.append("launch"))
             patch.setattr(_scaler._OnDevice, "read", None)
             for method in ("tolist", "cpu", "item"):
                 patch.setattr(torch.Tensor, method, None)
@@ -111,8 +151,7 @@ def test_a_step_launches_a_fixed_number_of_kernels_and_reads_nothing_back(gpu, r
 
 
 def test_a_step_never_synchronises_with_a_real_gpu(gpu):
-    if gpu.device != "cuda":
-        pytest.skip("needs --gpu")
+    require_real(gpu)
     run = gpu.start({"w": [1.0]}, "adamw", clip_norm=1, lr=torch.tensor(0.1, device="cuda"), capturable=True)
     run.step({"w": [0.5]})
     run.backward(w=[INF])
@@ -122,6 +161,56 @@ def test_a_step_never_synchronises_with_a_real_gpu(gpu):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert run.stats.skipped
+
+
+@pytest.mark.parametrize(
+    ("rule", "policy"),
+    [(rules.adamw, fixed(2**10, growth_interval=2)), (rules.lamb, mpcore.Policy("bf16", master="stochastic"))],
+)
+def test_a_cuda_graph_replays_a_whole_training_step_with_its_skips_and_its_learning_rate(gpu, rule, policy):
+    require_real(gpu)
+
+    def train(captured):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.LayerNorm(32), torch.nn.Linear(32, 1)).cuda()
+        lr, x = torch.tensor(0.01, device="cuda"), torch.randn(8, 16, device="cuda")
+        opt = mp.wrap(model, mp.from_rule(rule(lr=lr), model.parameters()), precision=policy, clip_norm=1)
+
+        def step():
+            opt.zero_grad()
+            opt.scale(model(x).square().mean()).backward()
+            opt.step()
+
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            step()
+        torch.cuda.current_stream().wait_stream(side)
+        if captured:
+            with torch.cuda.graph(graph):
+                step()
+        for index in range(8):
+            x.copy_(torch.randn(8, 16) * (INF if index == 2 else 1))
+            lr.mul_(0.8)
+            graph.replay() if captured and index != 4 else step()
+        return {name: value.tolist() for name, value in opt.masters().items()}, opt.stats
+
+    masters, stats = train(captured=True)
+    assert (masters, stats) == train(captured=False)
+    assert (stats.steps, stats.skips) == (8, 1)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(("fused", "message"), [(True, "one ordinary step first"), (False, "only the fused GPU step")])
+def test_a_capture_that_could_not_work_is_refused(gpu, fused, message):
+    require_real(gpu)
+    model = gpu.model(w=[1.0])
+    opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision="bf16", fused=fused)
+    model(w=[1.0]).backward()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(mpcore.ConfigError, match=message):
+        opt.step()
+    opt.step()
+    assert opt.stats.steps == 1
 
 
 @pytest.mark.parametrize("fault", ["wrong", "unbuildable"])
