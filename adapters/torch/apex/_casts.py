@@ -16,12 +16,12 @@ from mpcore.torch.apex._errors import AmpError
 
 Function = Callable[..., Any]
 
-# What apex runs in fp32, and autocast does only on a GPU.
+# What apex runs in fp32, and autocast does only on a GPU. And the LSTM, for which most CPUs have no fp16 kernel.
 _FP32_ON_CPU = (
     "acos", "asin", "cosh", "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "expm1", "group_norm",
     "layer_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2", "log_softmax.int", "logsumexp",
     "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal", "renorm", "rsqrt", "sinh", "softmax.int",
-    "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "var.correction",
+    "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "var.correction", "lstm.input",
 )  # fmt: skip
 
 
@@ -30,7 +30,7 @@ class Casts:
         self._devices: tuple[str, ...] = ()
         self._undo = ExitStack()
         # On a GPU autocast refuses this one, even in fp32.
-        self._registered: dict[tuple[Any, str], str] = {(functional, "binary_cross_entropy"): "float"}
+        self._registered: list[tuple[Any, str, str]] = [(functional, "binary_cross_entropy", "float")]
 
     def is_active(self) -> bool:
         return any(map(torch.is_autocast_enabled, self._devices))
@@ -47,8 +47,7 @@ class Casts:
             self._undo.callback(library._destroy)
             for name in _FP32_ON_CPU:
                 library.impl(name, functools.partial(_in_fp32, name), "AutocastCPU")
-            library.impl("lstm.input", functools.partial(_in_fp32, "lstm.input"), "AutocastCPU")
-        for (owner, name), kind in self._registered.items():
+        for owner, name, kind in self._registered:
             self._patch(owner, name, kind)
 
     def _deactivate(self) -> None:
@@ -69,7 +68,7 @@ class Casts:
     def register(self, owner: Any, name: str, kind: str) -> None:
         if not callable(getattr(owner, name, None)):
             raise AmpError(f"Expected {show(owner)} to have a function {show(name)}, found none.")
-        self._registered[owner, name] = kind
+        self._registered.append((owner, name, kind))
         if self._devices:
             self._patch(owner, name, kind)
 

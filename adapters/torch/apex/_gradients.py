@@ -12,6 +12,7 @@ class Gradients:
     def __init__(self) -> None:
         self.scale: float | None = None  # What the model's `.grad` is multiplied by, until it is unscaled.
         self._spoiled = False  # Whether an earlier micro-batch overflowed.
+        self._in_window = False  # Whether a micro-batch has been unscaled since the last step.
         self.hold([], [], [])
 
     def hold(self, rounded: Sequence[Tensor], masters: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
@@ -19,12 +20,11 @@ class Gradients:
         self._rounded, self._masters, self._plain = rounded, masters, plain
         self._widener = _unscale.Widener()
         self._aside: dict[int, Tensor | None] = {}  # By id, the plain parameters' earlier gradients.
-        self._left: list[int | None] = []  # The versions in which the rounded parameters' gradients were left.
 
     def open(self, scale: float, taken: Collection[int] = ()) -> None:
         """Make room for scaled gradients. Another optimizer sees to the parameters whose ids are `taken`."""
         if self.scale is None:
-            self._forget_zeroed()
+            self._forget_cleared()
             self._aside = {id(p): _own(p.grad) for p in self._plain if id(p) not in taken}
             for parameter in (*self._rounded, *self._plain):
                 parameter.grad = None
@@ -39,33 +39,33 @@ class Gradients:
         assert self.scale is not None
         scale, self.scale, aside, self._aside = self.scale, None, self._aside, {}
         incoming = [parameter.grad for parameter in self._rounded]
-        self._left = [None if grad is None else grad._version for grad in incoming]
+        for parameter, master, gradient in zip(self._rounded, self._masters, incoming, strict=True):
+            if gradient is None and master.grad is not None:  # So that `model.zero_grad()` has something to clear.
+                parameter.grad = torch.zeros_like(master.grad, dtype=parameter.dtype)
         plain = [parameter for parameter in self._plain if id(parameter) in aside]
         finite = _unscale.in_place(plain, [aside[id(parameter)] for parameter in plain], scale)
         finite &= self._widener.add(self._masters, incoming, scale)
         if finite and self._spoiled:
             finite = _unscale.are_finite([each.grad for each in (*self._masters, *self._plain)])
-        self._spoiled = not finite and not checked
+        self._spoiled, self._in_window = not finite and not checked, True
         return finite
 
     def end_window(self) -> None:
         """After a step. The masters' gradients go, since `model.zero_grad()` would not reach them."""
-        self.scale, self._spoiled, self._aside, self._left = None, False, {}, []
+        self.scale, self._spoiled, self._in_window, self._aside = None, False, False, {}
         for master in self._masters:
             master.grad = None
 
-    def _forget_zeroed(self) -> None:
-        """Where `model.zero_grad()` came since the last micro-batch, it counts for the master too."""
-        for parameter, master, version in zip(self._rounded, self._masters, self._left, strict=False):
-            grad = parameter.grad
-            if version is not None and (grad is None or (grad._version != version and not _any(grad))):
+    def _forget_cleared(self) -> None:
+        """Where `model.zero_grad()` came since the last micro-batch, it counts for the master too.
+
+        Zeros do not: clipping the model's scaled gradients can give those, and in apex did no harm.
+        """
+        for parameter, master in zip(self._rounded, self._masters, strict=True) if self._in_window else ():
+            if parameter.grad is None:
                 master.grad = None
 
 
 def _own(grad: Tensor | None) -> Tensor | None:
     """A gradient that is a view of one of DDP's buckets would be overwritten by the next."""
     return grad.clone() if grad is not None and grad._base is not None else grad
-
-
-def _any(grad: Tensor) -> bool:
-    return bool(torch.any(grad._values() if grad.is_sparse else grad))

@@ -1,0 +1,21 @@
+import sys
+
+import pytest
+
+from mpcore.torch.apex import amp
+
+
+@pytest.fixture(autouse=True)
+def _fresh_global_state(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    yield
+    amp._amp_state.handle._deactivate()
+    amp._amp_state.__init__()
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("apex", "amp_C", "apex_C")]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def device(request):
+    return "cuda" if request.config.getoption("gpu") else "cpu"

@@ -1,0 +1,99 @@
+"""The import names, and the small tools under them."""
+
+import importlib
+import math
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import mpcore
+from mpcore.torch import apex as layer
+from mpcore.torch.apex import fp16_utils, normalization, parallel
+from tests.on_torch.apex import assert_equal, batch, network
+
+
+def test_the_names_are_taken_only_on_request():
+    assert importlib.util.find_spec("apex") is None
+    layer.install()
+    layer.install()
+    import apex.parallel.distributed
+    from apex.amp import _amp_state
+    from apex.normalization.fused_layer_norm import FusedLayerNorm
+    from apex.parallel.LARC import LARC
+
+    assert apex is layer
+    assert importlib.util.find_spec("apex")
+    assert apex.parallel.distributed.flat_dist_call is parallel.flat_dist_call
+    assert (_amp_state, LARC, FusedLayerNorm) == (layer.amp._amp_state, parallel.LARC, normalization.FusedLayerNorm)
+
+
+def test_another_apex_is_not_replaced():
+    sys.modules["apex"] = other = types.ModuleType("apex")
+    other.__file__ = "elsewhere/apex.py"
+    with pytest.raises(mpcore.ConfigError, match="already imported"):
+        layer.install()
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "message"),
+    [
+        ("from apex.optimizers import FusedAdagrad", ImportError, "FusedAdagrad.*torch.optim.Adagrad"),
+        ("from apex.contrib.xentropy import SoftmaxCrossEntropyLoss", ImportError, "xentropy.*cross_entropy"),
+        ("import apex.optimizers.fused_novograd", ImportError, "fused_novograd.*from_rule"),
+        ("from apex import transformer", ImportError, "apex.transformer.*Megatron"),
+        ("import amp_C; amp_C.multi_tensor_adam", AttributeError, "multi_tensor_adam.*FusedAdam"),
+        ("import apex; apex.amp.unheard_of", AttributeError, "unheard_of.*mpcore.torch"),
+    ],
+)
+def test_anything_else_names_its_replacement(code, error, message):
+    layer.install()
+    with pytest.raises(error, match=message) as caught:
+        exec(code, {})
+    assert isinstance(caught.value, mpcore.Error)
+
+
+def test_the_multi_tensor_operations(device):
+    layer.install()
+    import amp_C
+    import apex_C
+    from apex.multi_tensor_apply import multi_tensor_applier as apply
+
+    flag = torch.zeros(1, dtype=torch.int32, device=device)
+    xs = [torch.tensor([[3e-9, 0]], device=device), torch.tensor(4e-9, device=device)]
+    views = apex_C.unflatten(flat := apex_C.flatten(xs).half(), xs)
+    apply(amp_C.multi_tensor_scale, flag, [xs, views], 1e13)
+    assert flat.tolist() == [30000, 0, 40000]
+    total, each = apply(amp_C.multi_tensor_l2norm, flag, [views], True)
+    apply(amp_C.multi_tensor_axpby, flag, [views, views, xs], 1.0, 2.0, -1)
+    assert (total.tolist(), each.tolist(), xs[1].item(), flag.item()) == ([50000], [30000, 40000], 120000, 0)
+    for bad in (math.inf, math.nan):
+        flat[0] = bad
+        apply(amp_C.multi_tensor_scale, flag.zero_(), [views, xs], 1.0)
+        assert flag.item() == 1
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_masters_by_hand(flat):
+    model = fp16_utils.network_to_half(network())
+    assert [p.dtype for p in model.parameters()][1:3] == [torch.float16, torch.float32]
+    parameters, masters = fp16_utils.prep_param_lists(model, flat)
+    before = model[1][-1].bias.detach().clone()
+    model(batch(0)).sum().backward()
+    fp16_utils.model_grads_to_master_grads(parameters, masters, flat)
+    torch.optim.SGD(masters, lr=1).step()
+    fp16_utils.master_params_to_model_params(parameters, masters, flat)
+    assert_equal(model[1][-1].bias, before - 6)
+    assert fp16_utils.to_python_float(torch.tensor([2.0])) == 2
+
+
+def test_the_layers_equal_torchs():
+    x, expected = torch.randn(3, 5, 4), network()(batch(0))
+    assert_equal(normalization.FusedLayerNorm(4)(x), nn.LayerNorm(4)(x))
+    assert_equal(normalization.MixedFusedRMSNorm(4)(x.half()), nn.RMSNorm(4, 1e-5)(x.half().float()))
+    assert_equal(parallel.SyncBatchNorm(4, channel_last=True, fuse_relu=True)(x), nn.BatchNorm1d(4)(x.mT).mT.relu())
+    model = parallel.convert_syncbn_model(network())
+    assert isinstance(model[1], nn.SyncBatchNorm)
+    assert_equal(model(batch(0)), expected)

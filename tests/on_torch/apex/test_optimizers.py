@@ -1,0 +1,180 @@
+"""apex's optimizers beside torch's, and beside their definitions in float64."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import optim
+
+import mpcore
+import mpcore.torch as mp
+from mpcore.torch.apex import amp
+from mpcore.torch.apex.fp16_utils import FP16_Optimizer
+from mpcore.torch.apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
+from mpcore.torch.apex.parallel import LARC
+from tests.on_torch.apex import Weights, assert_equal, backward, masters
+
+START = {"a": [0.5, -1.25, 2.0], "b": [0.0, 0.0], "c": [3.0]}
+
+
+def gradients(size):
+    """Values that fp16 holds exactly."""
+    generator = torch.Generator().manual_seed(0)
+    draw = lambda n: torch.randint(-64, 64, (n,), generator=generator) * size / 64  # noqa: E731
+    return [{name: draw(len(values)) for name, values in START.items()} for _ in range(5)]
+
+
+def groups(model):
+    return [{"params": [model.a, model.b]}, {"params": [model.c], "weight_decay": 0}]
+
+
+def run(make, size, how, device="cpu"):
+    model = Weights(**START).to(device)
+    optimizer = make(groups(model))
+    if how == "eager":  # A step hook rules the kernels out.
+        optimizer.register_step_post_hook(lambda *_: None)
+    amp.initialize(model, optimizer, enabled=how != "alone", opt_level="O2", loss_scale=1 / size)
+    for step in gradients(size):
+        optimizer.zero_grad()
+        backward(model.loss(**step), optimizer)
+        optimizer.step()
+    if engine := getattr(optimizer, "_engine", None) if how == "alone" else optimizer._amp_stash.engine:
+        assert (engine._routes[0].why_generic is None) == (how != "eager")
+    return torch.cat(masters(optimizer)).cpu()
+
+
+def by_definition(size, *, lamb=False, lr, eps, weight_decay, betas=(0.9, 0.999), bias_correction=True,
+                  adam_w_mode=True, grad_averaging=True, max_grad_norm=math.inf, use_nvlamb=False):  # fmt: skip
+    w = {name: torch.tensor(values, dtype=torch.float64) for name, values in START.items()}
+    m, v, (b1, b2) = dict.fromkeys(w, 0), dict.fromkeys(w, 0), betas
+    for t, step in enumerate(gradients(size), 1):
+        shrink = max(1, torch.cat(list(step.values())).double().norm() / max_grad_norm)
+        for name in w:
+            wd = 0 if name == "c" else weight_decay
+            g = step[name].double() / shrink + (0 if adam_w_mode else wd * w[name])
+            m[name], v[name] = b1 * m[name] + (1 - b1 if grad_averaging else 1) * g, b2 * v[name] + (1 - b2) * g * g
+            c1, c2 = (1 - b1**t, 1 - b2**t) if bias_correction else (1, 1)
+            u = m[name] / c1 / ((v[name] / c2).sqrt() + eps) + (wd * w[name] if adam_w_mode else 0)
+            trusts = lamb and (wd or use_nvlamb) and w[name].any() and u.any()
+            w[name] = w[name] - lr * (w[name].norm() / u.norm() if trusts else 1) * u
+    return torch.cat(list(w.values())).float()
+
+
+@pytest.mark.parametrize("size", [4, 2**-20])
+@pytest.mark.parametrize("how", ["amp", "eager"])
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (FusedAdam, {}),
+        (FusedAdam, {"adam_w_mode": False, "bias_correction": False}),
+        (FusedLAMB, {"max_grad_norm": 1.0}),
+        (FusedLAMB, {"max_grad_norm": 1e-6, "use_nvlamb": True, "grad_averaging": False, "adam_w_mode": False}),
+    ],
+)
+def test_adam_and_lamb_follow_their_definitions(device, cls, options, how, size):
+    options = options | {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}
+    found = run(lambda groups: cls(groups, **options), size, how, device)
+    torch.testing.assert_close(found, by_definition(size, lamb=cls is FusedLAMB, **options), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("how", ["amp", "alone"])
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [(FusedAdam, optim.AdamW, {}), (FusedSGD, optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
+)
+def test_they_equal_torchs_where_the_arithmetic_is_the_same(device, ours, theirs, options, how):
+    options = options | {"lr": 0.01, "weight_decay": 0.1}
+    expected = run(lambda groups: theirs(groups, **options), 1, "alone")
+    torch.testing.assert_close(run(lambda groups: ours(groups, **options), 1, how, device), expected, rtol=0, atol=1e-6)
+
+
+def test_sgd_may_decay_after_its_momentum():
+    model = Weights(w=[1.0])
+    optimizer = FusedSGD(model.parameters(), 1, momentum=0.5, weight_decay=0.25, nesterov=True, wd_after_momentum=True)
+    model.loss(w=2.0).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    assert (model.w.item(), optimizer.state[model.w]["momentum_buffer"].item(), model.w.grad.item()) == (-2.25, 2, 0)
+
+
+def test_the_count_is_the_groups_and_waits_on_a_skip():
+    model = Weights(a=[1.0], b=[1.0])
+    optimizer = FusedAdam(model.parameters(), lr=1, eps=0)
+    for step in ({"a": 1.0}, {"a": math.inf}, {"b": 1.0}):
+        optimizer.zero_grad()
+        model.loss(**step).backward()
+        optimizer.step()
+    assert optimizer.param_groups[0]["step"] == 2
+    assert model.b.item() == pytest.approx(1 - 0.1 / 0.19 / math.sqrt(0.001 / (1 - 0.999**2)), abs=1e-5)
+
+
+def test_apexs_state_dict_has_the_count_in_the_group_alone():
+    models = [Weights(w=[1.0])]
+    first = FusedAdam(models[0].parameters(), adam_w_mode=False)
+    models[0].loss(w=0.5).backward()
+    first.step()
+    saved = copy.deepcopy(first.state_dict())
+    del saved["state"][0]["step"]
+    second = copy.deepcopy(first)
+    second.load_state_dict(saved)
+    for optimizer in (first, second):
+        optimizer.param_groups[0]["params"][0].grad = torch.ones(1)
+        optimizer.step()
+    assert_equal(masters(second), masters(first))
+    with pytest.raises(mpcore.CheckpointError, match="betas"):
+        first.load_state_dict(optim.SGD(models[0].parameters()).state_dict())
+
+
+@pytest.mark.parametrize("wrapper", ["amp", "native", "none"])
+def test_a_subclass_and_its_hooks_run_once_a_step(wrapper):
+    calls = []
+
+    class Mine(FusedAdam):
+        def step(self):
+            calls.append("step")
+            super().step()
+
+    model = Weights(w=[1.0])
+    optimizer = Mine(model.parameters(), lr=0.25)
+    amp.initialize(model, optimizer, enabled=wrapper == "amp", opt_level="O2", loss_scale=4)
+    optimizer = mp.wrap(model, optimizer, precision="bf16") if wrapper == "native" else optimizer
+    for _ in range(2):
+        optimizer.zero_grad()
+        backward(model.loss(w=1.0), optimizer)
+        optimizer.step()
+    assert (calls, model.w.item()) == (["step"] * 2, pytest.approx(0.5))
+
+
+def test_what_apex_refused_is_refused():
+    model = torch.nn.Embedding(2, 2, sparse=True)
+    with pytest.raises(RuntimeError, match="AMSGrad"):
+        FusedLAMB(model.parameters(), amsgrad=True)
+    with pytest.raises(ValueError, match="learning rate"):
+        FusedSGD(model.parameters())
+    model(torch.tensor(0)).sum().backward()
+    with pytest.raises(RuntimeError, match="sparse"):
+        FusedAdam(model.parameters()).step()
+
+
+def test_larc_goes_through_amp():
+    model = Weights(w=[3.0, 4.0])
+    larc = LARC(optim.SGD(model.parameters(), lr=1, weight_decay=0), trust_coefficient=0.1)
+    assert amp.initialize(model, larc, opt_level="O2", loss_scale=8)[1] is larc
+    backward(model.loss(w=[0.0, 10.0]), larc)
+    larc.step()
+    assert masters(larc)[0].tolist() == pytest.approx([3, 3.5])
+
+
+def test_fp16_optimizer_takes_each_way_of_running_backward():
+    model = Weights(w=[1.0]).half()
+    optimizer = FP16_Optimizer(optim.SGD(model.parameters(), lr=1), static_loss_scale=128)
+    optimizer.backward(model.loss(w=2**-20), update_master_grads=False)
+    optimizer.backward(model.loss(w=2**-20), update_master_grads=False)
+    optimizer.update_master_grads()
+    optimizer.step()
+    model.zero_grad()
+    (model.loss(w=2**-20) * optimizer.loss_scale).backward()
+    optimizer.update_master_grads()
+    optimizer.step()
+    assert optimizer.fp32_from_fp16_groups[0][0].item() == 1 - 3 * 2**-20
