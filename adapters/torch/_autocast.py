@@ -118,7 +118,8 @@ def close_interrupted() -> None:
 
 def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
     module = bare(module)
-    if type(module).forward is nn.Module.forward:  # A mere container, such as a GAN's ModuleDict.
+    # A mere container, such as a GAN's ModuleDict. A scripted class has no `forward` to look at.
+    if not isinstance(module, torch.jit.ScriptModule) and type(module).forward is nn.Module.forward:
         for child in module.children():
             yield from _entry_points(child)
     else:

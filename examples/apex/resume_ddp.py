@@ -54,5 +54,5 @@ distributed.barrier()
 if rank == 0:
     torch.save({name: part.state_dict() for name, part in parts.items()} | {"step": args.steps}, args.checkpoint)
 masters = torch.cat([master.detach().flatten() for master in amp.master_params(optimizer)]).cpu()
-print(f"rank {rank}: from step {first}, masters {hashlib.sha256(masters.numpy()).hexdigest()[:16]}")
+print(f"rank {rank}: from step {first}, masters {hashlib.sha256(masters.numpy().tobytes()).hexdigest()[:16]}")
 distributed.destroy_process_group()

@@ -21,7 +21,7 @@ _FP32_ON_CPU = (
     "acos", "asin", "cosh", "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "expm1", "group_norm",
     "layer_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2", "log_softmax.int", "logsumexp",
     "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal", "renorm", "rsqrt", "sinh", "softmax.int",
-    "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "var.correction", "lstm.input",
+    "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "var.correction", "lstm.data", "lstm.input",
 )  # fmt: skip
 
 

@@ -1,15 +1,17 @@
 """mpcore's optimizer, stepping on gradients that it is handed."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore._policy import Policy
-from mpcore.torch import _state_dict
+from mpcore.torch import _state_dict, _step
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._part import Part
 from mpcore.torch._placement import Placement
@@ -22,6 +24,17 @@ class _FedPart(Part):
         return super().gradients() if self.fed is None else list(self.fed)
 
 
+class _Route(_step.Route):
+    checked = False  # Whether the gradients are known to be finite, which spares a CPU its pass over them.
+
+    def prepare(self) -> None:
+        super().prepare()
+        for batch in self.fused.batches:
+            vars(batch).pop("measure", None)
+            if self.checked and not batch.on_device:
+                vars(batch)["measure"] = functools.partial(np.zeros, len(batch.places))
+
+
 class Engine(MixedOptimizer):
     """It keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
 
@@ -30,6 +43,7 @@ class Engine(MixedOptimizer):
     def __init__(self, placement: Placement, optimizer: Optimizer, *, fused: bool | None = None) -> None:
         """Checks, and changes nothing before `start`."""
         super().__init__(placement, [optimizer], None, fused)
+        self._route = self._routes[0] = _Route(self.part, self._scaler, fused)
         name_parts(self._parts, placement.names)
         placement.check(self.part.parameters)
         recorded = any(_state_dict.RECORD in group for group in optimizer.param_groups)
@@ -47,13 +61,22 @@ class Engine(MixedOptimizer):
             self._loaded_first, self._restored = None, bool(loaded.masters)
         return self
 
-    def run(self, gradients: Sequence[Tensor | None] | None = None, *args: Any, **options: Any) -> Any:
-        """Step on `gradients`, one for each parameter, or on their own `.grad`."""
-        self.part.fed = gradients
+    def run(self, gradients: Sequence[Tensor | None] | None = None, checked: bool = False, /, **options: Any) -> Any:
+        """Step on `gradients`, one for each parameter, or on their own `.grad`. `checked` ones are finite."""
+        self.part.fed, self._route.checked = gradients, checked and not self._scaler.clip
         try:
-            return self.step(*args, **options)
+            return self.step(**options)
         finally:
             self.part.fed = None
+
+    def apply(self, gradients: Sequence[Tensor | None]) -> bool:
+        """The bare update, which no hook takes for a step. Returns whether the gradients were finite."""
+        self.part.fed = gradients
+        try:
+            _step.step(self._routes, self._scaler, None, lambda: None, {})
+        finally:
+            self.part.fed = None
+        return not self.skipped()
 
     def skipped(self) -> bool:
         """Whether the last step was skipped. This waits for the device."""

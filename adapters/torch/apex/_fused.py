@@ -114,7 +114,7 @@ class FusedEngine(Engine):
         slots = {slot: slot for slot in optimizer.definition.slots}
         self.part.dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
 
-    def run(self, gradients: Sequence[Tensor | None] | None = None, *args: Any, **options: Any) -> Any:
+    def run(self, gradients: Sequence[Tensor | None] | None = None, checked: bool = False, /, **options: Any) -> Any:
         optimizer = self.part.optimizer
         counted = "betas" in optimizer.defaults
         present = [parameter.grad for parameter in self.part.listed()] if gradients is None else gradients
@@ -125,7 +125,7 @@ class FusedEngine(Engine):
         limit = optimizer.defaults.get("max_grad_norm")
         self._scaler.clip = Clip(float(limit), eps=0.0) if limit and limit < float("inf") else None
         with overlaid(optimizer, {"_driven": True}):
-            super().run(gradients, *args, **options)
+            super().run(gradients, checked, **options)
         if counted and not self.skipped():
             for group in optimizer.param_groups:
                 group["step"] = group.get("step", 0) + 1

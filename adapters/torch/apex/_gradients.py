@@ -13,12 +13,13 @@ class Gradients:
         self.scale: float | None = None  # What the model's `.grad` is multiplied by, until it is unscaled.
         self._spoiled = False  # Whether an earlier micro-batch overflowed.
         self._in_window = False  # Whether a micro-batch has been unscaled since the last step.
+        self.finite = False  # Whether there were any, and all were finite.
         self.hold([], [], [])
 
     def hold(self, rounded: Sequence[Tensor], masters: Sequence[Tensor], plain: Sequence[Tensor]) -> None:
         """`rounded` parameters have their unscaled gradients on their `masters`, and `plain` ones on themselves."""
         self._rounded, self._masters, self._plain = rounded, masters, plain
-        self._widener = _unscale.Widener()
+        self._widener = _unscale.Widener(masters)
         self._aside: dict[int, Tensor | None] = {}  # By id, the plain parameters' earlier gradients.
 
     def open(self, scale: float, taken: Collection[int] = ()) -> None:
@@ -44,15 +45,17 @@ class Gradients:
                 parameter.grad = torch.zeros_like(master.grad, dtype=parameter.dtype)
         plain = [parameter for parameter in self._plain if id(parameter) in aside]
         finite = _unscale.in_place(plain, [aside[id(parameter)] for parameter in plain], scale)
-        finite &= self._widener.add(self._masters, incoming, scale)
+        finite &= self._widener.add(incoming, scale)
         if finite and self._spoiled:
             finite = _unscale.are_finite([each.grad for each in (*self._masters, *self._plain)])
+        self.finite = finite and (self.finite or not self._in_window)
         self._spoiled, self._in_window = not finite and not checked, True
         return finite
 
     def end_window(self) -> None:
         """After a step. The masters' gradients go, since `model.zero_grad()` would not reach them."""
-        self.scale, self._spoiled, self._in_window, self._aside = None, False, False, {}
+        self.scale, self._aside = None, {}
+        self._spoiled = self._in_window = self.finite = False
         for master in self._masters:
             master.grad = None
 

@@ -1,12 +1,12 @@
 """The masters as apex shows them: in the optimizer's groups, in place of the 16-bit parameters."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from mpcore.torch._tensors import HALF
 from mpcore.torch._weight import Weight
@@ -36,27 +36,24 @@ class Masters:
         self.masters: list[Master] = []  # and their masters.
         self.listed: list[Tensor] = []  # What the groups hold.
         self.layout: list[Any] = []  # Replaced whenever these lists are.
-        self._to_masters: dict[int, Tensor] = {}
-        self._to_parameters: dict[int, Tensor] = {}
+        self._to_masters = self._to_parameters = _Swap()
         self._addresses: list[int] = []
         self._versions: list[int] = []
         self._edits: list[int] = []
 
     def stand(self) -> bool:
         """Whether no parameter has joined, left or moved."""
-        now = self._engine.part.listed()
-        return len(now) == len(self.listed) and all(map(is_, now, self.listed)) and not self._moved()
+        return _same(self._engine.part.listed(), self.listed) and not self._moved()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """Inside this block the optimizer holds the model's parameters, as the engine expects."""
-        self._swap(self._to_parameters)
+        self._to_parameters(self._engine.part.optimizer)
         try:
             self._follow()
             yield
-            self._follow()
         finally:
-            self._swap(self._to_masters)
+            self._to_masters(self._engine.part.optimizer)
 
     def take_loads(self) -> None:
         """Bring up to date the masters of weights that were loaded or edited."""
@@ -77,10 +74,11 @@ class Masters:
                     weight.assign(master.detach().clone())
                 elif not low_bits and not now:
                     weight.assign(weight.parameter.detach())
+            self._edits = edits
 
     def mark(self) -> None:
         """What has changed so far was no edit."""
-        self._versions, self._edits = list(map(_version, self.parameters)), list(map(_version, self.masters))
+        self._versions = list(map(_version, self.parameters))
 
     def _moved(self) -> bool:
         return list(map(Tensor.data_ptr, self._engine.part.parameters)) != self._addresses
@@ -102,23 +100,38 @@ class Masters:
                 master.grad = None
                 Tensor.data.__set__(master, memory)  # type: ignore[attr-defined]
             vars(master).update(vars(weight.parameter))
-            self.masters.append(master.requires_grad_(weight.parameter.requires_grad))
+            master.requires_grad_(weight.parameter.requires_grad)
+            self.masters.append(master)
             self._versions.append(version)
             self._edits.append(edits)
-        pairs = list(zip(self.parameters, self.masters, strict=True)) if self._shown else []
-        self._to_masters = {id(parameter): master for parameter, master in pairs}
-        self._to_parameters = {id(master): parameter for parameter, master in pairs}
-        self.listed = [self._to_masters.get(id(parameter), parameter) for parameter in part.parameters]
+        if self._shown:
+            self._to_masters = _Swap(self.parameters, self.masters)
+            self._to_parameters = _Swap(self.masters, self.parameters)
+        self.listed = self._to_masters.replaced(part.parameters)
         self._addresses, self.layout = list(map(Tensor.data_ptr, part.parameters)), [part.weights]
 
-    def _swap(self, replacements: Mapping[int, Tensor]) -> None:
-        def replaced(keys: Any) -> list[Any]:
-            return list(map(replacements.get, map(id, keys), keys))
 
-        if replacements:
-            optimizer: torch.optim.Optimizer = self._engine.part.optimizer
+class _Swap:
+    """Replaces tensors in an optimizer's groups, and among the keys of its state."""
+
+    def __init__(self, old: Sequence[Tensor] = (), new: Sequence[Tensor] = ()) -> None:
+        self._replacements = dict(zip(map(id, old), new, strict=True))
+        self._seen: list[Any] = []  # The state that was last met, and what it became: tensors are slow to hash.
+        self._state: dict[Any, Any] = {}
+
+    def replaced(self, keys: Collection[Any]) -> list[Any]:
+        return list(map(self._replacements.get, map(id, keys), keys))
+
+    def __call__(self, optimizer: Optimizer) -> None:
+        if self._replacements:
             for group in optimizer.param_groups:
-                group["params"][:] = replaced(group["params"])
-            keys, entries = replaced(optimizer.state), list(optimizer.state.values())
-            optimizer.state.clear()
-            optimizer.state.update(zip(keys, entries, strict=True))
+                group["params"][:] = self.replaced(group["params"])
+            state = optimizer.state
+            if not _same(items := [*state, *state.values()], self._seen):
+                self._seen, self._state = items, dict(zip(self.replaced(state), state.values(), strict=True))
+            state.clear()
+            state.update(self._state)
+
+
+def _same(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))

@@ -1,7 +1,7 @@
 """What `amp.initialize` does to a model: its dtypes, the casts around `forward`, and its fp32 state dict."""
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,13 +42,15 @@ class ModelPlacement(Placement):
                 module.register_forward_pre_hook(_like_weights)
         if self._dtype:
             self.install_hooks()
-        for _, module in walk(self.model):
-            if self._dtype in HALF and module._parameters and _widen_saved not in module._state_dict_hooks.values():
+        for _, module in walk(self.model) if self._dtype in HALF else ():
+            if (
+                module._parameters
+                and not _is_scripted(module)
+                and _widen_saved not in module._state_dict_hooks.values()
+            ):
                 module._register_state_dict_hook(_widen_saved)
         for model in map(bare, self._models):
-            if isinstance(model, torch.jit.ScriptModule):
-                continue
-            if _note_parallel not in model._forward_pre_hooks.values():
+            if not _is_scripted(model) and _note_parallel not in model._forward_pre_hooks.values():
                 model.register_forward_pre_hook(_note_parallel)
             if isinstance(earlier := vars(model).get("forward"), Forward):
                 earlier.remove()
@@ -61,10 +63,11 @@ class Forward:
 
     def __init__(self, module: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:
         self._module, self._inputs, self._outputs = module, inputs, outputs
-        self._own = vars(module).get("forward")
+        self._own = module.forward if _is_scripted(module) else vars(module).get("forward")
+        self._hook: Any = None
 
     @property
-    def __wrapped__(self) -> Callable[..., Any]:
+    def __wrapped__(self) -> Any:
         return self._own or type(self._module).forward.__get__(self._module)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -74,14 +77,15 @@ class Forward:
 
     def install(self) -> None:
         vars(self._module).update(forward=self, _replicate_for_data_parallel=self._replica)
-        if self._outputs is not torch.float32:  # The hook that ends autocast widens them again.
+        # The hook that ends autocast widens the outputs again. A scripted model has no such hook.
+        if self._outputs is not torch.float32 and self._module._forward_hooks:
             self._hook = self._module.register_forward_hook(self._cast_outputs)
 
     def remove(self) -> None:
         del vars(self._module)["forward"], vars(self._module)["_replicate_for_data_parallel"]
         if self._own:
             vars(self._module)["forward"] = self._own
-        if self._outputs is not torch.float32:
+        if self._hook:
             self._hook.remove()
 
     def _cast_outputs(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -112,6 +116,11 @@ def unsynced(parameters: Iterable[Tensor]) -> bool:
     """Whether DistributedDataParallel is under `no_sync` for any of `parameters`."""
     resting = {id(p) for each in _parallel if not each.require_backward_grad_sync for p in each.parameters()}
     return bool(resting) and not resting.isdisjoint(map(id, parameters))
+
+
+def _is_scripted(module: nn.Module) -> bool:
+    """Such a module takes no hooks."""
+    return isinstance(module, torch.jit.ScriptModule)
 
 
 def _note_parallel(module: nn.Module, args: Any) -> None:

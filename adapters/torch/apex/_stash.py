@@ -81,7 +81,7 @@ class Stash:
         """Notice parameters that joined, left or moved, and weights that were loaded."""
         if not self._inside:
             if not self._masters.stand():
-                with self._engine_at_work():
+                with self._engine_at_work():  # Entering it is what pairs parameters and masters anew.
                     pass
             self._masters.take_loads()
 
@@ -105,7 +105,9 @@ class Stash:
         else:
             with self._engine_at_work(), _amp_state.handle._disable_casts():
                 self._settle()
-                result = self.engine.run([each.grad for each in self._masters.listed], **options)
+                # Another rank's overflow may have been added to them since they were checked.
+                checked = self.gradients.finite and not is_distributed()
+                result = self.engine.run([each.grad for each in self._masters.listed], checked, **options)
                 self._masters.mark()
             self._stepped, loss = True, result if loss is None else loss
         self._end_window()
@@ -116,6 +118,7 @@ class Stash:
         for parameter in self._masters.parameters if self.master_weights else ():
             parameter.grad = None
         self._end_window()
+        self.engine._end_window()
 
     def state_dict(self) -> dict[str, Any]:
         with self._engine_at_work():
@@ -132,6 +135,7 @@ class Stash:
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._engine_at_work():
             self.engine.add_param_group(param_group)
+        self.refresh()
 
     def _search(self, closure: Callable[[], Any], options: dict[str, Any]) -> Any:
         """The step of L-BFGS and its like. An evaluation that overflows is repeated at the lower scale."""
@@ -139,7 +143,7 @@ class Stash:
             name = type(self.optimizer).__name__
             raise AmpError(f"{name} calls its closure itself, which needs O0 or O1. Or use mpcore.torch.wrap.")
         with self._engine_at_work():
-            loss = self.engine.run(None, closure, **options)
+            loss = self.engine.run(closure=closure, **options)
         self._end_window()
         return loss
 
@@ -153,7 +157,6 @@ class Stash:
     def _end_window(self) -> None:
         self.skip = self.delayed = None
         self.gradients.end_window()
-        self.engine._end_window()
 
     @contextmanager
     def _engine_at_work(self) -> Iterator[None]:

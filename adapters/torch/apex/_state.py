@@ -65,7 +65,7 @@ def _parsed(key: str, value: Any) -> Any:
 
 @dataclass
 class AmpState:
-    opt_properties: Properties | None = None
+    opt_properties: Properties = field(init=False, repr=False)  # Scripts take its absence for "not initialized".
     loss_scalers: list[LossScaler] = field(default_factory=list)
     handle: Casts = field(default_factory=Casts)
     loaded: list[dict[str, Any]] = field(default_factory=list)  # Scalers' states that no backward pass has used yet.

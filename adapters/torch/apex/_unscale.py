@@ -32,35 +32,37 @@ class Widener:
     To those, the fp32 gradients are weights that a rule overwrites or adds to.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, masters: Sequence[Tensor]) -> None:
+        self._masters = masters
         self._sums: dict[int, Tensor] = {}  # By the master's place. Their memory serves every step.
         self._engines: dict[bool, Engine] = {}
         self._scales: dict[bool, float] = {}
 
-    def add(self, masters: Sequence[Tensor], incoming: Sequence[Tensor | None], scale: float) -> bool:
+    def add(self, incoming: Sequence[Tensor | None], scale: float) -> bool:
         dense = {place: g for place, g in enumerate(incoming) if g is not None and not g.is_sparse}
-        finite = not dense or self._add_dense(masters, dense, scale)
+        finite = not dense or self._add_dense(dense, scale)
+        if finite and len(dense) == len(incoming):
+            return True
         # The kernels store nothing after an overflow, yet scripts look for it in the gradients.
-        rest = [(masters[p], g) for p, g in enumerate(incoming) if g is not None and (p not in dense or not finite)]
-        for master, gradient in rest:
-            master.grad = _plus(master.grad, widened(gradient) * (1 / scale))
-        return finite and are_finite([gradient for _, gradient in rest])
+        rest = {p: g for p, g in enumerate(incoming) if g is not None and (p not in dense or not finite)}
+        for place, gradient in rest.items():
+            self._masters[place].grad = _plus(self._masters[place].grad, widened(gradient) * (1 / scale))
+        return finite and are_finite(list(rest.values()))
 
-    def _add_dense(self, masters: Sequence[Tensor], incoming: dict[int, Tensor], scale: float) -> bool:
-        if new := sorted(incoming.keys() - self._sums.keys()):
-            self._sums |= {place: torch.empty_like(masters[place].detach()) for place in new}
-            self._engines, self._scales = {}, {}
-        earlier = [masters[place].grad for place in incoming]
-        add = any(each is not None for each in earlier)
-        for place, each in zip(incoming, earlier, strict=True) if add else ():
-            if each is not (total := self._sums[place]):
-                total.zero_() if each is None else total.copy_(each.detach().to_dense())
-        engine = self._engine(add, scale)
-        engine.run(list(map(incoming.get, self._sums)))
-        if engine.skipped():
+    def _add_dense(self, incoming: dict[int, Tensor], scale: float) -> bool:
+        masters, sums = self._masters, self._sums
+        for place in sorted(incoming.keys() - sums.keys()):
+            sums[place], self._engines, self._scales = torch.empty_like(masters[place].detach()), {}, {}
+        earlier = {place: grad for place in incoming if (grad := masters[place].grad) is not None}
+        for place in incoming if earlier else ():
+            if place not in earlier:
+                sums[place].zero_()
+            elif earlier[place] is not sums[place]:
+                sums[place].copy_(earlier[place].detach().to_dense())
+        if not self._engine(bool(earlier), scale).apply(list(map(incoming.get, sums))):
             return False
         for place in incoming:
-            masters[place].grad = self._sums[place]
+            masters[place].grad = sums[place]
         return True
 
     def _engine(self, add: bool, scale: float) -> Engine:

@@ -24,7 +24,7 @@ from mpcore.torch.apex._stash import Stash, begin, finish, stash_of
 from mpcore.torch.apex._state import Properties, _amp_state, maybe_print, properties_of
 
 __all__ = [
-    "_amp_state", "disable_casts", "float_function", "half_function", "init", "initialize", "load_state_dict",
+    "disable_casts", "float_function", "half_function", "init", "initialize", "load_state_dict",
     "master_params", "promote_function", "register_float_function", "register_half_function",
     "register_promote_function", "scale_loss", "state_dict",
 ]  # fmt: skip
@@ -85,7 +85,7 @@ def scale_loss(
     of the `optimizers` skips its next step. `delay_overflow_check` leaves all but the unscaling to a later exit, and
     `delay_unscale` that too.
     """
-    properties, scalers = _amp_state.opt_properties, _amp_state.loss_scalers
+    properties, scalers = getattr(_amp_state, "opt_properties", None), _amp_state.loss_scalers
     if properties is None:
         raise AmpError("Call amp.initialize before amp.scale_loss.")
     if not properties.enabled:

@@ -18,6 +18,8 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = absent("apex.parallel")
 
+GradBucket: Any = getattr(dist, "GradBucket", None)  # DDP checks a hook's annotations against it.
+
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """The arguments that only tuned apex's buckets and streams are taken, and have no effect."""
@@ -47,7 +49,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_backward_grad_sync = False
 
 
-def _all_reduce(options: tuple[bool, bool], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _all_reduce(options: tuple[bool, bool], bucket: GradBucket) -> torch.futures.Future[Tensor]:
     (in_fp32, average), gradients = options, bucket.buffer()
     share = (gradients.float() if in_fp32 else gradients) / (dist.get_world_size() if average else 1)
     future: torch.futures.Future[Tensor] = dist.all_reduce(share, async_op=True).get_future()

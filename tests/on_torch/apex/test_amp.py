@@ -19,7 +19,7 @@ from torch.nn import functional
 import mpcore
 import mpcore.torch as mp
 from mpcore.torch.apex import amp, fp16_utils
-from tests.on_torch.apex import Weights, assert_equal, backward, batch, masters, network, scale, train
+from tests.on_torch.apex.common import Weights, assert_equal, backward, batch, masters, network, scale, train
 
 HALF, FLOAT = torch.float16, torch.float32
 TRACES = json.loads((Path(__file__).parents[2] / "data" / "scaler_traces.json").read_text())
@@ -168,6 +168,7 @@ def test_o1_reaches_beyond_the_model_until_another_level_replaces_it(device):
     assert functional.mse_loss(product, x).isfinite()
     assert functional.binary_cross_entropy(product.sigmoid(), x / 100) == 0
     assert nn.LSTM(4, 4).to(device)(product[None])[0].isfinite().all()
+    assert nn.LSTM(4, 4).to(device)(nn.utils.rnn.pack_sequence([product]))[0].data.isfinite().all()
     first(x)
     first.load_state_dict({"weight": torch.eye(4), "bias": torch.zeros(4)})
     assert_equal(first(x).float(), x)

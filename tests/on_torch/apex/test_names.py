@@ -12,7 +12,7 @@ from torch import nn
 import mpcore
 from mpcore.torch import apex as layer
 from mpcore.torch.apex import fp16_utils, normalization, parallel
-from tests.on_torch.apex import assert_equal, batch, network
+from tests.on_torch.apex.common import assert_equal, batch, network
 
 
 def test_the_names_are_taken_only_on_request():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from mpcore.torch.apex import amp
 from mpcore.torch.apex.fp16_utils import FP16_Optimizer
 from mpcore.torch.apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
 from mpcore.torch.apex.parallel import LARC
-from tests.on_torch.apex import Weights, assert_equal, backward, masters
+from tests.on_torch.apex.common import Weights, assert_equal, backward, masters
 
 START = {"a": [0.5, -1.25, 2.0], "b": [0.0, 0.0], "c": [3.0]}
 
@@ -87,6 +88,25 @@ def test_they_equal_torchs_where_the_arithmetic_is_the_same(device, ours, theirs
     options = options | {"lr": 0.01, "weight_decay": 0.1}
     expected = run(lambda groups: theirs(groups, **options), 1, "alone")
     torch.testing.assert_close(run(lambda groups: ours(groups, **options), 1, how, device), expected, rtol=0, atol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def test_the_gpu_kernels_accumulate_skip_and_step(device, monkeypatch):
+    def result(device):
+        model = Weights(**START).to(device)
+        _, optimizer = amp.initialize(model, FusedLAMB(groups(model)), opt_level="O2", max_loss_scale=8)
+        for window in ([{"c": math.inf}], gradients(1)[:2]):
+            for step in window:
+                backward(model.loss(**step), optimizer)
+            optimizer.step()
+        return optimizer._amp_stash.engine.stats.path, torch.cat(masters(optimizer)).cpu()
+
+    _, expected = result("cpu")
+    if device == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    path, found = result(device)
+    assert path == "triton"
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 
 
 def test_sgd_may_decay_after_its_momentum():

@@ -14,7 +14,7 @@ import mpcore.torch as mp
 from mpcore.torch.apex import amp, install
 from mpcore.torch.apex.fp16_utils import FP16_Optimizer, network_to_half
 from mpcore.torch.apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
-from tests.on_torch.apex import assert_equal, backward, batch, masters, network, scale, through_a_file, train
+from tests.on_torch.apex.common import assert_equal, backward, batch, masters, network, scale, through_a_file, train
 
 DATA = Path(__file__).parents[2] / "data" / "apex"
 ORDERS = list(permutations(["initialize", "model", "optimizer", "amp"]))

@@ -49,7 +49,7 @@ def test_two_ranks_stay_equal_through_a_hand_made_all_reduce_and_a_resume(tmp_pa
         for level in ("O2", "O1")
         for name, steps in [("unbroken", 12), ("broken", 6), ("broken", 12)]
     ]
-    commands = [[SCRIPTS / "all_reduce.py"], *resumes]
+    commands = [[SCRIPTS / "all_reduce.py"], *resumes, ["-m", "tests.on_torch.apex.on_two_ranks"]]
     outputs = launch([[*c, "--init-method", f"file://{tmp_path}/{k}"] for k, c in enumerate(commands)], ranks=2)
     first, second = (re.findall(r"(?:skipped \d+ scale \S+|from step \d+,) masters \w+", each) for each in outputs)
     assert first == second
