@@ -10,7 +10,7 @@ import struct
 import threading
 import weakref
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
@@ -23,6 +23,7 @@ from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 PathLike: TypeAlias = str | os.PathLike[str]
+OnProgress: TypeAlias = Callable[[int, int], object]  # Takes the bytes done and the bytes in all.
 
 VERSION = 1
 MAX_HEADER = 100_000_000  # The limit of stock safetensors readers.
@@ -44,18 +45,32 @@ def about(path: PathLike, verb: str) -> Iterator[None]:
         raise CheckpointError(f"Cannot {verb} {show_path(path)}: {error.strerror or error}.") from error
 
 
-def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str) -> None:
+def counter(progress: OnProgress | None, total: int) -> Callable[[int], None]:
+    """A function to be told of each piece of `total` bytes."""
+    done = 0
+
+    def advance(size: int) -> None:
+        nonlocal done
+        done += size
+        if progress:
+            progress(done, total)
+
+    return advance
+
+
+def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str, progress: OnProgress | None = None) -> None:
     # Widest first, so that every tensor is aligned for readers that map the file.
     order = sorted(tensors, key=lambda key: (-CARRIERS[tensors[key].dtype].itemsize, key))
     tensors = {key: tensors[key] for key in order}
     checksums = dict.fromkeys(tensors, 0)
     draft = _header(tensors, checksums, manifest)  # Checksums have a fixed width, so this has the final size.
+    advance = counter(progress, sum(tensor.nbytes for tensor in tensors.values()))
     with replacing(path) as file:
         file.write(draft)
         for key, tensor in tensors.items():
             for piece in _pieces(_fetch(key, tensor)):
                 checksums[key] = zlib.crc32(piece, checksums[key])
-                file.write(piece)
+                advance(file.write(piece))
             piece = memoryview(b"")  # Lets go of this tensor before the next is fetched.
         file.seek(0)
         file.write(_header(tensors, checksums, manifest))
@@ -137,11 +152,13 @@ class Reader:
             self.close()
             raise
 
-    def verify(self) -> None:
+    def verify(self, progress: OnProgress | None = None) -> None:
         """Check every tensor, through one small buffer."""
         buffer = memoryview(bytearray(_PIECE))
+        advance = counter(progress, sum(extent.size for extent in self._extents.values()))
         for key, extent in self._extents.items():
             self._fill(key, (buffer[: extent.size - done] for done in range(0, extent.size, _PIECE)))
+            advance(extent.size)
 
     def _fetch(self, key: str, dtype: str, shape: tuple[int, ...]) -> Array:
         array = np.empty(shape, CARRIERS[dtype])

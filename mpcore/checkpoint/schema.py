@@ -65,6 +65,11 @@ class Contents:
 
 
 def write(path: container.PathLike, contents: Contents, convert: Convert = lambda _: None) -> None:
+    container.write(path, *flatten(contents, convert))
+
+
+def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict[str, Stored], str]:
+    """A file's tensors and its manifest."""
     tensors: dict[str, Stored] = {}
     encode = Encoder(tensors, convert)
 
@@ -96,7 +101,7 @@ def write(path: container.PathLike, contents: Contents, convert: Convert = lambd
         "extra": encode(contents.extra, "extra"),
         "native": encode(contents.native, "the model's state"),
     }
-    container.write(path, tensors, container.dumps(manifest))
+    return tensors, container.dumps(manifest)
 
 
 def warn_of_spoiled(buffers: Sequence[str]) -> None:

@@ -1,0 +1,78 @@
+"""What a reader is told about the files that it gets, and what it tells in return."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+class LiveGroup(NamedTuple):
+    """Parameters of a live optimizer. For Gluon it is the whole trainer, with its running statistics."""
+
+    names: tuple[str, ...]  # In the optimizer's own order.
+    optimizer: str = ""  # The name of its class.
+    rule: str | None = None  # The name of the rule that it equals, if that is known.
+
+
+@dataclass(frozen=True)
+class Live:
+    """The run that is being loaded, which settles what an old file leaves open. All names are the live ones.
+
+    Attributes:
+        framework: "torch", "jax" or "mxnet".
+        shapes: Of the parameters and the buffers, under their first names. An axis that is deferred is 0.
+        buffers: Which of those are buffers.
+        aliases: The other names of each tied tensor.
+        optimizers: The groups of each optimizer that was passed to `load`. Without any, old state is not read.
+        rename: As it was passed to `load`.
+        prefixed: For Gluon, the structural name of each `Parameter.name`.
+    """
+
+    framework: str
+    shapes: Mapping[str, tuple[int, ...]]
+    buffers: frozenset[str] = frozenset()
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    optimizers: tuple[tuple[LiveGroup, ...], ...] = ()
+    rename: Mapping[str, str] = field(default_factory=dict)
+    prefixed: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user says where a file does not. Refusals name these by their flags on the command line.
+
+    Attributes:
+        order: `--order FILE`, a name on each line: the optimizer's parameters, in its order, group after group.
+        model_key: `--model-key KEY`: the dotted key of the weights, where a file holds several models.
+        optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several.
+        weights_only: `--weights-only`: leave the optimizer's state out.
+    """
+
+    order: tuple[str, ...] = ()
+    model_key: str | None = None
+    optimizer: str | None = None
+    weights_only: bool = False
+
+
+class Note(NamedTuple):
+    """One thing that a conversion did, as a sentence. What is "lost" was gone from the file already."""
+
+    kind: Literal["exact", "approximate", "lost"]
+    text: str
+
+
+@dataclass
+class Request:
+    """One reading of some files."""
+
+    live: Live | None = None
+    hints: Hints = Hints()
+    tolerant: bool = False  # State that cannot be named is shown under stand-in names, not refused.
+    notes: list[Note] = field(default_factory=list)
+
+    @property
+    def wants_state(self) -> bool:
+        return not self.hints.weights_only and (self.live is None or bool(self.live.optimizers))
+
+    def note(self, kind: Literal["exact", "approximate", "lost"], text: str) -> None:
+        if Note(kind, text) not in self.notes:
+            self.notes.append(Note(kind, text))
