@@ -1,17 +1,18 @@
 """Reading a neutral checkpoint into the trees of a JAX run. They are templates, and are never changed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint import container, matching, schema
+from mpcore.checkpoint import container, conventions, matching, names, schema, sources
+from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.values import resolve
+from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._dialects import Place
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._state import MixedState, Window, setup_of
@@ -23,51 +24,55 @@ _OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a 
 
 
 def load(
-    path: container.PathLike,
+    path: sources.Source,
     params: Tree,
     state: Tree = None,
     *,
     buffers: Tree = None,
     rule: Rule | None = None,
     strict: bool = True,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
 ) -> tuple[Any, Any, Any]:
     """Load what `save` wrote, and return `(params, state, extra)`.
 
     Args:
-        path: The file.
+        path: The file, from any adapter or of an older tool, or several that make one run.
         params: Gives the structure, dtypes and sharding of the weights. It may come from `jax.eval_shape`.
         state: The same for the state, as `init` makes it. Its policy stands. Without it, None is returned.
         buffers: The same for the buffers, which come back as `extra["buffers"]`: without it, in nested dicts.
         rule: The rule that an Optax transformation equals, to be compared with the saved one.
         strict: Whether names that only one side has are an error.
-        rename: From saved names, or their dotted prefixes, to live ones.
+        rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
+        layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
-    strict = _checks.flag("strict", strict)
-    with container.about(path, "load"):
-        run, reader = Run(params, state, rule), container.Reader(path)
-        try:
-            contents = schema.read(reader)
-            matching.check_same_framework(contents, FRAMEWORK)
-            sources = _match(contents.weights, run.weights, strict, rename)
-            reader.verify()
+    guide = Guide.of(strict, rename, layout)
+    with sources.about(path, "load"):
+        run, others = Run(params, state, rule), arrays(buffers)
+        guide.check_layout([*run.weights, *others])
+        with sources.loading(path, run.describe(others, guide.plain_rename)) as contents:
+            # Other frameworks draw the line between weights and buffers elsewhere.
+            spare = {} if contents.framework == FRAMEWORK else contents.buffers
+            fit = _fit(contents.weights | spare, run.weights, guide, contents.framework, spare)
             with container.malformed("manifest"):
                 if state is not None:
-                    state = _state(run, contents, sources, strict, rename or {})
-                extra = _extra(contents, buffers, strict, rename)
-            return _restored(params, _read(contents.weights, run.weights, sources)), state, extra
-        finally:
-            reader.close()
+                    state = _state(run, contents, fit, guide.strict)
+                extra = _extra(contents, fit, buffers, guide)
+            return _restored(params, _read(fit, run.weights)), state, extra
 
 
-def _match(
-    saved: Mapping[str, schema.Entry], live: Mapping[str, Any], strict: bool, rename: Mapping[str, str] | None
-) -> dict[str, str]:
+def _fit(
+    saved: Mapping[str, schema.Entry],
+    live: Mapping[str, Any],
+    guide: Guide,
+    framework: str,
+    spare: Collection[str] = (),
+) -> Fit:
     tensors = [matching.Live([name], stored_shape(x)) for name, x in live.items()]
-    sources = matching.match(saved, tensors, strict=strict, rename=rename)
-    for name, source in sources.items():
-        _check_kind(name, saved[source].tensor, live[name])
-    return sources
+    fit = Fit(saved, tensors, guide, (framework, FRAMEWORK), spare)
+    for name, stored in fit.tensors.items():
+        _check_kind(name, stored, live[name])
+    return fit
 
 
 def _check_kind(name: str, stored: Stored, template: Any) -> None:
@@ -76,8 +81,8 @@ def _check_kind(name: str, stored: Stored, template: Any) -> None:
         raise CheckpointError(f"{show(name)}: expected {template.dtype}, as in the model, found {stored.dtype}.")
 
 
-def _read(saved: Mapping[str, schema.Entry], live: Mapping[str, Any], sources: Mapping[str, str]) -> dict[str, Any]:
-    return {name: placed_like(x, to_numpy(saved[sources[name]].tensor)) for name, x in live.items() if name in sources}
+def _read(fit: Fit, live: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: placed_like(x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}
 
 
 def _restored(template: Tree, values: Mapping[str, Any]) -> Tree:
@@ -86,21 +91,28 @@ def _restored(template: Tree, values: Mapping[str, Any]) -> Tree:
     return replaced(template, {k: x.item() if type(leaves[k]) in (int, bool) else x for k, x in values.items()})
 
 
-def _extra(contents: schema.Contents, buffers: Tree, strict: bool, rename: Mapping[str, str] | None) -> Any:
-    kinds = iter(contents.native["extra_keys"])
-    extra = resolve(contents.extra, lambda stored: _array(stored, next(kinds, None)))
+def _extra(contents: schema.Contents, weights: Fit, buffers: Tree, guide: Guide) -> Any:
+    is_native, saved = contents.framework == FRAMEWORK, contents.buffers
+    kinds = iter(contents.native.get("extra_keys", ()))
+    extra = resolve(untagged(contents.extra), lambda stored: _array(stored, next(kinds, None)))
+    if not is_native:
+        taken = {source for each in weights.sources.values() for source in each}
+        saved = {name: entry for name, entry in saved.items() if name not in taken and not names.is_bookkeeping(name)}
     if buffers is not None:
         live = arrays(buffers)
-        sources = _match(contents.buffers, live, strict, rename) if strict or (live and contents.buffers) else {}
-        buffers = _restored(buffers, _read(contents.buffers, live, sources))
-    elif contents.buffers:
+        if guide.strict or (live and saved):
+            buffers = _restored(buffers, _read(_fit(saved, live, guide, contents.framework), live))
+    elif saved:
         buffers = {}
-        for name, entry in contents.buffers.items():
-            *modules, leaf = matching.renamed(name, rename or {}).split(".")
+        paths = {names.split(each[0])[0]: names.split(name)[0] for name, each in weights.sources.items()}
+        for name, entry in saved.items():
+            path, leaf = names.split(matching.renamed(name, guide.rename))
+            if not is_native:
+                path, leaf = paths.get(names.split(name)[0], path), names.leaf_in(FRAMEWORK, leaf, None, in_norm=False)
             node = buffers
-            for module in modules:
+            for module in path.split(".") if path else ():
                 node = node.setdefault(module, {})
-            node[leaf] = _array(entry.tensor, contents.native["buffer_keys"].get(name))
+            node[leaf] = _array(entry.tensor, contents.native.get("buffer_keys", {}).get(name))
     else:
         return extra
     if extra is not None and not isinstance(extra, Mapping):
@@ -113,26 +125,61 @@ def _array(stored: Stored, key_kind: str | None) -> jax.Array:
     return jax.random.wrap_key_data(array, impl=key_kind) if key_kind else array
 
 
-def _state(
-    run: Run, contents: schema.Contents, sources: Mapping[str, str], strict: bool, rename: Mapping[str, str]
-) -> Tree:
+def _state(run: Run, contents: schema.Contents, fit: Fit, strict: bool) -> Tree:
     if len(contents.optimizers) != 1:
         raise CheckpointError(
             f"expected the state of 1 optimizer, found that of {len(contents.optimizers)}. "
             "Leave `state` out to load the weights alone."
         )
-    (saved,) = contents.optimizers
-    states = {name: saved.state[sources[name]] for name in run.trained if sources.get(name) in saved.state}
-    _check_leaves(run, saved, states, strict)
-    leaves = [_leaf(place, saved, states) for place in run.places]
+    saved, sums, calls = fit.optimizer(contents.optimizers[0]), {}, 0
+    if contents.framework == FRAMEWORK:
+        states = {name: saved.state[name] for name in run.trained if name in saved.state}
+        _check_leaves(run, saved, states, strict)
+        leaves = [_leaf(place, saved.native["shared"], states) for place in run.places]
+        _check_rules(run, saved)
+        if window := saved.native["window"]:
+            calls, sums = window["calls"], fit.carried(window["sums"])
+    else:
+        saved = _converted(run, saved, fit, contents, strict)
+        leaves = [_foreign_leaf(place, saved) for place in run.places]
     inner = jax.tree.unflatten(jax.tree.structure(run.inner), leaves)
-    _check_rules(run, saved, sources)
+    if calls >= (accumulate := setup_of(run.mixed).accumulate if run.mixed else 1):
+        warn(f"The {calls} micro-batches that were saved after the last step are dropped, as accumulate={accumulate}.")
+        calls, sums = 0, {}
     if run.mixed is None:
-        _window(None, saved, 1.0, rename)
         return inner
-    return _mixed(run.mixed, saved, rename)._replace(
-        inner=inner, masters=replaced(run.mixed.masters, _read(contents.weights, run.copies, sources))
-    )
+    masters = replaced(run.mixed.masters, _read(fit, run.copies))
+    return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=masters)
+
+
+def _converted(
+    run: Run, saved: schema.Optimizer, fit: Fit, contents: schema.Contents, strict: bool
+) -> schema.Optimizer:
+    """Another framework's state, as the live transformation would have kept it."""
+    targets = {name: x for name, x in run.targets(conventions.steps(saved)).items() if name in fit.tensors}
+    # Where others have state, a mask has frozen those that have none. Buffers may sit among the parameters.
+    frozen = {name for name, x in targets.items() if not x.slots} if any(x.slots for x in targets.values()) else set()
+    frozen |= {name for name, each in fit.sources.items() if each[0] in contents.buffers}
+    targets = {name: target for name, target in targets.items() if name not in frozen}
+    saved = conventions.convert(saved, (contents.framework, FRAMEWORK), targets, frozen=frozen, strict=strict)
+    counts = {saved.state[name].step if name in saved.state else 0 for name, x in targets.items() if "m" in x.slots}
+    if len(counts) > 1:
+        warn(
+            f"The parameters have had different numbers of updates, {listing(sorted(filter(None, counts)))}, but Optax "
+            "keeps one count. All go on from the highest, so the bias correction of the others is approximate."
+        )
+    if others := sorted({place.key for place in run.places if place.name and not place.slot}):
+        warn(f"The saved run has no counterpart of the state {listing(others)}, which stays as it is.")
+    return saved
+
+
+def _foreign_leaf(place: Place, saved: schema.Optimizer) -> Any:
+    """Schedules and wrappers keep counts of their own, and all go on from the run's."""
+    if place.name is None and place.key.rpartition(".")[2] in ("count", "gradient_step"):
+        return placed_like(
+            jnp.asarray(place.leaf) if not is_array(place.leaf) else place.leaf, conventions.steps(saved)
+        )
+    return _leaf(place, {}, saved.state) if place.slot else place.leaf
 
 
 def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema.State], strict: bool) -> None:
@@ -153,13 +200,13 @@ def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema
             )
 
 
-def _check_rules(run: Run, saved: schema.Optimizer, sources: Mapping[str, str]) -> None:
+def _check_rules(run: Run, saved: schema.Optimizer) -> None:
     """A transformation cannot be given other hyperparameters, so the live ones stand, and a difference warns."""
     group_of = {name: group for group in saved.groups for name in group.names}
     differences: dict[str, None] = {}
     for live in run.groups(saved.progress.scaler.steps):
         for name in live.names:
-            if (group := group_of.get(sources.get(name, ""))) is None:
+            if (group := group_of.get(name)) is None:
                 continue
             matching.check_same_optimizer(name, group, live.optimizer, live.rule)
             matching.check_same_optimizer(name, group, live.optimizer, None)
@@ -170,10 +217,10 @@ def _check_rules(run: Run, saved: schema.Optimizer, sources: Mapping[str, str]) 
         warn(f"The run was saved with {', '.join(differences)}. It goes on with the live values.")
 
 
-def _leaf(place: Place, saved: schema.Optimizer, states: Mapping[str, schema.State]) -> Any:
+def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schema.State]) -> Any:
     template = place.leaf if is_array(place.leaf) else jnp.asarray(place.leaf)
     if place.name is None:
-        stored = saved.native["shared"].get(place.key)
+        stored = shared.get(place.key)
     elif state := states.get(place.name):
         stored = state.slots[place.slot] if place.slot else state.native[place.key]
     else:
@@ -192,29 +239,21 @@ def _leaf(place: Place, saved: schema.Optimizer, states: Mapping[str, schema.Sta
     return placed_like(template, -to_numpy(stored) if place.negated else to_numpy(stored))
 
 
-def _mixed(live: MixedState, saved: schema.Optimizer, rename: Mapping[str, str]) -> MixedState:
-    """`live` with the saved scaler and micro-batches."""
+def _mixed(live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:
+    """`live` with the saved scaler, and the `sums` of so many `calls` since the last step."""
     setup = setup_of(live)
     progress = saved.progress.under(setup.policy)
-    overflowed = {matching.renamed(name, rename) for name in progress.overflowed}
+    overflowed = set(progress.overflowed)
     values = [*progress.scaler, progress.grad_norm, [name in overflowed for name in setup.gradients]]
     templates, structure = jax.tree.flatten((live.scaler, live.grad_norm, live.overflowed))
     scaler, grad_norm, flags = jax.tree.unflatten(structure, map(placed_like, templates, values))
-    window = _window(live, saved, progress.scaler.scale, rename)
+    window = live.window and _window(live.window, calls, sums, progress.scaler.scale / saved.progress.scaler.scale)
     return live._replace(scaler=scaler, grad_norm=grad_norm, overflowed=flags, window=window)
 
 
-def _window(live: MixedState | None, saved: schema.Optimizer, scale: float, rename: Mapping[str, str]) -> Window | None:
-    found = saved.native["window"] or {"calls": 0, "sums": {}}
-    calls, sums = found["calls"], {matching.renamed(name, rename): x for name, x in found["sums"].items()}
-    if calls >= (accumulate := setup_of(live).accumulate if live else 1):
-        warn(f"The {calls} micro-batches that were saved after the last step are dropped, as accumulate={accumulate}.")
-        calls, sums = 0, {}
-    if live is None or live.window is None:
-        return None
-    rescale = np.float32(scale / saved.progress.scaler.scale)
+def _window(live: Window, calls: int, sums: Mapping[str, Stored], rescale: float) -> Window:
     values = {
-        name: placed_like(x, to_numpy(sums[name]) * rescale if name in sums else np.zeros(x.shape, x.dtype))
-        for name, x in named(live.window.sums).items()
+        name: placed_like(x, to_numpy(sums[name]) * np.float32(rescale) if name in sums else np.zeros(x.shape, x.dtype))
+        for name, x in named(live.sums).items()
     }
-    return Window(jax.tree.map(lambda x: placed_like(x, calls), live.window.calls), replaced(live.window.sums, values))
+    return Window(jax.tree.map(lambda x: placed_like(x, calls), live.calls), replaced(live.sums, values))

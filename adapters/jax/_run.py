@@ -1,6 +1,6 @@
 """Parameters and their optimizer's state, by name, as `save` and `load` both see them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
@@ -10,6 +10,8 @@ import numpy as np
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore.checkpoint import schema
+from mpcore.checkpoint.conventions import HOLDS_RATE, UNKNOWN_FAMILY, Target
+from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.jax._dialects import Place, places
 from mpcore.jax._rule_optimizer import DECAY, Description, RuleState, as_written, options_at, scheduled
 from mpcore.jax._state import MixedState, find_mixed, parameters, setup_of
@@ -61,9 +63,9 @@ class Run:
         kinds: dict[str, tuple[str, Description | None]] = {}
         for name in self.trained:
             holders = [place.holder for place in self.slots[name].values() if place.holder]
-            optimizer = holders[0].family if holders else "optax"
+            optimizer = holders[0].family if holders else UNKNOWN_FAMILY
             if any(holder.lr_in_momentum for holder in holders):
-                optimizer += " with the learning rate in its momentum"
+                optimizer += HOLDS_RATE
             node = holders[0].node if holders else self.inner
             rule = describe(id(node)) if _is_rule(node) else declared
             if rule:
@@ -73,6 +75,31 @@ class Run:
             kinds[key := repr((optimizer, rule))] = optimizer, rule
             members.setdefault(key, []).append(name)
         return [_group(tuple(members[key]), *kind, steps) for key, kind in kinds.items()]
+
+    def targets(self, steps: int) -> dict[str, Target]:
+        """How the step after so many `steps` updates each parameter, for converting another framework's state."""
+        declared, targets = self._declared(steps + 1), {}
+        owners = {place.name for place in self.places}
+        for group in self.groups(steps + 1):
+            scheduled = group.native.get("scheduled", ())
+            # A state records what a schedule last gave, and only a declared rule has the schedule itself.
+            options = {key: x for key, x in group.options.items() if key not in scheduled}
+            options |= {key: x for key, x in declared.options.items() if key in scheduled} if declared else {}
+            for name in group.names:
+                slots = tuple(self.slots[name]) or (("unknown",) if name in owners else ())
+                targets[name] = Target(group.optimizer, group.rule, options, slots, scheduled)
+        return targets
+
+    def describe(self, buffers: Mapping[str, Any], rename: Mapping[str, str]) -> Live:
+        """For the readers of old files."""
+        groups = [] if self.inner is None else self.groups(0)
+        return Live(
+            FRAMEWORK,
+            shapes={name: tuple(x.shape) for name, x in {**buffers, **self.weights}.items()},
+            buffers=frozenset(buffers.keys() - self.weights.keys()),
+            optimizers=(tuple(LiveGroup(g.names, g.optimizer, g.rule) for g in groups),) if groups else (),
+            rename=rename,
+        )
 
     def _declared(self, steps: int) -> Description | None:
         if self._rule is None:

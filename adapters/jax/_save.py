@@ -13,6 +13,7 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import start
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.layouts import flax_axes
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
@@ -57,8 +58,8 @@ def save(
 
         contents = schema.Contents(
             FRAMEWORK,
-            {name: schema.Entry(_weight(run, name), _axes(name, x.ndim)) for name, x in run.weights.items()},
-            {name: schema.Entry(_stored(name, x), _axes(name, x.ndim)) for name, x in others.items()},
+            {name: schema.Entry(_weight(run, name), flax_axes(name, x.ndim)) for name, x in run.weights.items()},
+            {name: schema.Entry(_stored(name, x), flax_axes(name, x.ndim)) for name, x in others.items()},
             [] if state is None else [_optimizer(run)],
             extra,
             {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
@@ -87,18 +88,6 @@ def _weight(run: Run, name: str) -> Stored:
         return stored
     master = _stored(name, run.copies[name])
     return replace(master, fetch=lambda: np.asarray(master_of(run.trained[name], run.copies[name])))
-
-
-def _axes(name: str, rank: int) -> tuple[str, ...] | None:
-    """What the axes of a Flax layer's array mean, for moving it to another framework."""
-    layer, leaf = ["", *name.lower().split(".")][-2:]
-    if leaf == "embedding" and rank == 2:
-        return ("index", "feature")
-    # Three axes may be those of attention as well, and a transposed convolution may be flipped.
-    is_convolution = rank in ((3, 4, 5) if "conv" in layer else (4, 5)) and "transpose" not in layer
-    if leaf == "kernel" and (rank == 2 or is_convolution):
-        return (*("d", "h", "w")[5 - rank :], "in", "out")
-    return ("out",) if leaf in ("bias", "scale", "mean", "var") and rank == 1 else None
 
 
 def _optimizer(run: Run) -> schema.Optimizer:

@@ -68,7 +68,16 @@ def norm_parameters(block: Block) -> list[Parameter]:
     return [p for p in own_parameters(block) if p.name.rpartition("_")[0] in layers]
 
 
-def axes(block: Block, name: str, rank: int) -> tuple[str, ...] | None:
+def axes(net: Block) -> dict[Parameter, tuple[str, ...] | None]:
+    """A tied parameter takes those of its first name."""
+    return {
+        parameter: _axes(block, name, len(shape_of(parameter) or ()))
+        for _, block in reversed(list(walk(net)))
+        for name, parameter in block._reg_params.items()
+    }
+
+
+def _axes(block: Block, name: str, rank: int) -> tuple[str, ...] | None:
     """What the axes of a layer's tensor mean, for moving it to another framework."""
     if name == "weight" and isinstance(block, nn.Embedding):
         return ("index", "feature")
@@ -77,5 +86,7 @@ def axes(block: Block, name: str, rank: int) -> tuple[str, ...] | None:
     if name == "weight" and isinstance(block, nn.conv_layers._Conv):
         first, second = ("in", "out") if block._op_name.lower() == "deconvolution" else ("out", "in")
         return tuple({"N": first, "C": second}.get(letter, letter.lower()) for letter in block._kwargs["layout"])
+    if name.endswith(("i2h_weight", "h2h_weight")) and rank == 2:  # A recurrent layer's.
+        return ("out", "in")
     known = isinstance(block, nn.Dense | nn.conv_layers._Conv) or is_norm(block)
     return ("out",) if known and rank == 1 else None

@@ -31,6 +31,10 @@ class Plan:
             del self._attributes["lr"]
         vars(self.optimizer).update(self._attributes)
 
+    def set_steps(self, steps: int) -> None:
+        """The count that the scheduler is asked about."""
+        self._attributes["num_update"] = steps
+
     def set_state(self, place: int, saved: schema.State | None, shape: tuple[int, ...]) -> None:
         self._states.pop(place, None)
         self._counts.pop(place, None)

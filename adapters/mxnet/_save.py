@@ -13,7 +13,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _hyperparameters, _slots
-from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, shape_of, walk
+from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, shape_of
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._tensors import store
@@ -53,11 +53,7 @@ def write(path: container.PathLike, net: Block, trainer: Trainer | None, extra: 
         for parameter, (name, *_) in names.items():
             if parameter._data is None:
                 raise ConfigError(f"{show(name)} has no values yet. Initialize the net and run it once, then save.")
-        layout = {
-            parameter: axes(block, name, len(shape_of(parameter)))
-            for _, block in reversed(list(walk(net)))  # A tied parameter takes the axes of its first name.
-            for name, parameter in block._reg_params.items()
-        }
+        layout = axes(net)
 
         def entries(*, buffers: bool) -> dict[str, schema.Entry]:
             return {

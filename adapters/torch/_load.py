@@ -11,9 +11,11 @@ from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint import container, matching, schema
+from mpcore.checkpoint import container, conventions, matching, schema, sources
+from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.values import resolve
+from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch import _state_dict
 from mpcore.torch._dialects import IMPLEMENTATION_KEYS
 from mpcore.torch._part import Part, undone_on_error
@@ -22,69 +24,77 @@ from mpcore.torch._tensors import fetch, laid_out_as, revive
 
 
 def load(
-    path: container.PathLike,
+    path: sources.Source,
     model: nn.Module,
     opt: Optimizer | Sequence[Optimizer] | None = None,
     *,
     strict: bool = True,
-    rename: Mapping[str, str] | None = None,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
     rng: bool = True,
 ) -> Any:
     """Load what `save` wrote, in the model's present precision, and return its `extra`.
 
     Args:
-        path: The file.
+        path: The file, from any adapter or of an older tool, or several that make one run.
         model: Its weights, masters and buffers are set, by name.
-        opt: The optimizer or list, as it was passed to `save`. Its state and hyperparameters are set.
+        opt: The optimizer or list, as for `save`. Its state is set, and from PyTorch its hyperparameters.
         strict: Whether names that only one side has are an error.
-        rename: From saved names, or their dotted prefixes, to live ones.
+        rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
+        layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
-    strict, rng = _checks.flag("strict", strict), _checks.flag("rng", rng)
-    with container.about(path, "load"):
-        run, reader = Run(model, opt), container.Reader(path)
-        try:
-            return _load(run, reader, strict, rename, rng)
-        finally:
-            reader.close()
+    guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
+    with sources.about(path, "load"):
+        run = Run(model, opt)
+        guide.check_layout(name for names in (run.names | run.buffers).values() for name in names)
+        with sources.loading(path, run.describe(guide.plain_rename)) as contents:
+            return _load(run, contents, guide, rng)
 
 
-def _load(run: Run, reader: container.Reader, strict: bool, rename: Mapping[str, str] | None, rng: bool) -> Any:
-    contents = schema.read(reader)
-    matching.check_same_framework(contents, FRAMEWORK)
+def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool) -> Any:
+    is_native = contents.framework == FRAMEWORK
     saved = contents.weights | contents.buffers
     if not run.trainers:  # Parameters outside the model come and go with their optimizer.
         saved = {name: entry for name, entry in saved.items() if not name.startswith("<outside>.")}
-    live = run.names | run.buffers
-    found = matching.match(
-        saved,
-        [matching.Live(names, tuple(x.shape)) for x, names in live.items()],
-        strict=strict,
-        rename=rename,
-    )
-    sources = {tensor: found[names[0]] for tensor, names in live.items() if names[0] in found}
-    for tensor, name in sources.items():
-        if (dtype := saved[name].tensor.dtype)[0] in "FBC" and dtype != "BOOL" and not _is_float(tensor):
-            raise CheckpointError(f"{show(name)}: expected {tensor.dtype}, as in the model, found {dtype}.")
+    live, axes = run.names | run.buffers, run.axes()
+    tensors = [matching.Live(names, tuple(x.shape), axes.get(x)) for x, names in live.items()]
+    fit = Fit(saved, tensors, guide, (contents.framework, FRAMEWORK))
+    values = {tensor: fit.tensors[names[0]] for tensor, names in live.items() if names[0] in fit.tensors}
+    for tensor, stored in values.items():
+        if stored.dtype[0] in "FBC" and stored.dtype != "BOOL" and not _is_float(tensor):
+            raise CheckpointError(
+                f"{show(live[tensor][0])}: expected {tensor.dtype}, as in the model, found {stored.dtype}."
+            )
     if run.trainers and len(contents.optimizers) != len(run.trainers):
         raise CheckpointError(
             f"expected the state of {len(run.trainers)} optimizer(s), found that of {len(contents.optimizers)}. "
             "Pass `opt` as it was passed to `save`, or leave it out to load the weights alone."
         )
-    reader.verify()
     with container.malformed("manifest"):
-        plans = [_Plan.of(trainer, k, contents, sources, strict) for k, trainer in enumerate(run.trainers)]
-        modules = _module_states(run, contents, strict, rename)
-        set_generators = _generators(contents) if rng and run.trainers else None
-    extra = resolve(contents.extra, revive)
+        optimizers = list(map(fit.optimizer, contents.optimizers)) if run.trainers else []
+        plans = []
+        for index, trainer in enumerate(run.trainers):
+            held = {p: run.names[p][0] for part in trainer.parts for p in part.parameters if p in values}
+            found = matching.closest(optimizers, set(held.values()), index)
+            if is_native:
+                exact = all(fit.tensors[name].dtype not in ("F16", "BF16") for name in found.state)
+                plans.append(_Plan.of(trainer, found, held, strict=guide.strict, exact=exact))
+            else:
+                found = _converted(run, trainer, found, held, contents.framework, guide.strict)
+                plans.append(_Plan.of(trainer, found, held, is_native=False))
+        modules = _module_states(run, contents, guide) if is_native and "modules" in contents.native else []
+        has_generators = is_native and "rng" in contents.native
+        set_generators = _generators(contents) if rng and run.trainers and has_generators else None
+    extra = resolve(contents.extra if is_native else untagged(contents.extra), revive)
 
     # Users' own loaders may still refuse, so they go first, and are undone if one does.
     _restore_modules(modules, lambda: _restore_optimizers(plans))
-    for tensor, name in sources.items():
+    for tensor, stored in values.items():
         if weight := run.weights.get(tensor):
-            weight.assign(fetch(saved[name].tensor))
+            weight.assign(fetch(stored))
         else:
-            tensor.detach().copy_(fetch(saved[name].tensor))
+            tensor.detach().copy_(fetch(stored))
     if set_generators:
         set_generators()
     return extra
@@ -92,6 +102,20 @@ def _load(run: Run, reader: container.Reader, strict: bool, rename: Mapping[str,
 
 def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _converted(
+    run: Run, trainer: Trainer, saved: schema.Optimizer, held: Mapping[Tensor, str], framework: str, strict: bool
+) -> schema.Optimizer:
+    """Another framework's state, as the live optimizer would have kept it."""
+    targets = {}
+    for part in trainer.parts:
+        for group in part.optimizer.param_groups:
+            rule = part.dialect.rule(group) if part.dialect else None
+            target = conventions.Target.of(type(part.optimizer).__name__, rule)
+            targets |= {held[parameter]: target for parameter in group["params"] if parameter in held}
+    frozen = {names[0] for tensor, names in (run.names | run.buffers).items() if not tensor.requires_grad}
+    return conventions.convert(saved, (framework, FRAMEWORK), targets, frozen=frozen, strict=strict)
 
 
 @dataclass
@@ -105,38 +129,39 @@ class _Plan:
     def of(
         cls,
         trainer: Trainer,
-        index: int,
-        contents: schema.Contents,
-        sources: Mapping[Tensor, str],
-        strict: bool,
+        saved: schema.Optimizer,
+        held: Mapping[Tensor, str],
+        *,
+        is_native: bool = True,
+        strict: bool = False,
+        exact: bool = True,
     ) -> "_Plan":
-        wanted = {sources[p] for part in trainer.parts for p in part.parameters if p in sources}
-        saved = matching.closest(contents.optimizers, wanted, index)
+        """`held` names the trainer's parameters that the file has. Only a native file sets hyperparameters."""
+        wanted = set(held.values())
         group_of = {name: group for group in saved.groups for name in group.names}
         if strict and (missing := wanted - group_of.keys()) | (unused := group_of.keys() - wanted):
             raise CheckpointError(
                 f"the optimizer's parameters do not match. Expected but not saved with it: {listing(sorted(missing))}. "
                 f"Found but not in it: {listing(sorted(unused))}. Pass strict=False to load those that match."
             )
-        exact = all(contents.weights[name].tensor.dtype not in ("F16", "BF16") for name in saved.state)
         loaded = _state_dict.Loaded(
             progress=saved.progress.under(trainer.mixed._policy) if trainer.mixed else None, exact=exact
         )
-        rests = saved.native if len(saved.native) == len(trainer.parts) else [{}] * len(trainer.parts)
-        for part, rest in zip(trainer.parts, rests, strict=True):
+        has_rests = is_native and len(saved.native or ()) == len(trainer.parts)
+        for part, rest in zip(trainer.parts, saved.native if has_rests else [{}] * len(trainer.parts), strict=True):
             hyperparameters, last_lrs = [], {}
             for position, group in enumerate(part.optimizer.param_groups):
-                groups = {sources[p]: group_of[sources[p]] for p in group["params"] if sources.get(p) in group_of}
-                values, last_lrs[position] = _hyperparameters(part, group, groups)
+                groups = {held[p]: group_of[held[p]] for p in group["params"] if held.get(p) in group_of}
+                values, last_lrs[position] = _hyperparameters(part, group, groups if is_native else {})
                 hyperparameters.append(values)
             state = {
-                place: _native_state(part, saved.state[sources[parameter]])
+                place: _native_state(part, saved.state[held[parameter]])
                 for place, parameter in enumerate(part.parameters)
-                if sources.get(parameter) in saved.state
+                if held.get(parameter) in saved.state
             }
             # What the file has no say on keeps its state.
             kept = {
-                k: part.optimizer.state.get(p) for k, p in enumerate(part.parameters) if sources.get(p) not in group_of
+                k: part.optimizer.state.get(p) for k, p in enumerate(part.parameters) if held.get(p) not in group_of
             }
             state |= {place: entry for place, entry in kept.items() if entry}
             loaded.natives.append(_state_dict.join(part, state, hyperparameters, rest))
@@ -226,13 +251,11 @@ def _fetched(part: Part, native: dict[str, Any]) -> Any:
     return resolve(native, revive)
 
 
-def _module_states(
-    run: Run, contents: schema.Contents, strict: bool, rename: Mapping[str, str] | None
-) -> list[tuple[Callable[[Any], None], Any, Any]]:
+def _module_states(run: Run, contents: schema.Contents, guide: Guide) -> list[tuple[Callable[[Any], None], Any, Any]]:
     """For each piece of state that is no dense tensor: its setter, its present value and its saved one."""
     live = run.irregular_state()
-    saved = {matching.renamed(name, rename or {}): value for name, value in contents.native["modules"].items()}
-    if strict and live.keys() != saved.keys():
+    saved = {matching.renamed(name, guide.rename): value for name, value in contents.native["modules"].items()}
+    if guide.strict and live.keys() != saved.keys():
         raise CheckpointError(
             f"expected extra state for {listing(live)}, found it for {listing(saved)}. Pass strict=False to go on."
         )

@@ -74,6 +74,10 @@ def axes(module: nn.Module, name: str, rank: int) -> tuple[str, ...] | None:
     if name == "weight" and isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and 2 <= rank <= 5:
         channels = ("in", "out") if getattr(module, "transposed", False) else ("out", "in")
         return channels + ("d", "h", "w")[5 - rank :]
+    if name == "weight" and type(module).__name__ == "Conv1D" and rank == 2:  # Hugging Face's dense layer for GPT-2.
+        return ("in", "out")
+    if "weight" in name and isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase) and rank == 2:
+        return ("out", "in")
     known = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_norm(module)
     return ("out",) if known and rank == 1 else None
 

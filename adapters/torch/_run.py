@@ -1,6 +1,6 @@
 """A model and its optimizers, by name, as `save` and `load` both see them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
-from mpcore.torch._modules import buffer_names, checked_model, join, parameter_names, walk
+from mpcore.checkpoint.foreign.request import Live, LiveGroup
+from mpcore.torch._modules import axes, buffer_names, checked_model, join, parameter_names, walk
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._part import Part
 from mpcore.torch._weight import Weight, weights_of
@@ -39,6 +40,34 @@ class Run:
         self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
         outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
         self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
+
+    def axes(self) -> dict[Tensor, tuple[str, ...] | None]:
+        """A tied tensor takes those of its first name."""
+        return {
+            tensor: axes(module, name, tensor.ndim)
+            for _, module in reversed(list(walk(self.model)))
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        }
+
+    def describe(self, rename: Mapping[str, str]) -> Live:
+        """For the readers of old files, whose lists have no names."""
+
+        def group(part: Part, values: Mapping[str, Any]) -> LiveGroup:
+            rule = part.dialect.rule(values).name if part.dialect else None
+            return LiveGroup(tuple(self.names[p][0] for p in values["params"]), type(part.optimizer).__name__, rule)
+
+        tensors = self.names | self.buffers
+        return Live(
+            FRAMEWORK,
+            shapes={names[0]: tuple(tensor.shape) for tensor, names in tensors.items()},
+            buffers=frozenset(names[0] for names in self.buffers.values()),
+            aliases={names[0]: tuple(names[1:]) for names in tensors.values() if names[1:]},
+            optimizers=tuple(
+                tuple(group(part, values) for part in trainer.parts for values in part.optimizer.param_groups)
+                for trainer in self.trainers
+            ),
+            rename=rename,
+        )
 
     def irregular_state(self) -> dict[str, tuple[Any, Callable[[Any], None]]]:
         """Modules' extra state and their sparse buffers by name, each with a function that sets it."""

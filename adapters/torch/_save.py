@@ -14,7 +14,6 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.torch import _state_dict
-from mpcore.torch._modules import axes, walk
 from mpcore.torch._part import Part
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
 from mpcore.torch._tensors import HALF, blocks, describe, is_plain, store, to_numpy
@@ -37,14 +36,7 @@ def save(
     """
     with container.about(path, "save"):
         run = Run(model, opt)
-        layout = {
-            tensor: axes(module, name, tensor.ndim)
-            for _, module in reversed(list(walk(model)))  # A tied tensor takes the axes of its first name.
-            for name, tensor in (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            )
-        }
+        layout = run.axes()
 
         def entries(named: dict[Tensor, list[str]]) -> dict[str, schema.Entry]:
             return {

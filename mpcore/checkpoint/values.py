@@ -131,3 +131,8 @@ def resolve(value: Any, convert: Callable[[Any], Any]) -> Any:
     if type(value) in (list, tuple):
         return type(value)(resolve(item, convert) for item in value)
     return value
+
+
+def untagged(value: Any) -> Any:
+    """For another framework than the one that saved: its own objects become what describes them, such as a text."""
+    return resolve(value, lambda leaf: leaf.content if isinstance(leaf, Tagged) else leaf)

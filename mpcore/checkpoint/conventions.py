@@ -1,0 +1,271 @@
+"""Optimizer state from another framework, in the terms of the live optimizer, and what differs between the two."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from mpcore import rules
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.checkpoint.schema import Group, Optimizer, State
+from mpcore.checkpoint.tensor import Stored
+from mpcore.rules._rule import Definition, Rule
+
+# Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
+UNKNOWN_FAMILY = "optax"
+HOLDS_RATE = " with the learning rate in its momentum"  # Follows the family.
+_FAMILIES = {"adam": ("adam", "adamw", "lamb"), "sgd": ("sgd", "lars"), UNKNOWN_FAMILY: ("sgd",)}
+_OPTAX: dict[str, dict[str, Any]] = {  # The conventions of its optimizers, by default.
+    "sgd": {"dampening": 0.0, "decay_after_step": False},
+    "adam": {"eps_before_correction": False},
+    "adamw": {"eps_before_correction": False},
+    "lamb": {"bias_correction": True, "min_norm": None, "max_norm": None},
+    "rmsprop": {"eps_in_sqrt": True},
+    "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0},
+}
+_MEANINGS = {
+    "eps_before_correction": "epsilon is added before the bias correction",
+    "eps_in_sqrt": "epsilon is under the square root",
+    "lr_in_momentum": "the momentum holds the learning rate, which differs once that changes",
+    "decay_after_step": "the momentum holds the decay of the new weight",
+    "decoupled_decay": "the weight decay is decoupled from the gradient",
+}
+_ABOUT_DECAY = ("decay_after_step", "decoupled_decay")
+_WEIGHTS_ALONE = "or load without an optimizer to take the weights alone."
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """How a live optimizer updates some parameters."""
+
+    optimizer: str  # As in a `Group`.
+    rule: str | None
+    options: Mapping[str, Any]  # For the next step. A number that is not known is left out.
+    slots: tuple[str, ...]
+    scheduled: Collection[str] = ()  # The options that a schedule sets, which are not compared.
+
+    @classmethod
+    def of(cls, optimizer: str, rule: Rule | None, scheduled: Collection[str] = ()) -> "Target":
+        if rule is None:
+            return cls(optimizer, None, {}, ())
+        options = {key: float(x) if hasattr(x, "shape") else x for key, x in rule.options.items()}
+        return cls(optimizer, rule.name, options, Rule(rule.definition, options).trace().slots, scheduled)
+
+
+def convert(
+    saved: Optimizer,
+    frameworks: tuple[str, str],
+    targets: Mapping[str, Target],
+    *,
+    frozen: Collection[str] = (),
+    strict: bool = True,
+) -> Optimizer:
+    """`saved`, which has live names, with the slots that `targets` keep and with every step count.
+
+    Parameters that are `frozen` need no state. The result has no state for those that are to start afresh.
+    """
+    group_of = {name: group for group in saved.groups for name in group.names}
+    missing = [name for name, x in targets.items() if x.slots and name not in group_of and name not in frozen]
+    unused = [name for name, x in saved.state.items() if x.slots and name not in targets and name not in frozen]
+    if strict and (missing or unused):
+        raise CheckpointError(
+            f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
+            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
+        )
+    done = steps(saved)
+    report, states = _Report(), {}
+    for name, target in targets.items():
+        state = saved.state.get(name, State(None, {}))
+        if name in group_of and (state.slots or name not in frozen):
+            pair = _Pair(name, group_of[name], state, target, frameworks)
+            pair.compare(report)
+            if state.slots or not target.slots:
+                # PyTorch's own SGD counts nothing, but its first step differs from the others.
+                step = max(done, bool(state.slots)) if state.step is None else state.step
+                states[name] = State(step, pair.slots(report))
+    if frameworks[0] == "jax":
+        report.add_leftovers(saved)
+    report.warn(frameworks[0])
+    progress = saved.progress._replace(scaler=saved.progress.scaler._replace(steps=done))
+    return replace(saved, progress=progress, state=states)
+
+
+def steps(saved: Optimizer) -> int:
+    """The updates so far. A plain optimizer has no scaler to count them."""
+    return int(max([saved.progress.scaler.steps, *(state.step or 0 for state in saved.state.values())]))
+
+
+@dataclass
+class _Report:
+    """Each finding once, however many parameters it is about."""
+
+    arithmetic: dict[str, None] = field(default_factory=dict)
+    numbers: dict[str, None] = field(default_factory=dict)
+    remarks: dict[str, None] = field(default_factory=dict)
+    exact: str = ""  # The saved rule, as it is typed.
+
+    def add_leftovers(self, saved: Optimizer) -> None:
+        if keys := sorted({str(key) for state in saved.state.values() for key in state.native}):
+            self.remarks[f"Optax's state {listing(keys)} has no counterpart here, and is left out."] = None
+        if isinstance(saved.native, dict) and saved.native.get("window"):
+            self.remarks["The micro-batches that were saved after the last step are dropped."] = None
+
+    def warn(self, framework: str) -> None:
+        if self.arithmetic:
+            warn(
+                f"The live optimizer's rule differs from the one that {show(framework)} ran, so the run goes on "
+                f"approximately: {'; '.join(self.arithmetic)}. For the exact rule, use from_rule({self.exact})."
+            )
+        if self.numbers:
+            warn(f"The run was saved with {', '.join(self.numbers)}. It goes on with the live values.")
+        for remark in self.remarks:
+            warn(remark)
+
+
+class _Pair:
+    """One parameter's saved optimizer and its live one. Making it refuses two algorithms that differ."""
+
+    def __init__(self, name: str, group: Group, state: State, target: Target, frameworks: tuple[str, str]) -> None:
+        self._group, self._target, self._frameworks, self._slots = group, target, frameworks, state.slots
+        theirs = _candidates(group, frameworks[0], has_state=bool(state.slots or state.native))
+        ours = _candidates(target, frameworks[1], has_state=bool(target.slots))
+        if not theirs and target.rule == group.optimizer.lower() and len(state.slots) == len(target.slots):
+            # A user's MXNet class, which numbers its slots, is now written as a rule of its name.
+            numbered = all(slot.startswith("state") for slot in state.slots)
+            theirs = ours if numbered and _builtin(target.rule) is None else ()
+            self._slots = dict(zip(target.slots, state.slots.values(), strict=True))
+        shared = [(rule, rule) for rule in theirs if rule in ours]
+        shared += [(a, b) for a in theirs for b in ours if {a, b} == {"adam", "adamw"}]
+        allowed = _builtin(shared[0][0]).slots if shared and _builtin(shared[0][0]) else target.slots  # type: ignore[union-attr]
+        changed = not _builtin(target.rule) and target.rule and self._slots and {*self._slots} != {*target.slots}
+        if not shared or changed or not {*self._slots, *target.slots} <= {*allowed}:
+            raise self._refusal(name, theirs)
+        self._rules = shared[0]
+        self._saved = _options(group, frameworks[0], self._rules[0])
+        self._live = _options(target, frameworks[1], self._rules[1])
+
+    def _refusal(self, name: str, theirs: tuple[str, ...]) -> CheckpointError:
+        group, target = self._group, self._target
+        if theirs:
+            way_out = f"Build that optimizer, such as from_rule({_typed(theirs[0], group.options)}),"
+        else:
+            way_out = "Only state whose rule is known moves between frameworks. Train and save with `from_rule`,"
+        return CheckpointError(
+            f"{show(name)}: expected the state of {show(target.rule or target.optimizer)}, the live optimizer, found "
+            f"that of {show(group.rule or group.optimizer)}, with the slots {listing(self._slots)}. "
+            f"{way_out} {_WEIGHTS_ALONE}"
+        )
+
+    def compare(self, report: _Report) -> None:
+        saved, live, found = self._saved, self._live, {}
+        decays = bool(saved.get("weight_decay") or live.get("weight_decay"))
+        has_momentum = "velocity" in self._slots and "velocity" in self._target.slots
+        if self._rules[0] != self._rules[1] and decays:
+            found["decoupled_decay"] = self._rules[0] == "adamw"
+        for key, value in saved.items():
+            if key not in live or key in self._target.scheduled or key == "initial_sum" or _equal(value, live[key]):
+                continue
+            if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
+                continue
+            if isinstance(value, bool | str) or not self._group.rule or not self._target.rule:
+                found[key] = value
+            else:
+                report.numbers[f"{key}={show(value)} (now {show(live[key])})"] = None
+        phrases = [
+            f"in the {'saved' if value else 'live'} rule alone, {_MEANINGS[key]} ({key})"
+            if key in _MEANINGS
+            else f"{key} was {show(value)} and is now {show(live[key])}"
+            for key, value in found.items()
+        ]
+        if self._slots and (dropped := self._slots.keys() - {*self._target.slots}):
+            phrases.append(f"the saved slots {listing(sorted(dropped))} are not used")
+        if self._slots and (added := {*self._target.slots} - self._slots.keys()):
+            phrases.append(f"the slots {listing(sorted(added))} were not saved, and start from 0")
+        if "v_max" in self._slots and self._is_optax:
+            phrases.append("Optax's AMSGrad keeps the maximum of the corrected v, and others that of v itself")
+        if phrases:
+            report.arithmetic |= dict.fromkeys(phrases)
+            report.exact = report.exact or _typed(self._rules[0], saved, partly=not self._group.rule)
+        if self._frameworks[0] == "jax" and not self._group.rule and self._slots:
+            report.remarks[
+                f"Optax does not show its optimizer, so this state is taken to be that of {show(self._rules[0])}, "
+                "and no hyperparameter is compared. Pass rule= to mpcore.jax.save to have that checked."
+            ] = None
+
+    @property
+    def _is_optax(self) -> bool:
+        sides = zip((self._group, self._target), self._frameworks, strict=True)
+        return any(framework == "jax" and not side.rule for side, framework in sides)
+
+    def slots(self, report: _Report) -> dict[str, Stored]:
+        slots = {}
+        for slot in self._target.slots:
+            stored = self._slots.get(slot)
+            factor = self._velocity_factor(report) if slot == "velocity" and stored else 1.0
+            slots[slot] = _scaled(stored, factor) if stored else _zeros(next(iter(self._slots.values())).shape)
+        return slots
+
+    def _velocity_factor(self, report: _Report) -> float:
+        """A momentum gives up the rate of its last step, or takes on that of its next."""
+        held, holds = (bool(options.get("lr_in_momentum")) for options in (self._saved, self._live))
+        if held == holds or self._rules[0] not in ("sgd", "rmsprop"):
+            return 1.0
+        last, saved, live = self._group.last_lr, self._saved.get("lr"), self._live.get("lr")
+        if holds:
+            return float(next((rate for rate in (live, saved, last) if rate is not None), 1.0))
+        if not (rate := last or saved) and (rate := live):
+            remark = f"The saved momentum holds a learning rate that the file lacks. It is taken to be {rate:g}."
+            report.remarks[remark] = None
+        return 1 / float(rate) if rate else 0.0
+
+
+def _candidates(side: Group | Target, framework: str, *, has_state: bool) -> tuple[str, ...]:
+    """The rules that an optimizer may equal."""
+    family = side.optimizer.removesuffix(HOLDS_RATE)
+    if side.rule or framework != "jax" or (family == UNKNOWN_FAMILY and has_state):
+        return (side.rule,) if side.rule else ()
+    return ("sgd",) if side.optimizer == "sgd" else _FAMILIES.get(family, (family,))
+
+
+def _options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
+    """What is known of an optimizer's options. In JAX the state's structure shows what a momentum holds."""
+    options = dict(side.options if side.rule else _OPTAX.get(rule, {}))
+    if framework == "jax" and rule in ("sgd", "rmsprop"):
+        options["lr_in_momentum"] = side.optimizer.endswith(HOLDS_RATE)
+    return options
+
+
+def _builtin(name: str | None) -> Definition | None:
+    found = getattr(rules, name or "", None)
+    return found if isinstance(found, Definition) else None
+
+
+def _typed(name: str, options: Mapping[str, Any], *, partly: bool = False) -> str:
+    """A rule as its user would write it."""
+    definition = _builtin(name)
+    defaults = definition.defaults if definition else {}
+    given = [f"{key}={x!r}" for key, x in options.items() if key == "lr" or key not in defaults or x != defaults[key]]
+    return show(f"{'rules.' if definition else ''}{name}({', '.join(given + ['...'] * partly)})", 1000)[1:-1]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    """JAX keeps its numbers in fp32."""
+    return math.isclose(a, b, rel_tol=1e-6) if all(isinstance(x, int | float) for x in (a, b)) else bool(a == b)
+
+
+def _scaled(stored: Stored, factor: float) -> Stored:
+    """In at least fp32, and rounded once."""
+    if factor == 1 and stored.dtype not in ("F16", "BF16"):
+        return stored
+    tag, dtype = ("F64", np.float64) if stored.dtype == "F64" else ("F32", np.float32)
+
+    def fetch() -> Any:
+        return np.multiply(stored.numpy(), factor, out=np.empty(stored.shape, dtype), dtype=np.float64)
+
+    return Stored(tag, stored.shape, fetch)
+
+
+def _zeros(shape: tuple[int, ...]) -> Stored:
+    return Stored("F32", shape, lambda: np.zeros(shape, np.float32))
