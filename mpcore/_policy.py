@@ -1,5 +1,6 @@
 """Which values are 16 bits wide, and where their fp32 masters live."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -54,6 +55,22 @@ class Policy:
         object.__setattr__(self, "master", master)
         object.__setattr__(self, "keep_fp32", _globs(keep_fp32))
         object.__setattr__(self, "loss_scale", _loss_scale(loss_scale))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, precision: object = None) -> "Policy":
+        """Read a TOML, JSON or YAML file: one that `save` wrote, or a DeepSpeed or accelerate config.
+
+        `precision` settles what the file leaves open, such as "auto". One warning lists what is ignored or differs.
+        """
+        from mpcore.config import files  # Its parsers are slow to import.
+
+        return files.load(path, precision)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy, atomically, in the syntax that the suffix names: .toml, .json, .yaml or .yml."""
+        from mpcore.config import files
+
+        files.save(path, self)
 
 
 def as_policy(precision: object) -> Policy:

@@ -1,0 +1,1 @@
+"""Policies as files: mpcore's own, and the configs of other tools."""
