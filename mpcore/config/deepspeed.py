@@ -7,24 +7,23 @@ from mpcore.config.reading import PASS_PRECISION, Notes, agree
 from mpcore.config.section import Section, as_number, suggestion
 
 _DYNAMIC_KEYS = ("initial_scale_power", "loss_scale_window", "hysteresis", "consecutive_hysteresis", "min_loss_scale")
-_OTHER_SECTIONS = ("bf16", "bfloat16", "amp", "torch_autocast")
+_SUMMING_KEYS = ("data_types", "communication_data_type", "fp32_allreduce")
+_SECTIONS = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast")
 _APEX_MASTERS = {"o1": "param", "o2": "copy", "o3": "stochastic"}
 
 
 def recognises(root: Section) -> bool:
-    return any(isinstance(root.raw(key), dict) for key in ("fp16", *_OTHER_SECTIONS) if key in root) or root.has_any(
-        "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"
-    )
+    keys = "zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu"
+    return root.has_any(*keys) or any(isinstance(root.raw(key), dict) for key in _SECTIONS)
 
 
 def read(root: Section, asked: str | None, notes: Notes, fallback: str | None = None) -> Policy:
     """`fallback` settles an "auto" without contradicting what the file does decide."""
     if "bf16" in root and "bfloat16" in root:
         raise ConfigError("bfloat16 is an old spelling of bf16, and both sections are there. Keep one.")
-    if strays := [key for key in ("enabled", "loss_scale", *_DYNAMIC_KEYS) if key in root]:
-        if root.raw("fp16") in (None, "") and "enabled" in strays:
-            raise ConfigError("enabled stands outside any section. Indent it under fp16 or bf16.")
-        notes.ignored |= dict.fromkeys(strays, "It belongs in the fp16 section.")
+    if "enabled" in root:
+        raise ConfigError("enabled stands outside any section. Indent it under fp16 or bf16.")
+    notes.ignore(root, ("loss_scale", *_DYNAMIC_KEYS), "It belongs in the fp16 section.")
     sections = {"fp16": root.section("fp16"), "bf16": root.section("bfloat16" if "bfloat16" in root else "bf16")}
     amp, autocast = root.section("amp"), root.section("torch_autocast")
     switches = {dtype: _switch(section) for dtype, section in sections.items()}
@@ -33,19 +32,15 @@ def read(root: Section, asked: str | None, notes: Notes, fallback: str | None = 
     elif "on" not in switches.values() and _switch(autocast) == "on":
         policy = _autocast(autocast, asked, notes)
     else:
-        dtype = _precision(root, sections, switches, asked, fallback)
+        claims = _claims(root, sections, switches)
+        dtype = _claimed(claims, asked, notes) if claims else _unclaimed(sections, asked, fallback)
         policy = Policy(dtype) if dtype == "fp32" else _half(root, sections[dtype], dtype, notes)
     for section in (*sections.values(), amp, autocast):
-        notes.ignored |= {
-            name: f"The precision is {policy.dtype}, and does not come from here."
-            for name in section.unread()
-            if name not in notes.ignored
-        }
-    for key in ("data_types", "communication_data_type", "fp32_allreduce"):
-        if root.raw(key) is not None:
-            notes.ignored[key] = "mpcore sums micro-batches in fp32, and leaves communication to the framework."
+        lacks = "" if "enabled" in section else " It has no key 'enabled'."
+        notes.ignore_rest(section, f"Its section is not in force.{lacks}")
+    notes.ignore(root, _SUMMING_KEYS, "mpcore sums micro-batches in fp32, and leaves communication to the framework.")
     notes.read_clipping(root)
-    notes.unrelated += [key for key in root.unread() if key not in notes.ignored]
+    notes.unrelated += root.unread()
     return policy
 
 
@@ -57,9 +52,8 @@ def _switch(section: Section) -> str:
     return "on" if section.flag("enabled", "true, false or 'auto'") else "off"
 
 
-def _precision(
-    root: Section, sections: dict[str, Section], switches: dict[str, str], asked: str | None, fallback: str | None
-) -> str:
+def _claims(root: Section, sections: dict[str, Section], switches: dict[str, str]) -> dict[str, str]:
+    """Each key that chooses a precision, with its choice."""
     claims = {sections[dtype].name("enabled"): dtype for dtype, switch in switches.items() if switch == "on"}
     if len(claims) > 1:
         raise ConfigError(f"{' and '.join(claims)} are both true. Switch one off.")
@@ -67,18 +61,25 @@ def _precision(
         claims["fp16.type"] = sections["fp16"].precision("type")
     if "precision" in root and not root.is_off("precision"):
         claims["precision"] = root.precision("precision")
-    if len(set(claims.values())) > 1:
-        if asked is not None and asked in claims.values():
-            return asked
-        conflict = ", but ".join(f"{key} says {dtype}" for key, dtype in claims.items())
-        raise ConfigError(f"the file is in conflict with itself: {conflict}. {PASS_PRECISION}")
-    if claims:
+    return claims
+
+
+def _claimed(claims: dict[str, str], asked: str | None, notes: Notes) -> str:
+    if len(set(claims.values())) == 1:
         return agree(*next(iter(claims.items())), asked)
-    if asked is not None and switches.get(asked) == "off":
-        raise ConfigError(
-            f"{sections[asked].name('enabled')} is false, but {asked} was asked for. Set it to true or 'auto'."
-        )
-    undecided = [sections[dtype].name("enabled") for dtype, switch in switches.items() if switch == "auto"]
+    conflict = ", but ".join(f"{key} says {dtype}" for key, dtype in claims.items())
+    if asked is None or asked not in claims.values():
+        raise ConfigError(f"the file is in conflict with itself: {conflict}. {PASS_PRECISION}")
+    notes.ignored |= {
+        key: f"In a conflict, {asked} was asked for: {conflict}." for key in claims if claims[key] != asked
+    }
+    return asked
+
+
+def _unclaimed(sections: dict[str, Section], asked: str | None, fallback: str | None) -> str:
+    if asked in sections and _switch(section := sections[asked]) == "off":
+        raise ConfigError(f"{section.name('enabled')} is false, but {asked} was asked for. Set it to true or 'auto'.")
+    undecided = [section.name("enabled") for section in sections.values() if _switch(section) == "auto"]
     if undecided and not (asked or fallback):
         raise ConfigError(f"'auto' in {' and '.join(undecided)} leaves the precision undecided. {PASS_PRECISION}")
     return asked or fallback or "fp32"
@@ -90,9 +91,7 @@ def _half(root: Section, section: Section, dtype: str, notes: Notes) -> Policy:
         master = _masterless(section.name(key), notes)
     if section.flag("bf16_optimizer_states"):
         notes.ignored[section.name("bf16_optimizer_states")] = "mpcore keeps optimizer state in fp32."
-    if "auto_cast" in section:
-        section.raw("auto_cast")
-        notes.ignored[section.name("auto_cast")] = "The adapter decides how inputs are cast."
+    notes.ignore(section, ["auto_cast"], "The adapter decides how inputs are cast.")
     if dtype == "bf16":
         notes.ignore_rest(section, "bf16 has no loss scale, and every step is checked for overflow.")
         return Policy(dtype, master=master)
@@ -100,9 +99,7 @@ def _half(root: Section, section: Section, dtype: str, notes: Notes) -> Policy:
         scale: LossScale | float = _dynamic(root, section, notes)
     else:
         scale = section.scale("loss_scale", 1, "0 for a dynamic scale, or a number from 2**-126 to 2**127")
-        notes.ignored |= {section.name(key): "The scale is static." for key in _DYNAMIC_KEYS if key in section}
-        for key in _DYNAMIC_KEYS:
-            section.raw(key)
+        notes.ignore(section, _DYNAMIC_KEYS, "The scale is static.")
     for name in section.unread():
         notes.ignored[name] = (
             f"It is no setting of DeepSpeed's scaler.{suggestion(name, ('enabled', 'loss_scale', *_DYNAMIC_KEYS))}"

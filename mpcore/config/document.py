@@ -3,9 +3,8 @@
 import json
 import os
 import re
-import tomllib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +12,10 @@ import tomli_w
 import yaml
 
 from mpcore._errors import ConfigError, listing, show, show_path
-from mpcore.config import limits, loose_json, loose_yaml
+from mpcore.config import limits, loose_json, loose_toml, loose_yaml
 
 _SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
-_TOML_PROSE = re.compile(r""""(?:[^"\\\n]|\\.)*+"?|'[^'\n]*+'?|#.*""")
-_TOML_DOTTED = re.compile(r"(?:\.[\w \t-]*+)++")
+_PARSERS = {"TOML": loose_toml.parse, "JSON": loose_json.parse, "YAML": loose_yaml.parse}
 
 
 @contextmanager
@@ -34,33 +32,43 @@ def about(path: str | os.PathLike[str], verb: str) -> Iterator[Path]:
 
 
 def read(path: Path) -> dict[str, Any]:
+    return parse(read_text(path, limits.MAX_BYTES), path.suffix)
+
+
+def read_text(path: Path, limit: int) -> str:
+    """A file that someone typed, in whichever encoding and line ends their editor chose."""
     if path.exists() and not path.is_file():
         raise ConfigError("expected a file, found a folder or a device.")
     with path.open("rb") as file:
-        return parse(file.read(limits.MAX_BYTES + 1), path.suffix)
+        return decode(file.read(limit + 1), limit)
 
 
-def parse(data: bytes, suffix: str) -> dict[str, Any]:
-    """The suffix says which syntax to try first, and whose complaint to report if none fits."""
-    text, named = _text(data), _SYNTAXES.get(suffix.lower())
-    order = [named, "YAML", "TOML"]
+def parse(text: str, suffix: str) -> dict[str, Any]:
+    """The likeliest syntax is tried first, and its complaint is the one reported if none fits."""
+    likely, *others = _candidates(text, _SYNTAXES.get(suffix.lower()))
+    try:
+        return _parse(text, likely)
+    except ConfigError:
+        raise
+    except ValueError as error:
+        for syntax in others:
+            with suppress(ValueError):
+                return _parse(text, syntax)
+        raise ConfigError(f"it is not valid {likely}: {show(str(error), 200)[1:-1]}. Correct that.") from None
+
+
+def _candidates(text: str, named: str | None) -> list[str]:
     if loose_json.is_braced(text):
-        order = ["JSON", "YAML"] if named == "YAML" else ["JSON"]
-    elif named is None and re.search(r"^[\w\" ]++=", text, re.MULTILINE):
-        order = ["TOML", "YAML"]
-    complaints = []
-    for syntax in dict.fromkeys(filter(None, order)):
-        try:
-            document = _PARSERS[syntax](text)
-        except ConfigError:
-            raise
-        except ValueError as error:
-            complaints.append(f"it is not valid {syntax}: {show(str(error), 200)[1:-1]}. Correct that.")
-        else:
-            if isinstance(document, dict):
-                return document
-            complaints.append(f"expected keys with values, found {show(document, 60)}.")
-    raise ConfigError(complaints[0])
+        return ["JSON", "YAML"] if named == "YAML" else ["JSON"]
+    if named == "TOML" or (named != "YAML" and re.search(r"^[\w\" ]++=", text, re.MULTILINE)):
+        return ["TOML", "YAML"]
+    return ["YAML", "JSON"] if named == "JSON" else ["YAML", "TOML"]  # Hjson may leave its outer braces out.
+
+
+def _parse(text: str, syntax: str) -> dict[str, Any]:
+    if not isinstance(document := _PARSERS[syntax](text), dict):
+        raise ValueError(f"expected keys with values, found {show(document, 60)}")
+    return document
 
 
 def spell(document: dict[str, Any], suffix: str) -> bytes:
@@ -76,31 +84,13 @@ def spell(document: dict[str, Any], suffix: str) -> bytes:
     return text.encode()
 
 
-def _text(data: bytes) -> str:
-    if len(data) > limits.MAX_BYTES:
-        raise ConfigError(f"expected a config of at most {limits.MAX_BYTES:,} bytes, found a larger file.")
+def decode(data: bytes, limit: int = limits.MAX_BYTES) -> str:
+    if len(data) > limit:
+        raise ConfigError(f"expected at most {limit:,} bytes, found a larger file.")
     # Every key and value that counts is ASCII, globs aside, so a legacy code page can only spoil comments.
     text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
     if "\0" in text:
-        raise ConfigError("expected TOML, JSON or YAML text, found a binary file.")
-    text = re.sub(r"\r+\n?", lambda found: "\n" if found[0].endswith("\n") else "\n" * len(found[0]), text)
-    # Indentation that was pasted from a web page would silently become part of a YAML key.
-    return re.sub(r"^[ \xa0]+", lambda found: " " * len(found[0]), text, flags=re.MULTILINE)
-
-
-def _toml(text: str) -> Any:
-    keys = _TOML_DOTTED.findall(_TOML_PROSE.sub("", text))  # tomllib takes quadratic time over a key's parts.
-    limits.check(depth=max((key.count(".") for key in keys), default=0), values=text.count("=") + text.count(","))
-    try:
-        document = tomllib.loads(text)
-    except RecursionError:
-        limits.check(depth=limits.MAX_DEPTH + 1)
-    level, depth = [document], 0
-    while level:
-        limits.check(depth=(depth := depth + 1))
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    return document
-
-
-_PARSERS: dict[str, Callable[[str], Any]] = {"TOML": _toml, "JSON": loose_json.parse, "YAML": loose_yaml.parse}
+        raise ConfigError("expected text, found a binary file.")
+    text = re.sub(r"\r\n?", "\n", text)
+    # What was pasted from a web page may bring its code fence, and spaces that do not break.
+    return re.sub(r"^```\w*+ *+$", "", text, flags=re.MULTILINE).replace("\xa0", " ")

@@ -44,6 +44,7 @@ def load(path: str | os.PathLike[str], precision: object) -> Policy:
 def save(path: str | os.PathLike[str], policy: Policy) -> None:
     with document.about(path, "save") as file:
         data = document.spell(native.to_document(policy), file.suffix)
-        native.read(Section(document.parse(data, file.suffix)), None)  # Write nothing that would not load.
+        if native.read(Section(document.parse(document.decode(data), file.suffix)), None) != policy:
+            raise ConfigError(f"keep_fp32: {show(policy.keep_fp32)} would not load as it is. Save it as JSON.")
         with replacing(file) as output:
             output.write(data)

@@ -3,6 +3,7 @@
 Every scalar but null stays a string. YAML's own guesses would make `no` a boolean and `1e-8` a string.
 """
 
+import re
 from typing import Any
 
 import yaml
@@ -16,11 +17,15 @@ _TAGS = {None, "!", *(f"tag:yaml.org,2002:{name}" for name in _PLAIN_TAGS)}
 
 
 def parse(text: str) -> Any:
+    if not re.search(r"^\t*+ ++[^\s#]", text, re.MULTILINE):  # Tabs alone leave no doubt about the nesting.
+        text = re.sub(r"^\t+", lambda found: "  " * len(found[0]), text, flags=re.MULTILINE)
     try:
         documents = [document for document in _Builder(text).documents() if document]
     except yaml.MarkedYAMLError as error:
         mark, context = error.problem_mark, error.context or ""
         hint = " (a glob that starts with * needs quotes)" if "alias" in context else ""
+        if mark and "\t" in "".join(text.split("\n")[mark.line : mark.line + 1]):
+            hint = " (indent with spaces, not tabs)"
         raise ValueError(f"line {mark.line + 1 if mark else 1}: {error.problem} {context}".strip() + hint) from None
     except yaml.YAMLError:
         raise ValueError("it holds control characters") from None

@@ -1,5 +1,6 @@
 """What reading a config gives: a policy, and an account of what it leaves out or changes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mpcore._errors import ConfigError
@@ -16,8 +17,11 @@ class Notes:
     unrelated: list[str] = field(default_factory=list)  # Keys about other things than precision.
     clip_norm: float | None = None  # It belongs to `wrap`, and not to a policy.
 
+    def ignore(self, section: Section, keys: Iterable[str], reason: str) -> None:
+        self.ignored |= {section.name(key): reason for key in keys if section.raw(key) is not None}
+
     def ignore_rest(self, section: Section, reason: str) -> None:
-        self.ignored |= dict.fromkeys(section.unread(), reason)
+        self.ignored |= {name: reason for name in section.unread() if name not in self.ignored}
 
     def read_clipping(self, section: Section) -> None:
         if "gradient_clipping" not in section:

@@ -44,7 +44,10 @@ class Section:
     def word(self, key: str, default: str = "") -> str:
         """The value as lower-case text, in which null is "none"."""
         value = self.raw(key)
-        return default if key not in self else (value if isinstance(value, str) else show(value)).strip().lower()
+        if key not in self:
+            return default
+        # In YAML's block style a trailing comma becomes part of the value.
+        return (value if isinstance(value, str) else show(value)).strip().removesuffix(",").strip().lower()
 
     def section(self, key: str) -> "Section":
         if not isinstance(value := self.raw(key), dict) and value not in (None, ""):

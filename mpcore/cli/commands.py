@@ -1,0 +1,204 @@
+"""The subcommands and their exit codes."""
+
+import contextlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Annotated, NoReturn
+
+import numpy as np
+import typer
+from typer import Argument, Option
+
+from mpcore._errors import CheckpointError, Error
+from mpcore._policy import scale_settings
+from mpcore.checkpoint import conversion, sources
+from mpcore.checkpoint.foreign.request import Hints
+from mpcore.checkpoint.schema import Contents
+from mpcore.cli import comparison, inspection, options, terminal, views
+from mpcore.cli.options import All, Json, ModelKey, Order, Rule, WeightsOnly
+from mpcore.cli.terminal import Report
+from mpcore.config import files
+
+SUCCESS, FINDING, TROUBLE = 0, 1, 2  # As those of diff and grep.
+
+app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Run a command line, by default the process's own, and exit."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words[:1] == ["--json"]:  # It is each subcommand's option, but people put it first as well.
+        words[:2] = reversed(words[:2])
+    # Being killed unwinds as Ctrl-C does, so that no half-written file stays.
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):  # Damaged values are ours to report.
+            warnings.showwarning = lambda message, *_, **__: terminal.line(f"Warning: {message}", stderr=True)
+            sys.exit(typer.main.get_command(app).main(words or ["--help"], "mpcore", standalone_mode=False))
+    except typer.TyperException as error:
+        message = f"{terminal.plain(error.format_message())} See `mpcore --help`."
+    except Error as error:
+        message = str(error)
+    except MemoryError:
+        message = "there is not enough memory for the largest tensor."
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    terminal.fail(message)
+    if "--json" in words:
+        terminal.as_json({"error": message})
+    sys.exit(TROUBLE)
+
+
+def _finish(report: Report, as_json: bool, view: Callable[[Report], None], code: int = SUCCESS) -> NoReturn:
+    try:
+        (terminal.as_json if as_json else view)(report)
+    except BrokenPipeError:  # A reader such as `head` has had enough, which does not change the verdict.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    raise typer.Exit(code)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        try:
+            terminal.line(f"mpcore {metadata.version('mpcore')}")
+        except metadata.PackageNotFoundError:
+            terminal.line("mpcore, not installed")
+        raise typer.Exit
+
+
+@app.callback(epilog="Exit codes: 0 success; 1 a finding (damaged, different or unhealthy); 2 it could not be done.")
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Look into, compare and convert checkpoints, and read precision configs."""
+
+
+@app.command()
+def inspect(
+    paths: Annotated[list[str], Argument(metavar="FILE...", help="A file or a folder, or several that make one run.")],
+    check: Annotated[bool, Option("--check", help="Exit with 1 if the values are unhealthy.")] = False,
+    quick: Annotated[bool, Option("--quick", help="Leave out the health, which reads every tensor.")] = False,
+    everything: All = False,
+    as_json: Json = False,
+    model_key: ModelKey = None,
+    order: Order = None,
+    optimizer: Rule = None,
+) -> None:
+    """Show a checkpoint's tensors, rule, scaler and health."""
+    if check and quick:
+        raise typer.BadParameter("--check needs the health, which --quick leaves out.")
+    hints = options.hints(model_key, order, optimizer)
+    with (
+        sources.about(paths, "inspect"),
+        sources.opened(paths, hints=hints, tolerant=True) as found,
+        terminal.progress("Inspecting") as progress,
+    ):
+        report = {"files": paths} | inspection.report(found, progress, health=not quick)
+    code = FINDING if check and not report["health"]["ok"] else SUCCESS
+    _finish(report, as_json, lambda report: views.inspection(report, everything), code)
+
+
+@app.command()
+def verify(
+    paths: Annotated[list[str], Argument(metavar="FILE...", help="Files or folders, each checked by itself.")],
+    as_json: Json = False,
+    model_key: ModelKey = None,
+) -> None:
+    """Check every checksum. Exits with 1 if a file is damaged."""
+    results: list[Report] = []
+    code = SUCCESS
+    for path in paths:
+        try:
+            with (
+                sources.about(path, "verify"),
+                sources.opened(path, hints=Hints(model_key=model_key), tolerant=True) as found,
+                terminal.progress("Verifying") as progress,
+            ):
+                found.verify(progress)
+            results.append({"file": path, "ok": True, "format": found.format, "checksummed": found.checksummed})
+        except CheckpointError as error:
+            terminal.fail(str(error))
+            results.append({"file": path, "ok": False, "error": str(error)})
+            code = max(code, FINDING if os.access(path, os.R_OK) else TROUBLE)
+    _finish({"ok": code == SUCCESS, "files": results}, as_json, views.verification, code)
+
+
+@app.command()
+def diff(
+    a: Annotated[str, Argument(metavar="A", help="A file or a folder.")],
+    b: Annotated[str, Argument(metavar="B", help="Another, of any format.")],
+    rtol: Annotated[float, Option(min=0, help="Values agree where |a - b| <= atol + rtol * |b|.")] = 0,
+    atol: Annotated[float, Option(min=0, help="See --rtol.")] = 0,
+    weights_only: WeightsOnly = False,
+    everything: All = False,
+    as_json: Json = False,
+    model_key: ModelKey = None,
+    order: Order = None,
+    optimizer: Rule = None,
+) -> None:
+    """Compare two checkpoints by name. Exits with 1 if they differ."""
+    hints, tolerance = options.hints(model_key, order, optimizer, weights_only), comparison.Tolerance(rtol, atol)
+    with contextlib.ExitStack() as stack:
+
+        def contents(path: str) -> Contents:
+            with sources.about(path, "read"):
+                return stack.enter_context(sources.opened(path, hints=hints, tolerant=True)).contents
+
+        first, second = contents(a), contents(b)
+        with terminal.progress("Comparing") as progress:
+            report = comparison.report((a, b), first, second, tolerance, progress, weights_only=weights_only)
+    code = SUCCESS if report["equal"] else FINDING
+    _finish({"a": a, "b": b} | report, as_json, lambda report: views.comparison(report, everything), code)
+
+
+@app.command()
+def convert(
+    paths: Annotated[list[str], Argument(metavar="SRC...", help="A file or a folder, or several that make one run.")],
+    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
+    to: Annotated[
+        str | None, Option(metavar="|".join(conversion.TARGETS), help="Write fp32 files for that plain framework.")
+    ] = None,
+    force: Annotated[bool, Option("--force", "-f", help="Replace an existing output.")] = False,
+    rename: Annotated[list[str] | None, Option(metavar="SAVED=NEW", help="Rename a tensor or a prefix.")] = None,
+    layout: Annotated[list[str] | None, Option(metavar="NAME=HOW", help="Rearrange a tensor and its slots.")] = None,
+    weights_only: WeightsOnly = False,
+    as_json: Json = False,
+    model_key: ModelKey = None,
+    order: Order = None,
+    optimizer: Rule = None,
+) -> None:
+    """Convert any checkpoint to mpcore's format, or to a plain framework's."""
+    with terminal.progress("Converting") as progress:
+        done = conversion.convert(
+            paths,
+            output,
+            to=to and to.lower(),
+            overwrite=force,
+            hints=options.hints(model_key, order, optimizer, weights_only),
+            rename=options.pairs("--rename", rename),
+            layout=options.pairs("--layout", layout),
+            progress=progress,
+        )
+    notes = [note._asdict() for note in done.notes]
+    _finish(
+        {"sources": paths, "format": done.format, "outputs": done.outputs, "notes": notes}, as_json, views.conversion
+    )
+
+
+@app.command()
+def config(
+    path: Annotated[str, Argument(metavar="FILE", help="A policy, or a DeepSpeed or accelerate config.")],
+    precision: Annotated[
+        str | None, Option("--precision", "-p", metavar="fp16|bf16|fp32", help='Settles "auto" in the file.')
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show the policy that a config gives, and what is ignored or differs."""
+    reading = files.read(path, precision)
+    report = {"file": path, "dialect": reading.dialect, "policy": asdict(reading.policy)}
+    _finish(report | {"scaler": asdict(scale_settings(reading.policy))} | asdict(reading.notes), as_json, views.config)

@@ -1,0 +1,53 @@
+"""The options that several subcommands share, and the reading of their values."""
+
+from typing import Annotated
+
+from typer import Option
+
+from mpcore._errors import ConfigError, show
+from mpcore.checkpoint.foreign.request import Hints
+from mpcore.config import document
+
+_OLD = "Where an old file does not say"
+_MAX_ORDER = 20_000_000  # Bytes: some 200,000 names.
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+All = Annotated[bool, Option("--all", help="Show every row, not only the first 200.")]
+ModelKey = Annotated[
+    str | None, Option(metavar="KEY", help="The dotted key of the weights, among several models.", rich_help_panel=_OLD)
+]
+Order = Annotated[
+    str | None,
+    Option(metavar="FILE", help="The optimizer's parameters in its order, a name on each line.", rich_help_panel=_OLD),
+]
+Rule = Annotated[
+    str | None, Option(metavar="NAME", help="The rule, such as adamw, if the state fits several.", rich_help_panel=_OLD)
+]
+WeightsOnly = Annotated[bool, Option("--weights-only", help="Take the weights and buffers alone.")]
+
+
+def hints(model_key: str | None, order: str | None, optimizer: str | None, weights_only: bool = False) -> Hints:
+    rule = optimizer and optimizer.strip().lower()
+    return Hints(
+        order=() if order is None else _names(order), model_key=model_key, optimizer=rule, weights_only=weights_only
+    )
+
+
+def pairs(flag: str, values: list[str] | None) -> dict[str, str] | None:
+    """The mapping that repeats of `flag KEY=VALUE` make."""
+    found: dict[str, str] = {}
+    for text in values or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise ConfigError(f"{flag}: expected two parts with '=' between them, found {show(text)}.")
+        if found.setdefault(key, value) != value:
+            raise ConfigError(f"{flag}: {show(key)} is given twice. Keep one.")
+    return found or None
+
+
+def _names(path: str) -> tuple[str, ...]:
+    with document.about(path, "read --order") as file:
+        lines = map(str.strip, document.read_text(file, _MAX_ORDER).splitlines())
+        if not (names := tuple(line for line in lines if line and not line.startswith("#"))):
+            raise ConfigError("expected a parameter's name on each line, found none.")
+        return names
