@@ -37,7 +37,7 @@ def convert(
         output: The file to write.
         to: `--to`: one of `TARGETS`, or None for our own format.
         overwrite: `--force`: whether an existing output is replaced.
-        hints: `--order`, `--model-key`, `--optimizer` and `--weights-only`.
+        hints: A flag for each field: `--order`, `--usual-order` and so on.
         rename: `--rename SAVED=NEW`, as in `load`.
         layout: `--layout NAME=HOW`, as in `load`.
         progress: Called with the bytes done and the bytes in all.

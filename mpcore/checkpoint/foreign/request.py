@@ -42,15 +42,21 @@ class Hints:
 
     Attributes:
         order: `--order FILE`, a name on each line: the optimizer's parameters, in its order, group after group.
-        model_key: `--model-key KEY`: the dotted key of the weights, where a file holds several models.
+        usual_order: `--usual-order`: each group follows the model's order, as `model.parameters()` does, or in
+            Gluon the trainer was made from `collect_params()` of the first net of its process.
+        model_key: `--model-key KEY`: the dotted key of the weights, where a file holds several models. Several keys,
+            with commas between them, become the prefixes of one model.
         optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several.
         weights_only: `--weights-only`: leave the optimizer's state out.
+        scheduled: `--scheduled`: for `--to flax`, the learning rate will be a schedule, whose state holds a count.
     """
 
     order: tuple[str, ...] = ()
+    usual_order: bool = False
     model_key: str | None = None
     optimizer: str | None = None
     weights_only: bool = False
+    scheduled: bool = False
 
 
 class Note(NamedTuple):
