@@ -1,6 +1,7 @@
 """Sets up this checkout's environments as they are needed, and runs things in them. Standard library only."""
 
 import argparse
+import contextlib
 import hashlib
 import os
 import platform
@@ -14,7 +15,9 @@ ROOT = Path(__file__).resolve().parent
 
 # Each environment with its extras. They live in .venvs/.
 ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "dev-mxnet")}
-DEMO_EXTRAS = ("torch", "examples")
+DEMO_EXTRAS = ("torch", "jax", "demo")
+MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
+HAS_MXNET = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 13)
 
 
 def run(*command: str | Path) -> None:
@@ -52,8 +55,21 @@ def install_cuda_compiler(python: Path) -> None:
         (folder / f"{version}.installed").touch()
 
 
+def demo_environment() -> Path:
+    """One with all three frameworks, or else one without MXNet."""
+    if HAS_MXNET:
+        with contextlib.suppress(SystemExit):  # pip has said why.
+            return environment("mxnet", (*DEMO_EXTRAS, "mxnet"))
+    print(f"MXNet cannot be installed here, so the demo runs without it. It needs {MXNET_NEEDS}.", flush=True)
+    return environment("current", DEMO_EXTRAS)
+
+
 def demo(arguments: list[str]) -> None:
-    run(environment("current", DEMO_EXTRAS), "examples/resume_digits.py", *arguments)
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--out", default="out")
+    python = demo_environment()
+    run(python, "examples/resume_digits.py", *arguments)
+    run(python, "examples/relay.py", "--out", shared.parse_known_args(arguments)[0].out)
 
 
 def test(arguments: list[str]) -> None:
@@ -65,8 +81,8 @@ def test(arguments: list[str]) -> None:
     run(python, "-m", "mypy")
     pytest = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
     run(python, *pytest, *arguments)
-    if (sys.platform, platform.machine()) != ("linux", "x86_64") or sys.version_info >= (3, 13):
-        print("MXNet's tests did not run: they need Linux on x86-64, and Python 3.11 or 3.12.")
+    if not HAS_MXNET:
+        print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
     elif not arguments:
         python = environment("mxnet", ENVIRONMENTS["mxnet"])
         run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
@@ -76,7 +92,7 @@ def main() -> None:
     commands = {"demo": demo, "test": test}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "command", choices=commands, help="demo: train, stop, resume and plot. test: ruff, mypy, pytest."
+        "command", choices=commands, help="demo: an exact resume, and a relay of frameworks. test: ruff, mypy, pytest."
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo, or to pytest")
     args = parser.parse_args()
