@@ -81,7 +81,8 @@ class Run:
         declared, targets = self._declared(steps + 1), {}
         owners = {place.name for place in self.places}
         for group in self.groups(steps + 1):
-            scheduled = group.native.get("scheduled", ())
+            counts = group.optimizer.startswith("sgd") and any(place.is_count for place in self.places)
+            scheduled = group.native.get("scheduled", ["lr"] if counts else [])  # Only a schedule makes SGD count.
             # A state records what a schedule last gave, and only a declared rule has the schedule itself.
             options = {key: x for key, x in group.options.items() if key not in scheduled}
             options |= {key: x for key, x in declared.options.items() if key in scheduled} if declared else {}

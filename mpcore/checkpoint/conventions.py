@@ -23,7 +23,7 @@ _OPTAX: dict[str, dict[str, Any]] = {  # The conventions of its optimizers, by d
     "adamw": {"eps_before_correction": False},
     "lamb": {"bias_correction": True, "min_norm": None, "max_norm": None},
     "rmsprop": {"eps_in_sqrt": True},
-    "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0},
+    "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0, "decoupled_decay": False},
 }
 _MEANINGS = {
     "eps_before_correction": "epsilon is added before the bias correction",
@@ -67,6 +67,9 @@ def convert(
     Parameters that are `frozen` need no state. The result has no state for those that are to start afresh.
     """
     group_of = {name: group for group in saved.groups for name in group.names}
+    if frameworks[0] == "jax" and any(state.slots for state in saved.state.values()):
+        masked = {name for name, state in saved.state.items() if not state.slots and not state.native}
+        group_of = {name: x for name, x in group_of.items() if name not in masked or x.rule}
     missing = [name for name, x in targets.items() if x.slots and name not in group_of and name not in frozen]
     unused = [name for name, x in saved.state.items() if x.slots and name not in targets and name not in frozen]
     if strict and (missing or unused):
@@ -85,8 +88,9 @@ def convert(
                 # PyTorch's own SGD counts nothing, but its first step differs from the others.
                 step = max(done, bool(state.slots)) if state.step is None else state.step
                 states[name] = State(step, pair.slots(report))
-    if frameworks[0] == "jax":
-        report.add_leftovers(saved)
+            if target.scheduled and state.slots and state.step is None and not done:
+                report.remarks["The saved optimizer counted no steps, so the live schedule starts over."] = None
+    report.add_leftovers(saved, frameworks[0])
     report.warn(frameworks[0])
     progress = saved.progress._replace(scaler=saved.progress.scaler._replace(steps=done))
     return replace(saved, progress=progress, state=states)
@@ -106,11 +110,16 @@ class _Report:
     remarks: dict[str, None] = field(default_factory=dict)
     exact: str = ""  # The saved rule, as it is typed.
 
-    def add_leftovers(self, saved: Optimizer) -> None:
-        if keys := sorted({str(key) for state in saved.state.values() for key in state.native}):
+    def add_leftovers(self, saved: Optimizer, framework: str) -> None:
+        native = saved.native if isinstance(saved.native, dict) else {}
+        if framework == "jax" and (keys := sorted({str(key) for x in saved.state.values() for key in x.native})):
             self.remarks[f"Optax's state {listing(keys)} has no counterpart here, and is left out."] = None
-        if isinstance(saved.native, dict) and saved.native.get("window"):
+        if native.get("window"):
             self.remarks["The micro-batches that were saved after the last step are dropped."] = None
+        attributes = (native.get("optimizer") or {}).get("attributes", {})
+        for key in ("clip_gradient", "clip_weights"):
+            if attributes.get(key) is not None and not any(key in group.options for group in saved.groups):
+                self.remarks[f"MXNet's {key}={show(attributes[key])} is no part of the rule, and is left out."] = None
 
     def warn(self, framework: str) -> None:
         if self.arithmetic:
@@ -138,8 +147,9 @@ class _Pair:
             self._slots = dict(zip(target.slots, state.slots.values(), strict=True))
         shared = [(rule, rule) for rule in theirs if rule in ours]
         shared += [(a, b) for a in theirs for b in ours if {a, b} == {"adam", "adamw"}]
-        allowed = _builtin(shared[0][0]).slots if shared and _builtin(shared[0][0]) else target.slots  # type: ignore[union-attr]
-        changed = not _builtin(target.rule) and target.rule and self._slots and {*self._slots} != {*target.slots}
+        definition = _builtin(shared[0][0]) if shared else None
+        allowed = definition.slots if definition else target.slots
+        changed = not definition and self._slots and {*self._slots} != {*target.slots}
         if not shared or changed or not {*self._slots, *target.slots} <= {*allowed}:
             raise self._refusal(name, theirs)
         self._rules = shared[0]
@@ -210,6 +220,13 @@ class _Pair:
     def _velocity_factor(self, report: _Report) -> float:
         """A momentum gives up the rate of its last step, or takes on that of its next."""
         held, holds = (bool(options.get("lr_in_momentum")) for options in (self._saved, self._live))
+        for side, has in ((self._group, held), (self._target, holds)):
+            # Only Optax's `trace` can be at odds with its rule, as its place in the chain is all that shows.
+            if self._rules[0] == "sgd" and side.options.get("lr_in_momentum", False) != has:
+                report.remarks[
+                    "Optax's `trace` is taken to hold the learning rate if it ends a chain, and only then. "
+                    f"So this one {'does' if has else 'does not'}: if that is wrong, reorder or flatten the chain."
+                ] = None
         if held == holds or self._rules[0] not in ("sgd", "rmsprop"):
             return 1.0
         last, saved, live = self._group.last_lr, self._saved.get("lr"), self._live.get("lr")
@@ -231,7 +248,11 @@ def _candidates(side: Group | Target, framework: str, *, has_state: bool) -> tup
 
 def _options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
     """What is known of an optimizer's options. In JAX the state's structure shows what a momentum holds."""
-    options = dict(side.options if side.rule else _OPTAX.get(rule, {}))
+    options = dict(
+        side.options
+        if side.rule
+        else _OPTAX.get(rule, {}) | ({} if rule in ("lamb", "lars", "lion") else {"maximize": False})
+    )
     if framework == "jax" and rule in ("sgd", "rmsprop"):
         options["lr_in_momentum"] = side.optimizer.endswith(HOLDS_RATE)
     return options

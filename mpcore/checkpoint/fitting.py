@@ -1,6 +1,7 @@
 """A checkpoint's tensors and optimizer state under a live model's names, and in its layouts."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -165,7 +166,7 @@ class Fit:
         return move
 
     def _flattened(self, live: Sequence[Live]) -> list[str]:
-        """Dense layers whose inputs are no layer's outputs, but a multiple of the channels of a reordered one."""
+        """Dense layers whose inputs are no other layer's outputs, but a multiple of the channels of a reordered one."""
         layers, reordered = {}, set()
         for tensor in (tensor for tensor in live if tensor.names[0] in self._moves):
             name = tensor.names[0]
@@ -177,12 +178,12 @@ class Fit:
                 theirs = theirs or (layouts.usual_axes(self._frameworks[0], len(shape)) if len(shape) < 6 else ours)
                 if len(shape) > 2 and (ours[1] == "in") != (theirs[1] == "in") and sizes.get("out", 0) > 1:
                     reordered.add(sizes["out"])
-        widths = {size for sizes in layers.values() for axis, size in sizes.items() if axis in ("out", "feature")}
+        widths = Counter(sizes.get("out", sizes.get("feature")) for sizes in layers.values())
         return [
             name
             for name, sizes in layers.items()
             if sizes.keys() == {"in", "out"} and not isinstance(self._moves[name], layouts.Custom)
-            if sizes["in"] not in widths and any(sizes["in"] % channels == 0 for channels in reordered)
+            if widths[sizes["in"]] == (sizes["in"] == sizes["out"]) and any(sizes["in"] % n == 0 for n in reordered)
         ]
 
 

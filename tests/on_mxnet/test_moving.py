@@ -2,6 +2,9 @@
 
 import ast
 import itertools
+import re
+import subprocess
+import sys
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -380,3 +383,36 @@ def test_extra_loses_only_what_another_framework_cannot_hold(path):
     assert (extra["key"].tolist(), extra["half"].asscalar()) == ([0, 3], 1)
     start(Torch, "sgd").save(path, extra={"dtype": torch.float16})
     assert start(Linen, "sgd").load(path) == {"dtype": "torch.float16"}
+
+
+def test_what_optax_has_masked_starts_afresh_only_on_request(path):
+    def masked():
+        labels = {layer: "frozen" if layer == "embed" else "adam" for layer in ("embed", "conv", "bn", "ln", "fc")}
+        return optax.multi_transform({"adam": optax.adam(LR), "frozen": optax.set_to_zero()}, labels)
+
+    train(Linen(masked, 0, None), [0]).save(path)
+    other = start(Torch, "adam", 1, None)
+    with pytest.raises(mpcore.CheckpointError, match=r"not saved with it: 'embed\.weight'"):
+        other.load(path)
+    other.net.embed.requires_grad_(False)
+    said(other.load, path)
+    assert other.net.embed.weight not in other.opt.state
+    other.save(path, extra=7)
+    with pytest.warns(UserWarning, match=r"under extra\['extra'\]"):
+        assert Linen(masked, 2, None).load(path) == {"extra": 7}
+
+
+def test_a_trace_after_the_learning_rate_is_mxnets_momentum(path):
+    one = train(start(Gluon, "momentum", 0, None), range(4))
+    one.save(path)
+    other = Linen(lambda: optax.chain(optax.scale_by_learning_rate(LR), optax.trace(0.9)), 1, None)
+    assert "taken to hold the learning rate" in said(other.load, path)
+    assert parting(one, other) < 1e-4
+
+
+def test_the_relay_follows_the_uninterrupted_run(tmp_path):
+    command = [sys.executable, Path(__file__).parents[2] / "examples" / "relay.py", "--steps", "8"]
+    output = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8")
+    assert "in 24 steps" in output
+    assert float(re.search(r"Largest gap.*: (\S+)%", output)[1]) < 0.5
+    assert (tmp_path / "out" / "relay.png").stat().st_size > 0

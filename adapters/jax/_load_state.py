@@ -1,0 +1,164 @@
+"""Filling an optimizer's state from a checkpoint, leaf by leaf."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.checkpoint import conventions, matching, schema
+from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint.tensor import Stored
+from mpcore.jax._dialects import Place
+from mpcore.jax._run import FRAMEWORK, Run
+from mpcore.jax._state import MixedState, Window, setup_of
+from mpcore.jax._tensors import is_inexact, placed_like, stored_shape, to_numpy
+from mpcore.jax._trees import Tree, is_array, named, replaced
+
+_OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a state to take the weights alone."
+
+
+def restored_state(run: Run, contents: schema.Contents, fit: Fit, strict: bool) -> Tree:
+    if len(contents.optimizers) != 1:
+        raise CheckpointError(
+            f"expected the state of 1 optimizer, found that of {len(contents.optimizers)}. "
+            "Leave `state` out to load the weights alone."
+        )
+    saved, sums, calls = fit.optimizer(contents.optimizers[0]), {}, 0
+    if contents.framework == FRAMEWORK:
+        states = {name: saved.state[name] for name in run.trained if name in saved.state}
+        _check_leaves(run, saved, states, strict)
+        leaves = [_leaf(place, saved.native["shared"], states) for place in run.places]
+        _check_rules(run, saved)
+        if window := saved.native["window"]:
+            calls, sums = window["calls"], fit.carried(window["sums"])
+    else:
+        saved = _converted(run, saved, fit, contents, strict)
+        leaves = [_foreign_leaf(place, saved) for place in run.places]
+    inner = jax.tree.unflatten(jax.tree.structure(run.inner), leaves)
+    if calls >= (accumulate := setup_of(run.mixed).accumulate if run.mixed else 1):
+        warn(f"The {calls} micro-batches that were saved after the last step are dropped, as accumulate={accumulate}.")
+        calls, sums = 0, {}
+    if run.mixed is None:
+        return inner
+    masters = replaced(run.mixed.masters, read(fit, run.copies))
+    return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=masters)
+
+
+def _converted(
+    run: Run, saved: schema.Optimizer, fit: Fit, contents: schema.Contents, strict: bool
+) -> schema.Optimizer:
+    """Another framework's state, as the live transformation would have kept it."""
+    targets = {name: x for name, x in run.targets(conventions.steps(saved)).items() if name in fit.tensors}
+    # Where others have state, a mask has frozen those that have none. Buffers may sit among the parameters.
+    frozen = {name for name, x in targets.items() if not x.slots} if any(x.slots for x in targets.values()) else set()
+    frozen |= {name for name, each in fit.sources.items() if each[0] in contents.buffers}
+    targets = {name: target for name, target in targets.items() if name not in frozen}
+    saved = conventions.convert(saved, (contents.framework, FRAMEWORK), targets, frozen=frozen, strict=strict)
+    counts = {saved.state[name].step if name in saved.state else 0 for name, x in targets.items() if "m" in x.slots}
+    if len(counts) > 1:
+        warn(
+            f"The parameters have had different numbers of updates, {listing(sorted(filter(None, counts)))}, but Optax "
+            "keeps one count. All go on from the highest, so the bias correction of the others is approximate."
+        )
+    if others := sorted({place.key for place in run.places if place.name and not place.slot}):
+        warn(f"The saved run has no counterpart of the state {listing(others)}, which stays as it is.")
+    return saved
+
+
+def _foreign_leaf(place: Place, saved: schema.Optimizer) -> Any:
+    """Schedules and wrappers keep counts of their own, and all go on from the run's."""
+    if place.name is None and place.key.rpartition(".")[2] in ("count", "gradient_step"):
+        return placed_like(
+            jnp.asarray(place.leaf) if not is_array(place.leaf) else place.leaf, conventions.steps(saved)
+        )
+    return _leaf(place, {}, saved.state) if place.slot else place.leaf
+
+
+def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema.State], strict: bool) -> None:
+    """The two states must have the same leaves, but for the counts and records that come and go with a schedule."""
+    live: dict[str | None, set[str]] = {None: set(), **{name: set() for name in run.weights}}
+    for place in run.places:
+        if not (place.is_count or place.is_record):
+            live[place.name].add(place.slot or place.key)
+    found: dict[str | None, set[str]] = {name: {*state.slots, *state.native} for name, state in states.items()}
+    if strict:
+        found |= {name: set() for name in run.trained if name not in states}
+        found[None] = set(saved.native["shared"]) - (set(saved.native["optional"]) - live[None])
+    for name, keys in found.items():
+        if keys != live[name]:
+            raise CheckpointError(
+                f"the state of {'the transformation' if name is None else show(name)}: expected "
+                f"{listing(sorted(live[name]))}, found {listing(sorted(keys))}. {_OTHER_OPTIMIZER}"
+            )
+
+
+def _check_rules(run: Run, saved: schema.Optimizer) -> None:
+    """A transformation cannot be given other hyperparameters, so the live ones stand, and a difference warns."""
+    group_of = {name: group for group in saved.groups for name in group.names}
+    differences: dict[str, None] = {}
+    for live in run.groups(saved.progress.scaler.steps):
+        for name in live.names:
+            if (group := group_of.get(name)) is None:
+                continue
+            matching.check_same_optimizer(name, group, live.optimizer, live.rule)
+            matching.check_same_optimizer(name, group, live.optimizer, None)
+            for key, value in live.options.items():
+                if value is not None and group.options.get(key, value) != value and key not in live.native["scheduled"]:
+                    differences[f"{key}={show(group.options[key])} (now {show(value)})"] = None
+    if differences:
+        warn(f"The run was saved with {', '.join(differences)}. It goes on with the live values.")
+
+
+def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schema.State]) -> Any:
+    template = place.leaf if is_array(place.leaf) else jnp.asarray(place.leaf)
+    if place.name is None:
+        stored = shared.get(place.key)
+    elif state := states.get(place.name):
+        stored = state.slots[place.slot] if place.slot else state.native[place.key]
+    else:
+        stored = None
+    if stored is None:
+        if not place.is_count:
+            return place.leaf
+        return placed_like(template, max((state.step or 0 for state in states.values()), default=0))
+    name = f"{place.key}.{place.name}" if place.name else place.key
+    if stored.shape != stored_shape(template):
+        raise CheckpointError(
+            f"{show(name)} of the state: expected shape {stored_shape(template)}, found {stored.shape}. "
+            f"{_OTHER_OPTIMIZER}"
+        )
+    check_kind(name, stored, template)
+    return placed_like(template, -to_numpy(stored) if place.negated else to_numpy(stored))
+
+
+def _mixed(live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:
+    """`live` with the saved scaler, and the `sums` of so many `calls` since the last step."""
+    setup = setup_of(live)
+    progress = saved.progress.under(setup.policy)
+    overflowed = set(progress.overflowed)
+    values = [*progress.scaler, progress.grad_norm, [name in overflowed for name in setup.gradients]]
+    templates, structure = jax.tree.flatten((live.scaler, live.grad_norm, live.overflowed))
+    scaler, grad_norm, flags = jax.tree.unflatten(structure, map(placed_like, templates, values))
+    window = live.window and _window(live.window, calls, sums, progress.scaler.scale / saved.progress.scaler.scale)
+    return live._replace(scaler=scaler, grad_norm=grad_norm, overflowed=flags, window=window)
+
+
+def _window(live: Window, calls: int, sums: Mapping[str, Stored], rescale: float) -> Window:
+    values = {
+        name: placed_like(x, to_numpy(sums[name]) * np.float32(rescale) if name in sums else np.zeros(x.shape, x.dtype))
+        for name, x in named(live.sums).items()
+    }
+    return Window(jax.tree.map(lambda x: placed_like(x, calls), live.calls), replaced(live.sums, values))
+
+
+def check_kind(name: str, stored: Stored, template: Any) -> None:
+    floating = stored.dtype[0] in "FBC" and stored.dtype != "BOOL"
+    if (floating and not is_inexact(template)) or (stored.dtype == "C64" and template.dtype.kind != "c"):
+        raise CheckpointError(f"{show(name)}: expected {template.dtype}, as in the model, found {stored.dtype}.")
+
+
+def read(fit: Fit, live: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: placed_like(x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}

@@ -1,0 +1,116 @@
+"""Names and layouts between frameworks, without any framework."""
+
+import ast
+
+import numpy as np
+import pytest
+
+import mpcore
+from mpcore._stats import Progress
+from mpcore.checkpoint import schema
+from mpcore.checkpoint.fitting import Fit, counterparts
+from mpcore.checkpoint.matching import Guide, Live
+from mpcore.checkpoint.tensor import from_numpy
+
+TO_JAX, SAME = ("torch", "jax"), ("torch", "torch")
+
+
+def entry(shape, axes=None):
+    return schema.Entry(from_numpy(np.random.default_rng(0).random(shape, np.float32)), axes)
+
+
+def fit(saved, live, frameworks=TO_JAX, **options):
+    return Fit(saved, [Live([name], shape) for name, shape in live.items()], Guide.of(**options), frameworks)
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        ("0.weight", "layers_0.scale"),
+        ("body.2.weight", "body.layers.2.scale"),
+        ("blocks.10.norm.bias", "blocks_10.norm.bias"),
+        ("bn.running_var", "batch_stats.bn.var"),
+        ("weight", "params.scale"),
+    ],
+)
+def test_names_that_are_one(saved, live):
+    assert fit({saved: entry(2)}, {live: (2,)}).sources == {live: (saved,)}
+
+
+def test_a_name_that_could_be_either_is_neither():
+    with pytest.raises(mpcore.CheckpointError, match="names do not match"):
+        fit({"a.weight": entry(2)}, {"a.scale": (2,), "a.gamma": (2,)}, strict=False)
+    with pytest.raises(mpcore.CheckpointError, match="names do not match"):
+        fit({"a.weight": entry(2)}, {"a.scale": (2,)}, SAME)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_proposal_is_a_rename_that_loads(seed):
+    random = np.random.default_rng(seed)
+    saved, live, expected = {}, {}, {}
+    for k in range(random.integers(1, 14)):
+        size = tuple(map(int, random.integers(2, 4, 2)))
+        path = random.choice([f"net.{2 * k}", f"fc{k}", f"net.block{k}.fc"])
+        saved |= {f"{path}.weight": entry(size, ("out", "in")), f"{path}.bias": entry(size[0])}
+        live |= {f"Dense_{k}.kernel": size[::-1], f"Dense_{k}.bias": size[:1]}
+        expected[path] = f"Dense_{k}"
+    live = dict(sorted(live.items()))
+    with pytest.raises(mpcore.CheckpointError, match="check it") as caught:
+        fit(saved, live)
+    assert ast.literal_eval(str(caught.value).rpartition("rename=")[2]) == expected
+    assert fit(saved, live, rename=expected).sources.keys() == live.keys()
+
+
+@pytest.mark.parametrize("space", [(), ("w",), ("h", "w"), ("d", "h", "w")])
+def test_counterparts_go_there_and_back(space):
+    saved = {"conv.weight": entry((2, 3, 4, 5, 6)[: 2 + len(space)], ("out", "in", *space)), "bn.weight": entry(2)}
+    saved["bn.bias"], now, seen = entry(2), saved, []
+    for frameworks in [("torch", "jax"), ("jax", "mxnet"), ("mxnet", "torch")]:
+        live = list(counterparts(now, frameworks).values())
+        tensors = Fit(now, live, Guide.of(), frameworks).tensors
+        seen.append(now := {x.names[0]: schema.Entry(tensors[x.names[0]], x.axes) for x in live})
+    assert list(seen[0]) == ["conv.kernel", "bn.scale", "bn.bias"]
+    assert list(seen[1]) == ["conv.weight", "bn.gamma", "bn.beta"]
+    assert seen[0]["conv.kernel"].tensor.shape == (*(4, 5, 6)[: len(space)], 3, 2)
+    np.testing.assert_equal(*({name: x.tensor.fetch() for name, x in each.items()} for each in (now, saved)))
+
+
+@pytest.mark.parametrize(
+    ("saved", "live"),
+    [
+        ({"a.weight": entry((2, 2), ("index", "feature"))}, {"a.kernel": (2, 2)}),
+        ({"a.weight": entry((2, 2, 2, 2))}, {"ConvTranspose_0.kernel": (2, 2, 2, 2)}),
+        ({"a.weight": entry((2, 2), ("out", "in"))}, {"a.w": (2, 2)}),
+    ],
+)
+def test_a_layout_that_nothing_shows_is_not_guessed(saved, live):
+    with pytest.raises(mpcore.CheckpointError, match="Pass layout="):
+        fit(saved, live, rename={"a.weight": next(iter(live))})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layout": {"w": "a b -> b a"}}, "layout: expected a mapping"),
+        ({"layout": {"w": lambda w: w.reshape(5)}}, r"layout\['w'\].* fails: ValueError"),
+        ({"layout": {"w": lambda w: None}}, "it returned None"),
+        ({"layout": {"w": lambda w: w.T}}, r"expected shape \(2, 3\).* what its layout= gives"),
+        ({"rename": {"w": []}}, "rename: expected a mapping"),
+        ({"rename": {"v": "w"}}, "gives both 'w', 'v'"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(mpcore.Error, match=message):
+        fit({"w": entry((2, 3)), "v": entry((2, 3))}, {"w": (2, 3)}, SAME, strict=False, **options)
+
+
+def test_state_follows_a_sum_as_a_mean_and_no_shift_at_all():
+    saved = {"a": entry(3), "b": entry(3)}
+    states = {name: schema.State(1, {"m": x.tensor}) for name, x in saved.items()}
+    optimizer = schema.Optimizer(Progress.start(mpcore.Policy("fp32")), [], states)
+    summed = fit(saved, {"c": (3,)}, rename={"a": "c", "b": "c"}, layout={"c": np.add})
+    np.testing.assert_equal(summed.tensors["c"].fetch(), 2 * saved["a"].tensor.fetch())
+    with pytest.warns(UserWarning, match="does more than rearrange"):
+        np.testing.assert_equal(summed.optimizer(optimizer).state["c"].slots["m"].fetch(), saved["a"].tensor.fetch())
+    with pytest.raises(mpcore.CheckpointError, match="shifts or negates"):
+        fit(saved, {"a": (3,), "b": (3,)}, layout={"a": lambda w: w - 1}).optimizer(optimizer)
