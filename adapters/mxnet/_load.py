@@ -194,7 +194,8 @@ def _converted(
     targets = {}
     for name, place in places.items():
         parameter = part.parameters[place]
-        rule = dialect and dialect.rule(vars(optimizer), rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult)
+        lr, wd = rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
+        rule = dialect.rule(vars(optimizer), lr, wd) if dialect else None
         targets[name] = conventions.Target.of(type(optimizer).__name__, rule, () if scheduler is None else ("lr",))
     frozen = {name for name, p in zip(part.names, part.parameters, strict=True) if p.grad_req == "null"}
     return conventions.convert(saved, (framework, FRAMEWORK), targets, frozen=frozen, strict=strict)

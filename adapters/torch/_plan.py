@@ -23,7 +23,7 @@ def converted(
     run: Run, trainer: Trainer, saved: schema.Optimizer, held: Mapping[Tensor, str], framework: str, strict: bool
 ) -> schema.Optimizer:
     """Another framework's state, as the live optimizer would have kept it."""
-    targets = {}
+    targets: dict[str, conventions.Target] = {}
     for part in trainer.parts:
         for group in part.optimizer.param_groups:
             rule = part.dialect.rule(group) if part.dialect else None
@@ -63,7 +63,8 @@ class Plan:
             progress=saved.progress.under(trainer.mixed._policy) if trainer.mixed else None, exact=exact
         )
         has_rests = is_native and len(saved.native or ()) == len(trainer.parts)
-        for part, rest in zip(trainer.parts, saved.native if has_rests else [{}] * len(trainer.parts), strict=True):
+        rests: list[Any] = saved.native if has_rests else [{}] * len(trainer.parts)
+        for part, rest in zip(trainer.parts, rests, strict=True):
             hyperparameters, last_lrs = [], {}
             for position, group in enumerate(part.optimizer.param_groups):
                 groups = {held[p]: group_of[held[p]] for p in group["params"] if held.get(p) in group_of}

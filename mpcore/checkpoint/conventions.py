@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from mpcore import rules
-from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore._errors import CheckpointError, listing, show
+from mpcore.checkpoint.differences import Differences
 from mpcore.checkpoint.schema import Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 from mpcore.rules._rule import Definition, Rule
@@ -18,19 +19,12 @@ UNKNOWN_FAMILY = "optax"
 HOLDS_RATE = " with the learning rate in its momentum"  # Follows the family.
 _FAMILIES = {"adam": ("adam", "adamw", "lamb"), "sgd": ("sgd", "lars"), UNKNOWN_FAMILY: ("sgd",)}
 _OPTAX: dict[str, dict[str, Any]] = {  # The conventions of its optimizers, by default.
-    "sgd": {"dampening": 0.0, "decay_after_step": False},
-    "adam": {"eps_before_correction": False},
-    "adamw": {"eps_before_correction": False},
+    "sgd": {"dampening": 0.0, "decay_after_step": False, "maximize": False},
+    "adam": {"eps_before_correction": False, "maximize": False},
+    "adamw": {"eps_before_correction": False, "maximize": False},
     "lamb": {"bias_correction": True, "min_norm": None, "max_norm": None},
-    "rmsprop": {"eps_in_sqrt": True},
-    "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0, "decoupled_decay": False},
-}
-_MEANINGS = {
-    "eps_before_correction": "epsilon is added before the bias correction",
-    "eps_in_sqrt": "epsilon is under the square root",
-    "lr_in_momentum": "the momentum holds the learning rate, which differs once that changes",
-    "decay_after_step": "the momentum holds the decay of the new weight",
-    "decoupled_decay": "the weight decay is decoupled from the gradient",
+    "rmsprop": {"eps_in_sqrt": True, "maximize": False},
+    "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0, "decoupled_decay": False, "maximize": False},
 }
 _ABOUT_DECAY = ("decay_after_step", "decoupled_decay")
 _WEIGHTS_ALONE = "or load without an optimizer to take the weights alone."
@@ -78,7 +72,7 @@ def convert(
             f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
         )
     done = steps(saved)
-    report, states = _Report(), {}
+    report, states = Differences(), {}
     for name, target in targets.items():
         state = saved.state.get(name, State(None, {}))
         if name in group_of and (state.slots or name not in frozen):
@@ -99,38 +93,6 @@ def convert(
 def steps(saved: Optimizer) -> int:
     """The updates so far. A plain optimizer has no scaler to count them."""
     return int(max([saved.progress.scaler.steps, *(state.step or 0 for state in saved.state.values())]))
-
-
-@dataclass
-class _Report:
-    """Each finding once, however many parameters it is about."""
-
-    arithmetic: dict[str, None] = field(default_factory=dict)
-    numbers: dict[str, None] = field(default_factory=dict)
-    remarks: dict[str, None] = field(default_factory=dict)
-    exact: str = ""  # The saved rule, as it is typed.
-
-    def add_leftovers(self, saved: Optimizer, framework: str) -> None:
-        native = saved.native if isinstance(saved.native, dict) else {}
-        if framework == "jax" and (keys := sorted({str(key) for x in saved.state.values() for key in x.native})):
-            self.remarks[f"Optax's state {listing(keys)} has no counterpart here, and is left out."] = None
-        if native.get("window"):
-            self.remarks["The micro-batches that were saved after the last step are dropped."] = None
-        attributes = (native.get("optimizer") or {}).get("attributes", {})
-        for key in ("clip_gradient", "clip_weights"):
-            if attributes.get(key) is not None and not any(key in group.options for group in saved.groups):
-                self.remarks[f"MXNet's {key}={show(attributes[key])} is no part of the rule, and is left out."] = None
-
-    def warn(self, framework: str) -> None:
-        if self.arithmetic:
-            warn(
-                f"The live optimizer's rule differs from the one that {show(framework)} ran, so the run goes on "
-                f"approximately: {'; '.join(self.arithmetic)}. For the exact rule, use from_rule({self.exact})."
-            )
-        if self.numbers:
-            warn(f"The run was saved with {', '.join(self.numbers)}. It goes on with the live values.")
-        for remark in self.remarks:
-            warn(remark)
 
 
 class _Pair:
@@ -168,36 +130,29 @@ class _Pair:
             f"{way_out} {_WEIGHTS_ALONE}"
         )
 
-    def compare(self, report: _Report) -> None:
-        saved, live, found = self._saved, self._live, {}
+    def compare(self, report: Differences) -> None:
+        saved, live, slots, before = self._saved, self._live, {*self._target.slots}, len(report.arithmetic)
         decays = bool(saved.get("weight_decay") or live.get("weight_decay"))
-        has_momentum = "velocity" in self._slots and "velocity" in self._target.slots
+        has_momentum = "velocity" in self._slots and "velocity" in slots
         if self._rules[0] != self._rules[1] and decays:
-            found["decoupled_decay"] = self._rules[0] == "adamw"
+            report.add_option("decoupled_decay", *(rule == "adamw" for rule in self._rules))
         for key, value in saved.items():
             if key not in live or key in self._target.scheduled or key == "initial_sum" or _equal(value, live[key]):
                 continue
             if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
                 continue
-            if isinstance(value, bool | str) or not self._group.rule or not self._target.rule:
-                found[key] = value
+            if isinstance(value, bool | str) or self._is_optax:
+                report.add_option(key, value, live[key])
             else:
                 report.numbers[f"{key}={show(value)} (now {show(live[key])})"] = None
-        phrases = [
-            f"in the {'saved' if value else 'live'} rule alone, {_MEANINGS[key]} ({key})"
-            if key in _MEANINGS
-            else f"{key} was {show(value)} and is now {show(live[key])}"
-            for key, value in found.items()
-        ]
-        if self._slots and (dropped := self._slots.keys() - {*self._target.slots}):
-            phrases.append(f"the saved slots {listing(sorted(dropped))} are not used")
-        if self._slots and (added := {*self._target.slots} - self._slots.keys()):
-            phrases.append(f"the slots {listing(sorted(added))} were not saved, and start from 0")
+        if dropped := self._slots.keys() - slots:
+            report.arithmetic[f"the saved slots {listing(sorted(dropped))} are not used"] = None
+        if self._slots and (added := slots - self._slots.keys()):
+            report.arithmetic[f"the slots {listing(sorted(added))} were not saved, and start from 0"] = None
         if "v_max" in self._slots and self._is_optax:
-            phrases.append("Optax's AMSGrad keeps the maximum of the corrected v, and others that of v itself")
-        if phrases:
-            report.arithmetic |= dict.fromkeys(phrases)
-            report.exact = report.exact or _typed(self._rules[0], saved, partly=not self._group.rule)
+            report.arithmetic["Optax's AMSGrad keeps the maximum of the corrected v, and others that of v"] = None
+        if len(report.arithmetic) > before and not report.exact:
+            report.exact = _typed(self._rules[0], saved, partly=not self._group.rule)
         if self._frameworks[0] == "jax" and not self._group.rule and self._slots:
             report.remarks[
                 f"Optax does not show its optimizer, so this state is taken to be that of {show(self._rules[0])}, "
@@ -206,10 +161,10 @@ class _Pair:
 
     @property
     def _is_optax(self) -> bool:
-        sides = zip((self._group, self._target), self._frameworks, strict=True)
-        return any(framework == "jax" and not side.rule for side, framework in sides)
+        """Whether either side is a transformation of which no rule is known."""
+        return ("jax", None) in zip(self._frameworks, (self._group.rule, self._target.rule), strict=True)
 
-    def slots(self, report: _Report) -> dict[str, Stored]:
+    def slots(self, report: Differences) -> dict[str, Stored]:
         slots = {}
         for slot in self._target.slots:
             stored = self._slots.get(slot)
@@ -217,7 +172,7 @@ class _Pair:
             slots[slot] = _scaled(stored, factor) if stored else _zeros(next(iter(self._slots.values())).shape)
         return slots
 
-    def _velocity_factor(self, report: _Report) -> float:
+    def _velocity_factor(self, report: Differences) -> float:
         """A momentum gives up the rate of its last step, or takes on that of its next."""
         held, holds = (bool(options.get("lr_in_momentum")) for options in (self._saved, self._live))
         for side, has in ((self._group, held), (self._target, holds)):
@@ -248,11 +203,7 @@ def _candidates(side: Group | Target, framework: str, *, has_state: bool) -> tup
 
 def _options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
     """What is known of an optimizer's options. In JAX the state's structure shows what a momentum holds."""
-    options = dict(
-        side.options
-        if side.rule
-        else _OPTAX.get(rule, {}) | ({} if rule in ("lamb", "lars", "lion") else {"maximize": False})
-    )
+    options = dict(side.options if side.rule else _OPTAX.get(rule, {}))
     if framework == "jax" and rule in ("sgd", "rmsprop"):
         options["lr_in_momentum"] = side.optimizer.endswith(HOLDS_RATE)
     return options

@@ -162,7 +162,8 @@ def test_momentum_takes_on_the_next_rate_and_gives_up_the_last(path):
 
     other.opt._optimizer.lr_scheduler, other.opt._optimizer.lr = None, 0.5
     other.save(path)
-    assert "lr=0.5 (now 0.01)" in said((back := start(Torch, "momentum")).load, path)
+    back = start(Torch, "momentum")
+    assert "lr=0.5 (now 0.01)" in said(back.load, path)
     assert back.opt.param_groups[0]["lr"] == LR
     torch.testing.assert_close(*(run.opt.state[run.net.fc.weight]["momentum_buffer"] for run in (back, one)))
 
@@ -219,7 +220,7 @@ def test_a_frozen_parameter_starts_afresh(target, path):
     assert np.isfinite(train(other, [1]).weights()["fc.bias"]).all()
     one.opt = optim.Adam(one.net.conv.parameters())
     one.save(path)
-    with pytest.raises(mpcore.CheckpointError, match="not saved with it: .*strict=False"):
+    with pytest.raises(mpcore.CheckpointError, match=r"not saved with it: .*strict=False"):
         other.load(path)
 
 
@@ -240,7 +241,8 @@ def test_a_file_without_axes_follows_the_custom_and_says_so(path):
     (one := start(Torch, "sgd")).save(path)
     contents = schema.read(container.Reader(path))
     schema.write(path, replace(contents, weights={k: replace(x, axes=None) for k, x in contents.weights.items()}))
-    assert "'conv.kernel', 'fc.kernel' on one side" in said((other := start(Linen, "sgd", 1)).load, path)
+    other = start(Linen, "sgd", 1)
+    assert "'conv.kernel', 'fc.kernel' on one side" in said(other.load, path)
     np.testing.assert_allclose(other.forward(), one.forward(), atol=2e-5)
 
 
@@ -274,7 +276,8 @@ def test_lists_of_layers_match_by_number_or_get_a_proposal(path):
     net = gluon.nn.Sequential()  # Its activations take no number, and its shapes are deferred.
     net.add(gluon.nn.Dense(3, "relu"), gluon.nn.Dense(3, "relu"), gluon.nn.Dense(3))
     net.initialize()
-    assert (rename := proposed(mpcore.mxnet.load, path, net)) == {"2": "1", "4": "2"}
+    rename = proposed(mpcore.mxnet.load, path, net)
+    assert rename == {"2": "1", "4": "2"}
     mpcore.mxnet.load(path, net, rename=rename)
     check(net(mx.nd.array(x.numpy())).asnumpy())
 
@@ -416,3 +419,17 @@ def test_the_relay_follows_the_uninterrupted_run(tmp_path):
     assert "in 24 steps" in output
     assert float(re.search(r"Largest gap.*: (\S+)%", output)[1]) < 0.5
     assert (tmp_path / "out" / "relay.png").stat().st_size > 0
+
+
+@rules.rule(slots=("m",))
+def signum(w, g, m, *, lr=LR, beta=0.9):
+    m = beta * m + (1 - beta) * g
+    return w - lr * rules.sign(m), m
+
+
+@directions
+def test_a_users_rule_moves_without_a_word(source, target, path):
+    one, other = train(source(signum(), 0, None), range(3)), target(signum(), 1, None)
+    one.save(path)
+    assert not said(other.load, path)
+    assert parting(one, other) < 1e-4
