@@ -28,8 +28,8 @@ OnProgress: TypeAlias = Callable[[int, int], object]  # Takes the bytes done and
 VERSION = 1
 MAX_HEADER = 100_000_000  # The limit of stock safetensors readers.
 _MAX_RANK = 32
-_PIECE = 1 << 20  # Small enough to be still in the cache when its checksum is taken.
-_WAY_OUT = "Use an earlier checkpoint, or copy this one again."
+PIECE = 1 << 20  # Small enough to be still in the cache when its checksum is taken.
+WAY_OUT = "Use an earlier checkpoint, or copy this one again."
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str, progress
     with replacing(path) as file:
         file.write(draft)
         for key, tensor in tensors.items():
-            for piece in _pieces(_fetch(key, tensor)):
+            for piece in pieces(_fetch(key, tensor)):
                 checksums[key] = zlib.crc32(piece, checksums[key])
                 advance(file.write(piece))
             piece = memoryview(b"")  # Lets go of this tensor before the next is fetched.
@@ -83,9 +83,9 @@ def _fetch(key: str, tensor: Stored) -> Array:
     return np.ascontiguousarray(array, CARRIERS[tensor.dtype])
 
 
-def _pieces(array: Array) -> Iterator[memoryview]:
+def pieces(array: Array) -> Iterator[memoryview]:
     data = array.reshape(-1).view(np.uint8).data
-    return (data[start : start + _PIECE] for start in range(0, len(data), _PIECE))
+    return (data[start : start + PIECE] for start in range(0, len(data), PIECE))
 
 
 def _header(tensors: Mapping[str, Stored], checksums: Mapping[str, int], manifest: str) -> bytes:
@@ -154,27 +154,27 @@ class Reader:
 
     def verify(self, progress: OnProgress | None = None) -> None:
         """Check every tensor, through one small buffer."""
-        buffer = memoryview(bytearray(_PIECE))
+        buffer = memoryview(bytearray(PIECE))
         advance = counter(progress, sum(extent.size for extent in self._extents.values()))
         for key, extent in self._extents.items():
-            self._fill(key, (buffer[: extent.size - done] for done in range(0, extent.size, _PIECE)))
+            self._fill(key, (buffer[: extent.size - done] for done in range(0, extent.size, PIECE)))
             advance(extent.size)
 
     def _fetch(self, key: str, dtype: str, shape: tuple[int, ...]) -> Array:
         array = np.empty(shape, CARRIERS[dtype])
-        self._fill(key, _pieces(array))
+        self._fill(key, pieces(array))
         return array
 
-    def _fill(self, key: str, pieces: Iterator[memoryview]) -> None:
+    def _fill(self, key: str, buffers: Iterator[memoryview]) -> None:
         extent, checksum = self._extents[key], 0
         with self._lock:
             self._file.seek(extent.start)
-            for piece in pieces:
+            for piece in buffers:
                 checksum = zlib.crc32(piece[: self._file.readinto(piece)], checksum)
         if checksum != extent.checksum:
             raise CheckpointError(
                 f"tensor {show(key)} is damaged: expected checksum {extent.checksum:08x}, "
-                f"found {checksum:08x}. {_WAY_OUT}"
+                f"found {checksum:08x}. {WAY_OUT}"
             )
 
     def _open(self) -> str:
@@ -193,7 +193,7 @@ class Reader:
             )
         if (found := header_checksum(header)) != metadata["crc32"]:
             raise CheckpointError(
-                f"the header is damaged: expected checksum {show(metadata['crc32'])}, found {found!r}. {_WAY_OUT}"
+                f"the header is damaged: expected checksum {show(metadata['crc32'])}, found {found!r}. {WAY_OUT}"
             )
         del header["__metadata__"]
         table, data = json.loads(metadata["tensors"]), self._file.tell()
@@ -203,19 +203,19 @@ class Reader:
             if entry["data_offsets"] != [end, end + tensor.nbytes]:
                 raise CheckpointError(
                     f"tensor {show(key)} is damaged: expected offsets {show([end, end + tensor.nbytes])} for "
-                    f"its shape, found {show(entry['data_offsets'])}. {_WAY_OUT}"
+                    f"its shape, found {show(entry['data_offsets'])}. {WAY_OUT}"
                 )
             self._extents[key] = _Extent(data + end, tensor.nbytes, int(table[key]["crc32"], 16))
             end += tensor.nbytes
         if data + end != size:
             state = "cut short" if size < data + end else "too long"
-            raise CheckpointError(f"the file is {state}: expected {data + end:,} bytes, found {size:,}. {_WAY_OUT}")
+            raise CheckpointError(f"the file is {state}: expected {data + end:,} bytes, found {size:,}. {WAY_OUT}")
         return str(metadata["manifest"])
 
     def _read_header(self, size: int) -> Any:
         start = self._file.read(9)
         if len(start) < 9:
-            raise CheckpointError(f"the file is cut short: expected a header, found {size} bytes. {_WAY_OUT}")
+            raise CheckpointError(f"the file is cut short: expected a header, found {size} bytes. {WAY_OUT}")
         if start[8:] != b"{":
             raise CheckpointError(
                 f"expected a safetensors file written by mpcore's `save`, found one that starts with {start!r}. "
@@ -225,7 +225,7 @@ class Reader:
         if not 2 <= length <= min(size - 8, MAX_HEADER):
             raise CheckpointError(
                 f"the file is cut short or damaged: expected a header of at most {min(size - 8, MAX_HEADER):,} "
-                f"bytes, found one that claims {length:,}. {_WAY_OUT}"
+                f"bytes, found one that claims {length:,}. {WAY_OUT}"
             )
         return json.loads((b"{" + self._file.read(length - 1)).decode())
 
@@ -239,7 +239,7 @@ class Reader:
             raise CheckpointError(f"tensor {show(key)} has the unknown dtype {show(dtype)}. Upgrade mpcore.")
         sound = len(shape) <= _MAX_RANK and all(type(n) is int and 0 <= n < 2**48 for n in shape)
         if not sound or np.prod([max(n, 1) for n in shape], dtype=object) >= 2**56:
-            raise CheckpointError(f"tensor {show(key)} claims the impossible shape {show(shape)}. {_WAY_OUT}")
+            raise CheckpointError(f"tensor {show(key)} claims the impossible shape {show(shape)}. {WAY_OUT}")
         return Stored(dtype, shape, partial(self._fetch, key, dtype, shape))
 
 
@@ -248,5 +248,5 @@ def malformed(part: str) -> Iterator[None]:
     """Turn whatever a wrong structure makes the parser stumble over into our own error."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise CheckpointError(f"the {part} is damaged: {show(error, 300)}. {_WAY_OUT}") from error
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError, struct.error) as error:
+        raise CheckpointError(f"the {part} is damaged: {show(error, 300)}. {WAY_OUT}") from error

@@ -6,18 +6,23 @@ its memo, or overflow the C stack by hashing a nested key.
 
 import pickletools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from mpcore._errors import show
+from mpcore.checkpoint.binary import Cursor, Span
 from mpcore.checkpoint.values import MAX_DEPTH
 
 MAX_VALUES = 2_000_000  # Arrays count as one each, so this is far beyond any real model.
 
 _LITERALS = (
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE "
-    "SHORT_BINUNICODE BINUNICODE8 BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8"
+    "SHORT_BINUNICODE BINUNICODE8 SHORT_BINBYTES"
 )
+_BLOBS = {"BINBYTES": "<I", "BINBYTES8": "<Q", "BYTEARRAY8": "<Q"}  # They stay in the file, as a `Span`.
+_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
 _LITERAL = frozenset(_LITERALS.split())
 _FRESH: dict[str, Callable[[], Any]] = {
     "NONE": lambda: None,
@@ -37,19 +42,52 @@ class Inert:
     name: str  # With its module.
     args: tuple[Any, ...] = ()
     state: Any = None
+    items: list[Any] = field(default_factory=list)  # What was appended to it,
+    entries: dict[Any, Any] = field(default_factory=dict)  # and what was set in it.
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
 
 
-def loads(data: bytes) -> Any:
-    """The pickled value, with an `Inert` for every object. A damaged pickle raises what `malformed` catches."""
-    machine = _Machine()
-    for count, (opcode, argument, _) in enumerate(pickletools.genops(data)):
-        if count > 10 * MAX_VALUES:
-            raise ValueError(f"expected at most {10 * MAX_VALUES:,} instructions")
-        machine.execute(opcode.name, argument)
-    (value,) = machine.stack
+def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
+    """The next pickled value, with an `Inert` for every object. Damage raises what `malformed` catches.
+
+    `persistent` gives the value that an identifier stands for, where the pickle refers to data outside it.
+    """
+    machine = _Machine(persistent)
+    for _ in range(10 * MAX_VALUES):
+        if (opcode := _OPCODES.get(code := cursor.read(1))) is None:
+            raise ValueError(f"expected an instruction, found {code!r}")
+        if opcode.name == "STOP":
+            (value,) = machine.stack
+            return value
+        if opcode.name in _BLOBS:
+            machine.stack.append(cursor.take(*cursor.unpack(_BLOBS[opcode.name])))
+        else:
+            machine.execute(opcode.name, opcode.arg and opcode.arg.reader(cursor))  # type: ignore[arg-type]
+    raise ValueError(f"expected at most {10 * MAX_VALUES:,} instructions")
+
+
+def blob(value: Any) -> Span:
+    """The bytes that `value` stands for."""
+    for _ in range(2):  # By protocol: bare, bytearray(bytes), bytearray(text) or bytearray(encode(text)).
+        value = (value.args or (b"",))[0] if isinstance(value, Inert) else value
+    if not isinstance(value, str | bytes | Span):
+        raise TypeError(f"expected bytes, found {type(value).__name__}")
+    return value if isinstance(value, Span) else Span.of(value.encode("latin-1") if isinstance(value, str) else value)
+
+
+def numpy_dtype(value: Inert) -> "np.dtype[Any] | None":
+    """The dtype that `value` stands for, if it is one of plain numbers."""
+    code = value.args[0]
+    known = code in ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "b1")
+    return np.dtype((">" if value.state[1] == ">" else "<") + code) if known else None
+
+
+def number(value: Inert) -> Any:
+    """The NumPy number that `value` stands for, as Python's; anything else stays inert."""
+    if value.name.endswith("multiarray.scalar") and (dtype := numpy_dtype(value.args[0])) is not None:
+        return np.frombuffer(blob(value.args[1]).read(16), dtype).item()
     return value
 
 
@@ -58,32 +96,41 @@ class Unfolder:
 
     def __init__(self, convert: Callable[[Inert, "Unfolder"], Any], size: int) -> None:
         self._convert, self._bytes, self._values = convert, 8 * size, MAX_VALUES
+        self._depth = 0
 
     def spend(self, size: int) -> None:
         self._bytes, self._values = self._bytes - size, self._values - 1
         if self._bytes < 0 or self._values < 0:
             raise ValueError("it unfolds to far more than a file of its size can hold")
 
-    def __call__(self, value: Any, depth: int = 0) -> Any:
-        self.spend(1)
-        if depth > MAX_DEPTH:
+    def __call__(self, value: Any) -> Any:
+        self.spend(1 + len(value) // 64 if isinstance(value, str) else 1)
+        if self._depth > MAX_DEPTH:
             raise ValueError(f"expected at most {MAX_DEPTH} levels of nesting, found more, or a cycle")
-        if isinstance(value, dict):
-            return {key: self(item, depth + 1) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return type(value)([self(item, depth + 1) for item in value])
-        return self._convert(value, self) if isinstance(value, Inert) else value
+        self._depth += 1
+        try:
+            if isinstance(value, dict):
+                return {key: self(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return type(value)([self(item) for item in value])
+            if isinstance(value, Span):
+                self.spend(value.size)
+                return value.read()
+            return self._convert(value, self) if isinstance(value, Inert) else value
+        finally:
+            self._depth -= 1
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, persistent: Callable[[Any], Any] | None) -> None:
+        self._persistent = persistent
         self.stack: list[Any] = []
         self._outer: list[list[Any]] = []
         self._memo: dict[int, Any] = {}
 
     def execute(self, opcode: str, argument: Any) -> None:
         match opcode:
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME":
                 pass
             case "MARK":
                 self._outer.append(self.stack)
@@ -98,12 +145,10 @@ class _Machine:
                 self._memo[_key(argument)] = self.stack[-1]
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 items = self._take(1) if opcode == "APPEND" else self._marked()
-                if not isinstance(self.stack[-1], Inert):
-                    list.extend(self.stack[-1], items)
+                list.extend(top.items if isinstance(top := self.stack[-1], Inert) else top, items)
             case "SETITEM" | "SETITEMS":
                 items = self._take(2) if opcode == "SETITEM" else self._marked()
-                if not isinstance(self.stack[-1], Inert):
-                    dict.update(self.stack[-1], _pairs(items))
+                dict.update(top.entries if isinstance(top := self.stack[-1], Inert) else top, pairs(items))
             case "BUILD":
                 state = self.stack.pop()
                 self.stack[-1].state = state
@@ -122,11 +167,13 @@ class _Machine:
             case "LIST":
                 return self._marked()
             case "DICT":
-                return dict(_pairs(self._marked()))
+                return dict(pairs(self._marked()))
             case "FROZENSET":
-                return Inert("builtins.frozenset", tuple(self._marked()))
+                return Inert("builtins.frozenset", (self._marked(),))
+            case "BINPERSID" if self._persistent:
+                return self._persistent(self.stack.pop())
             case "GLOBAL":
-                return Inert(argument.replace(" ", "."))
+                return Inert(argument[:400].replace(" ", "."))
             case "STACK_GLOBAL":
                 return Inert(".".join(part[:200] for part in self._take(2)))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
@@ -136,6 +183,8 @@ class _Machine:
                 if function.name.endswith("reg._reconstructor"):  # How the oldest protocols make an object.
                     return Inert(args[0].name)
                 return Inert(function.name, args)
+        if isinstance(argument, int) and argument.bit_length() > 4096:
+            raise ValueError("expected a number of at most 4,096 bits")
         if opcode in _LITERAL:
             return argument
         if opcode in _FRESH:
@@ -150,7 +199,8 @@ class _Machine:
         return items
 
 
-def _pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
+def pairs(items: list[Any]) -> Iterable[tuple[Any, Any]]:
+    """Keys and values that alternate."""
     return zip(map(_key, items[::2]), items[1::2], strict=True)
 
 

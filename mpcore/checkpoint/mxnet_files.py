@@ -1,10 +1,8 @@
 """MXNet's own `.states` and `.params` files, read without MXNet and without the classes that they name."""
 
-import math
 import os
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +10,13 @@ import numpy as np
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container, inert_pickle
+from mpcore.checkpoint.binary import MAX_RANK, Cursor, Span, allocate, checked_shape
 from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.checkpoint.tensor import Stored
 
-_LIST = struct.pack("<Q", 0x112)
+LIST = struct.pack("<Q", 0x112)
 _DENSE_ONLY, _CLASSIC, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA  # The versions of an array.
 _DTYPES = {0: "F32", 1: "F64", 2: "F16", 3: "U8", 4: "I32", 5: "I8", 6: "I64", 7: "BOOL", 12: "BF16"}
-_MAX_RANK, _MAX_ELEMENTS = 32, 2**34
 _SPARSITY = 1024  # A sparse state becomes dense, so one byte in this many counts against the size of its file.
 
 
@@ -45,50 +43,54 @@ def kind(path: container.PathLike) -> str | None:
     if not os.path.isfile(path):
         return None
     with open(path, "rb") as file:
-        start = file.read(9)
-    if start == _LIST + b"\0":
+        return kind_of(file.read(9))
+
+
+def kind_of(start: bytes) -> str | None:
+    start = start[:9]
+    if start == LIST + b"\0":
         return "params"
     return "states" if start[:1] in (b"\x80", b"(") and start[5:] != b"\0\0\0{" else None
 
 
-def read_states(path: container.PathLike) -> States:
+def read_states(source: container.PathLike | Span) -> States:
     """What `Trainer.save_states` or `Updater.get_states` wrote."""
-    data = _contents(path)
+    span = source if isinstance(source, Span) else Span.open(source)
     with container.malformed("pickle"):
-        loaded = inert_pickle.loads(data)
+        loaded = inert_pickle.load(Cursor(span))
         states, optimizer = loaded if isinstance(loaded, tuple) and len(loaded) == 2 else (loaded, None)
         if not isinstance(states, dict) or not all(type(index) is int and index >= 0 for index in states):
             raise CheckpointError(
                 "expected the states of a Gluon trainer, by position, found a pickle of something else. "
                 "Pass the file that `save_states` wrote."
             )
-        unfold = inert_pickle.Unfolder(_revived, len(data))
+        unfold = inert_pickle.Unfolder(_revived, span.size)
         if optimizer is None:
             return States(unfold(states), None, None, {})
         saved, scheduler = _pickled(optimizer, unfold), optimizer.state.get("lr_scheduler")
         return States(unfold(states), saved, scheduler and _pickled(scheduler, unfold), _counts(saved.attributes))
 
 
-def read_params(path: container.PathLike) -> dict[str, Stored]:
+def read_params(source: container.PathLike | Span) -> dict[str, Stored]:
     """What `save_parameters` or `nd.save` wrote. Sparse arrays become dense, and nameless ones are numbered."""
-    cursor = _Cursor(_contents(path))
+    span = source if isinstance(source, Span) else Span.open(source)
+    cursor = Cursor(span)
     with container.malformed("file"):
-        if (start := bytes(cursor.take(8))) != _LIST:
+        if (start := cursor.read(8)) != LIST:
             raise CheckpointError(f"expected MXNet's list of arrays, found a file that starts with {start!r}.")
-        _, count = cursor.unpack("QQ")
+        _, count = cursor.unpack("<QQ")
         arrays = [_array(cursor) for _ in range(count)]
-        names = [str(cursor.take(*cursor.unpack("Q")), "utf-8") for _ in range(*cursor.unpack("Q"))]
+        if sum(array.nbytes for array in arrays) > 8 * _SPARSITY * span.size:
+            raise ValueError("its sparse arrays unfold to far more than a file of its size can hold")
+        names = [str(cursor.read(*cursor.unpack("<Q")), "utf-8") for _ in range(*cursor.unpack("<Q"))]
         cursor.finish()
         return dict(zip(names or map(str, range(count)), arrays, strict=True))
 
 
-def _contents(path: container.PathLike) -> bytes:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise CheckpointError("expected a file, found a folder or a device.")
-    try:
-        return Path(path).read_bytes()
-    except MemoryError:
-        raise CheckpointError(f"its {os.path.getsize(path):,} bytes do not fit in memory.") from None
+def array_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    """What comes before the values of a dense array on the CPU."""
+    code = next(code for code, name in _DTYPES.items() if name == dtype)
+    return struct.pack(f"<Iii{len(shape)}qiii", _CLASSIC if shape else _NUMPY_SHAPES, 0, len(shape), *shape, 1, 0, code)
 
 
 def _pickled(value: Inert, unfold: inert_pickle.Unfolder) -> Pickled:
@@ -110,86 +112,51 @@ def _counts(attributes: dict[str, Any]) -> dict[int, int]:
 def _revived(value: Inert, unfold: inert_pickle.Unfolder) -> Any:
     """The array or the NumPy number that `value` stands for; anything else stays inert."""
     if value.name.startswith("mxnet.") and isinstance(value.state, dict) and "handle" in value.state:
-        unfold.spend(len(blob := _bytes(value.state["handle"])))
-        cursor = _Cursor(blob)
+        unfold.spend((blob := inert_pickle.blob(value.state["handle"])).size)
+        cursor = Cursor(blob)
         array = _array(cursor)
         cursor.finish()
         unfold.spend(array.nbytes // _SPARSITY)
         return array
-    if value.name.endswith("multiarray.scalar") and (code := value.args[0].args[0]) in ("f4", "f8", "i4", "i8", "b1"):
-        return np.frombuffer(_bytes(value.args[1]), f"<{code}").item()
-    return value
+    return inert_pickle.number(value)
 
 
-def _bytes(value: Any) -> bytes | bytearray:
-    for _ in range(2):  # By protocol: bare, bytearray(bytes), bytearray(text) or bytearray(encode(text)).
-        value = value.args[0] if isinstance(value, Inert) else value
-    if not isinstance(value, str | bytes | bytearray):
-        raise TypeError(f"expected bytes, found {type(value).__name__}")
-    return value.encode("latin-1") if isinstance(value, str) else value
+def _shape(cursor: Cursor) -> tuple[int, ...]:
+    (rank,) = cursor.unpack("<i")
+    if not 0 <= rank <= MAX_RANK:
+        raise ValueError(f"an array claims {rank} axes")
+    return checked_shape(cursor.unpack(f"<{rank}q"))
 
 
-class _Cursor:
-    def __init__(self, data: bytes | bytearray) -> None:
-        self._rest = memoryview(data)
-
-    def take(self, size: int) -> memoryview:
-        if size > len(self._rest):
-            raise ValueError(f"it is cut short: expected {size:,} more bytes, found {len(self._rest):,}")
-        taken, self._rest = self._rest[:size], self._rest[size:]
-        return taken
-
-    def unpack(self, codes: str) -> tuple[int, ...]:
-        return struct.unpack(f"<{codes}", self.take(struct.calcsize(f"<{codes}")))
-
-    def shape(self) -> tuple[int, ...]:
-        (rank,) = self.unpack("i")
-        if not 0 <= rank <= _MAX_RANK:
-            raise ValueError(f"an array claims {rank} axes")
-        shape = self.unpack(f"{rank}q")
-        if min(shape, default=0) < 0 or math.prod(max(n, 1) for n in shape) > _MAX_ELEMENTS:
-            raise ValueError(f"an array claims the impossible shape {shape}")
-        return shape
-
-    def dtype(self) -> str:
-        (code,) = self.unpack("i")
-        if code not in _DTYPES:
-            raise ValueError(f"an array has the unknown dtype {code}")
-        return _DTYPES[code]
-
-    def values(self, dtype: str, shape: tuple[int, ...]) -> Array:
-        return np.frombuffer(self.take(math.prod(shape) * CARRIERS[dtype].itemsize), CARRIERS[dtype]).reshape(shape)
-
-    def finish(self) -> None:
-        if len(self._rest):
-            raise ValueError(f"expected its end, found {len(self._rest):,} more bytes")
+def _dtype(cursor: Cursor) -> str:
+    (code,) = cursor.unpack("<i")
+    if code not in _DTYPES:
+        raise ValueError(f"an array has the unknown dtype {code}")
+    return _DTYPES[code]
 
 
-def _array(cursor: _Cursor) -> Stored:
-    (version,) = cursor.unpack("I")
+def _array(cursor: Cursor) -> Stored:
+    (version,) = cursor.unpack("<I")
     if version not in (_DENSE_ONLY, _CLASSIC, _NUMPY_SHAPES):
         raise ValueError(f"an array has the unknown version {version:#x}")
-    (indices,) = (0,) if version == _DENSE_ONLY else cursor.unpack("i")  # Row-sparse arrays have one, CSR two.
+    (indices,) = (0,) if version == _DENSE_ONLY else cursor.unpack("<i")  # Row-sparse arrays have one, CSR two.
     if indices not in (0, 1, 2):
         raise ValueError(f"an array has the unknown storage type {indices}")
-    stored_shape = cursor.shape()
-    shape = cursor.shape() if indices else stored_shape
+    stored_shape = _shape(cursor)
+    shape = _shape(cursor) if indices else stored_shape
     if not shape and version != _NUMPY_SHAPES:
         raise ValueError("an array was saved before it had a shape")
-    cursor.unpack("ii")  # The device that it was on.
-    dtype = cursor.dtype()
-    layouts = [(cursor.dtype(), cursor.shape()) for _ in range(indices)]
-    values = cursor.values(dtype, stored_shape)
+    cursor.unpack("<ii")  # The device that it was on.
+    dtype = _dtype(cursor)
+    layouts = [(_dtype(cursor), _shape(cursor)) for _ in range(indices)]
+    values = cursor.tensor(dtype, stored_shape)
     if not indices:
-        return Stored(dtype, shape, values.copy)
-    places = _places([cursor.values(*layout) for layout in layouts], shape, stored_shape)
+        return values
+    places = _places([cursor.tensor(*layout).fetch() for layout in layouts], shape, stored_shape)
 
     def dense() -> Array:
-        try:
-            array = np.zeros(shape, values.dtype)
-        except MemoryError:
-            raise CheckpointError(f"a sparse array of shape {shape} does not fit in memory as a dense one.") from None
-        array[places] = values
+        array = allocate(dtype, shape)
+        array[places] = values.fetch()
         return array
 
     return Stored(dtype, shape, dense)

@@ -6,13 +6,16 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema
-from mpcore.checkpoint.container import PathLike
-from mpcore.checkpoint.foreign.request import Hints, Live, Note
+from mpcore.checkpoint.container import OnProgress, PathLike
+from mpcore.checkpoint.foreign import detection, runs, settling
+from mpcore.checkpoint.foreign.request import Hints, Live, Note, Request
+from mpcore.checkpoint.tensor import Stored
 
 Source: TypeAlias = PathLike | Sequence[PathLike]  # A file or a folder, or several that make one run.
 
@@ -54,7 +57,7 @@ def opened(
     With `tolerant`, for looking at a file, state that cannot be named is not refused. It gets the names
     `<unnamed>.0`, `<unnamed>.1` and so on, which `contents.weights` lacks, and a note says so.
     """
-    found = _open(source)
+    found = _open(source, Request(live, hints or Hints(), tolerant))
     try:
         yield found
     finally:
@@ -70,7 +73,7 @@ def loading(source: Source, live: Live | None = None) -> Iterator[schema.Content
 
 def read(source: Source, live: Live | None = None) -> schema.Contents:
     """The verified contents, with a warning of what is not exact. The files stay open while it is in use."""
-    return _checked(_open(source))
+    return _checked(_open(source, Request(live)))
 
 
 def _checked(found: Found) -> schema.Contents:
@@ -87,6 +90,23 @@ def _paths(source: Source, verb: str = "read") -> list[PathLike]:
     return paths
 
 
-def _open(source: Source) -> Found:
-    reader = container.Reader(_paths(source)[0])
-    return Found(schema.read(reader), "mpcore", (), True, reader.verify, reader.close)
+def _open(source: Source, request: Request) -> Found:
+    paths = _paths(source)
+    with request.closing:  # Closes the files on an error alone, since it is emptied before the block ends.
+        if len(paths) == 1 and detection.format_of(paths[0]) == detection.OURS:
+            reader = container.Reader(paths[0])
+            request.closing.callback(reader.close)
+            contents, name, checksummed, verify = schema.read(reader), detection.OURS, True, reader.verify
+            contents = replace(contents, optimizers=[]) if request.hints.weights_only else contents
+        else:
+            contents, name, checksummed, tensors = runs.read(paths, request)
+            verify = partial(_fetch_all, tensors)
+        if request.live and settling.IMPORTED in contents.native:
+            contents = settling.settled(contents, request.live, request)
+        return Found(contents, name, tuple(request.notes), checksummed, verify, request.closing.pop_all().close)
+
+
+def _fetch_all(tensors: Sequence[Stored], progress: OnProgress | None = None) -> None:
+    advance = container.counter(progress, sum(tensor.nbytes for tensor in tensors))
+    for tensor in tensors:
+        advance(tensor.fetch().nbytes)

@@ -1,6 +1,7 @@
 """What a reader is told about the files that it gets, and what it tells in return."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -74,6 +75,11 @@ class Request:
     hints: Hints = Hints()
     tolerant: bool = False  # State that cannot be named is shown under stand-in names, not refused.
     notes: list[Note] = field(default_factory=list)
+    closing: ExitStack = field(default_factory=ExitStack)  # Holds the open files.
+
+    def live_in(self, framework: str) -> Live | None:
+        """The live run, if its order and its names mean the same as those in a file of `framework`."""
+        return self.live if self.live and self.live.framework == framework else None
 
     @property
     def wants_state(self) -> bool:

@@ -1,0 +1,170 @@
+"""Names for an optimizer's nameless list. They are proven by the data, or given by the user or the live model."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mpcore._errors import CheckpointError, listing, show
+from mpcore.checkpoint.foreign import evidence
+from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.tensor import Stored
+
+UNNAMED = "<unnamed>."
+_ROUNDS = 16  # Of elimination. Each may settle many names, and real files need three.
+
+
+class Place(NamedTuple):
+    """What a file shows of one parameter in the list."""
+
+    group: int
+    shape: tuple[int, ...] | None  # That of its state.
+    master: Stored | None = None
+    has_state: bool = True
+
+
+class Order(NamedTuple):
+    """A name, or None, for each place, and whose word that is."""
+
+    names: Sequence[str | None]
+    source: str
+
+
+@dataclass
+class Naming:
+    """Works out which of the `weights`, which come in the model's order, each of the `places` stands for."""
+
+    places: Sequence[Place]
+    weights: Mapping[str, Stored]
+    request: Request
+    tied: dict[str, list[str]] = field(default_factory=dict)  # The names that a master shows to be one tensor.
+
+    def __post_init__(self) -> None:
+        shaped: dict[tuple[int, ...] | None, list[str]] = {None: list(self.weights)}
+        for name, tensor in self.weights.items():
+            shaped.setdefault(tensor.shape, []).append(name)
+        rounding = evidence.Weights(self.weights)
+        self._rounded = {k: rounding.rounded_from(place.master) for k, place in enumerate(self.places) if place.master}
+        claims = Counter(name for names in self._rounded.values() for name in names)
+        for k, names in self._rounded.items():
+            if names[1:] and claims[names[0]] == 1 and not evidence.is_constant(self.weights[names[0]]):
+                self.tied[names[0]], self._rounded[k] = names[1:], names[:1]
+        self._options = [self._rounded.get(k) or shaped.get(place.shape, []) for k, place in enumerate(self.places)]
+        self._names: dict[int, str] = {}
+
+    def solve(self, orders: Sequence[Order], *, follows_model: bool, advice: str) -> list[str]:
+        """The names. The first of `orders` that agrees with the data is taken, and then what the data proves.
+
+        `follows_model` is whether each group is known to keep the model's order. `advice` ends a refusal.
+        """
+        if given := self.request.hints.order:
+            if conflict := self._conflict(given, complete=True):
+                raise CheckpointError(f"--order does not fit the file: {conflict}.")
+            orders = [Order(given, "--order")]
+        conflicts = {order.source: self._conflict(order.names) for order in orders}
+        if order := next((order for order in orders if not conflicts[order.source]), None):
+            self._names = {k: name for k, name in enumerate(order.names) if name is not None}
+        source = order.source if order else "its masters and shapes" if self._rounded else "its shapes"
+        self._eliminate()
+        if self._open and follows_model:
+            self._eliminate(in_order=True)
+            source = "the model's order"
+        elif self._open and self._are_ties:
+            tied = self._open
+            self._eliminate(in_order=True)
+            self.request.note(
+                "approximate",
+                f"{len(tied)} masters are equal, so their state is named by the model's order, which all others keep.",
+            )
+        self._share_out_stateless()
+        if self._open:
+            self._give_up([f"{key.capitalize()} does not fit: {x}. " for key, x in conflicts.items() if x], advice)
+        elif self.places:
+            self.request.note("exact", f"The optimizer's state is named by {source}.")
+        return [self._names.get(k, f"{UNNAMED}{k}") for k in range(len(self.places))]
+
+    @property
+    def _open(self) -> list[int]:
+        return [k for k in range(len(self.places)) if k not in self._names]
+
+    def _conflict(self, names: Sequence[str | None], *, complete: bool = False) -> str | None:
+        if len(names) != len(self.places):
+            return f"expected {len(self.places)} parameters, as the optimizer had, found {len(names)}"
+        if twice := [name for name, count in Counter(names).items() if name is not None and count > 1]:
+            return f"it has {listing(twice)} twice"
+        for k, (name, place) in enumerate(zip(names, self.places, strict=True)):
+            if name is None and not complete:
+                continue
+            if name not in self.weights:
+                return f"expected names such as {listing(self.weights, 3)}, found {show(name)}"
+            if place.shape not in (None, shape := self.weights[name].shape):
+                return f"state {k} has the shape {place.shape}, and {show(name)} has {shape}"
+            if (proven := self._rounded.get(k)) and name not in (*proven, *self.tied.get(proven[0], ())):
+                return f"master {k} rounds to {show(proven[0])}, not to {show(name)}"
+        return None
+
+    def _eliminate(self, *, in_order: bool = False) -> None:
+        """Name each place that has one choice left, unless another has that one too."""
+        for _ in range(_ROUNDS):
+            free = self._free()
+            sure = self._pinned(free) if in_order else {k: names[0] for k, names in free.items() if len(names) == 1}
+            claims = Counter(sure.values())
+            if not (sure := {k: name for k, name in sure.items() if claims[name] == 1}):
+                return
+            self._names |= sure
+
+    def _free(self) -> dict[int, list[str]]:
+        """The choices of each open place. Places of one shape share their list, so it is sifted once."""
+        taken = {each for name in self._names.values() for each in (name, *self.tied.get(name, ()))}
+        lists = {id(self._options[k]): self._options[k] for k in self._open}
+        sifted = {key: [name for name in names if name not in taken] for key, names in lists.items()}
+        return {k: sifted[id(self._options[k])] for k in self._open}
+
+    def _pinned(self, free: Mapping[int, list[str]]) -> dict[int, str]:
+        """Where the earliest way to lay a group along the model's order and the latest one agree, there is no other."""
+        names, rank = list(self.weights), {name: k for k, name in enumerate(self.weights)}
+        ranked = {key: sorted(map(rank.__getitem__, x)) for key, x in {id(x): x for x in free.values()}.items()}
+        groups: dict[int, dict[int, list[int]]] = {}
+        for k, place in enumerate(self.places):
+            groups.setdefault(place.group, {})[k] = ranked[id(free[k])] if k in free else [rank[self._names[k]]]
+        pinned = {}
+        for choices in groups.values():
+            earliest, at = {}, -1
+            for k, ranks in choices.items():
+                earliest[k] = at = ranks[found] if (found := bisect_right(ranks, at)) < len(ranks) else len(names)
+            if at == len(names):  # This group does not follow the model.
+                continue
+            at = len(names)
+            for k, ranks in reversed(choices.items()):
+                at = ranks[bisect_left(ranks, at) - 1]
+                if at == earliest[k] and k in free:
+                    pinned[k] = names[at]
+        return pinned
+
+    @property
+    def _are_ties(self) -> bool:
+        """Whether masters have named most of the list, and leave open only what is equal, as zero biases are."""
+        return len(self._names) > len(self._open) and all(self._rounded.get(k) for k in self._open)
+
+    def _share_out_stateless(self) -> None:
+        """Where only parameters without state are left, all in one group, their order does not matter."""
+        free = self._free()
+        names = list({name: None for each in {id(x): x for x in free.values()}.values() for name in each})
+        bare = not any(self.places[k].has_state or self.places[k].master for k in free)
+        if bare and len(names) == len(free) and len({self.places[k].group for k in free}) == 1:
+            self._names |= dict(zip(free, names, strict=True))
+
+    def _give_up(self, conflicts: Sequence[str], advice: str) -> None:
+        free = self._free()
+        k = next((k for k in free if self.places[k].has_state), min(free))
+        shape = "" if self.places[k].shape is None else f", of shape {self.places[k].shape},"
+        choice = f"fits {listing(free[k], 3)}" if free[k] else "fits no weight"
+        why = f"nothing proves whose {len(free)} of its {len(self.places)} entries are: number {k}{shape} {choice}"
+        if not self.request.tolerant:
+            raise CheckpointError(
+                f"the optimizer's state has no names, and {why}. {''.join(conflicts)}Load it into the model and the "
+                f"optimizer that saved it, built as they were. Or convert it with `mpcore convert`, and pass {advice}"
+                "--order FILE, with a parameter's name on each line in the optimizer's order; or --weights-only."
+            )
+        self.request.note("lost", f"The optimizer's state has no names, and {why}.")

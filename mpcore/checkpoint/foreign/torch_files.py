@@ -1,0 +1,194 @@
+"""What `torch.save` writes, a zip or the older row of pickles, as plain values. It needs no torch."""
+
+import math
+import zipfile
+import zlib
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpcore._dtypes import Array
+from mpcore._errors import CheckpointError, show
+from mpcore.checkpoint import container, inert_pickle
+from mpcore.checkpoint.binary import Cursor, Span, allocate, checked_shape
+from mpcore.checkpoint.inert_pickle import Inert, Unfolder
+from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.checkpoint.values import Tagged
+
+LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+STORAGES = {
+    "DoubleStorage": "F64", "FloatStorage": "F32", "HalfStorage": "F16", "BFloat16Storage": "BF16",
+    "LongStorage": "I64", "IntStorage": "I32", "ShortStorage": "I16", "CharStorage": "I8", "ByteStorage": "U8",
+    "BoolStorage": "BOOL", "ComplexFloatStorage": "C64", "UntypedStorage": "U8",
+}  # fmt: skip
+_NEWER = {"uint16": "U16", "uint32": "U32", "uint64": "U64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_DTYPES = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool", *_NEWER)
+_SHARING = 64  # Tensors may share or repeat their memory, so one byte in this many counts against the file's size.
+
+
+@dataclass(eq=False)
+class _Storage:
+    dtype: str | None
+    count: int
+    span: Span | None = None
+    checksum: int = 0  # Still to be checked. torch writes 0 where it was told to take none.
+
+    def read(self, part: Span, dtype: str, shape: tuple[int, ...]) -> Array:
+        if not self.checksum:
+            return part.array(dtype, shape)
+        assert self.span
+        whole, array = part.size == self.span.size, allocate(dtype, shape)
+        buffer = memoryview(bytearray(0 if whole else container.PIECE))
+        starts, found = range(0, self.span.size, container.PIECE), 0
+        pieces = container.pieces(array) if whole else (buffer[: self.span.size - start] for start in starts)
+        for start, piece in zip(starts, pieces, strict=True):
+            self.span.fill(piece, start)
+            found = zlib.crc32(piece, found)
+        _check("a tensor", self.checksum, found)
+        self.checksum = 0
+        return array if whole else part.array(dtype, shape)
+
+
+def read_zip(span: Span) -> Any:
+    with container.malformed("archive"):
+        try:
+            listed = zipfile.ZipFile(span.file.stream).infolist()
+        except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
+            raise ValueError(f"it is cut short, or its index is wrong: {error}") from None
+        records = {record.filename.partition("/")[2]: record for record in listed}
+        if "data.pkl" not in records or "constants.pkl" in records:
+            found = "a TorchScript program" if "data.pkl" in records else "another zip archive"
+            raise CheckpointError(f"expected what torch.save writes, found {found}. Save the model's state_dict().")
+        if "byteorder" in records:
+            _check_order(_record(span, records["byteorder"]).read(8) == b"little")
+        pickle = _record(span, records["data.pkl"]).read()
+        if expected := records["data.pkl"].CRC:
+            _check("the pickle", expected, zlib.crc32(pickle))
+        storages = _Storages()
+        loaded = inert_pickle.load(Cursor(Span.of(pickle)), storages)
+        for key, storage in storages.items():
+            storage.span, storage.checksum = _record(span, records[f"data/{key}"]), records[f"data/{key}"].CRC
+        return Unfolder(_revived, span.size)(loaded)
+
+
+def read_legacy(span: Span) -> Any:
+    with container.malformed("file"):
+        cursor, storages = Cursor(span), _Storages()
+        _, _, system = (inert_pickle.load(cursor) for _ in range(3))
+        _check_order(system["little_endian"])
+        loaded = inert_pickle.load(cursor, storages)
+        for key in inert_pickle.load(cursor):
+            storage, (count,) = storages[_key(key)], cursor.unpack("<q")
+            if storage.dtype is None or count != storage.count:
+                raise ValueError(f"the storage {show(key)} has an unknown type, or a wrong size")
+            storage.span = cursor.take(count * CARRIERS[storage.dtype].itemsize)
+        return Unfolder(_revived, span.size)(loaded)
+
+
+def _check(what: str, expected: int, found: int) -> None:
+    if found != expected:
+        raise CheckpointError(
+            f"{what} is damaged: expected checksum {expected:08x}, found {found:08x}. {container.WAY_OUT}"
+        )
+
+
+def _check_order(little: bool) -> None:
+    if not little:
+        raise CheckpointError("a big-endian machine wrote it. Load it with torch on this one, and save it again.")
+
+
+def _record(span: Span, record: zipfile.ZipInfo) -> Span:
+    if record.compress_type != zipfile.ZIP_STORED:
+        raise CheckpointError("the archive was compressed after torch wrote it. Pack it again with `zip -0`.")
+    magic, *lengths = Cursor(span.cut(record.header_offset, 30)).unpack("<I22xHH")
+    if magic != 0x04034B50:
+        raise ValueError(f"the record {show(record.filename)} is not where the index says")
+    return span.cut(record.header_offset + 30 + sum(lengths), record.file_size)
+
+
+def _key(key: Any) -> str:
+    if not isinstance(key, str | int):
+        raise TypeError("expected the key of a storage")
+    return str(key)
+
+
+class _Storages(dict[str, _Storage]):
+    """Collects the storages that a pickle refers to."""
+
+    def __call__(self, identifier: Any) -> Any:
+        if identifier[0] == "module":  # The older format keeps the source of a model's class beside its name.
+            return identifier[1]
+        _, kind, key, _, count, *view = identifier
+        storage = self.setdefault(_key(key), _Storage(STORAGES.get(kind.name.rpartition(".")[2]), count))
+        return Inert("torch.storage", (storage, view[0][1] if view and view[0] else 0))
+
+
+def _revived(value: Inert, unfold: Unfolder) -> Any:
+    """The tensor or the container that `value` stands for; anything else stays inert."""
+    (module, _, name), args, state = value.name.rpartition("."), value.args, value.state
+    if module.partition(".")[0] == "torch":
+        if name in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+            return _tensor(value, unfold)
+        if name in ("_rebuild_parameter", "_rebuild_parameter_with_state", "Size") or (name == "Parameter" and args):
+            return unfold(args[0])
+        if name in ("_rebuild_from_type_v2", "_rebuild_from_type"):
+            return unfold(Inert(args[0].name, args[2]))
+        if module == "torch" and name in _DTYPES:
+            return Tagged("torch.dtype", value.name)
+        if name == "device" and all(isinstance(part, str | int) for part in args):
+            return Tagged("torch.device", ":".join(map(str, args[:2])))
+    if value.name == "collections.Counter":
+        return Counter(dict.copy(unfold(args[0])))
+    if value.name in ("collections.OrderedDict", "collections.defaultdict") or value.entries:
+        older = args[0] if args and isinstance(args[0], list) else []
+        unfold.spend(len(older))
+        return unfold(dict(inert_pickle.pairs([x for key, item in older for x in (key, item)])) | value.entries)
+    if value.name in ("_codecs.encode", "builtins.bytes", "__builtin__.bytes"):
+        return unfold(inert_pickle.blob(value))
+    if module in ("builtins", "__builtin__") and name in ("set", "frozenset"):
+        items = unfold(args[0] if args else value.items)
+        return set(items) if all(isinstance(item, str) for item in items) else list(items)
+    if value.name.endswith("multiarray._reconstruct") and (dtype := inert_pickle.numpy_dtype(state[2])) is not None:
+        data = np.frombuffer(unfold(inert_pickle.blob(state[4])), dtype)
+        return data.reshape(checked_shape(state[1]), order="F" if state[3] else "C")
+    if isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys():
+        return _state_dict(state, unfold)
+    if isinstance(state, dict) and (name == "Namespace" or name.endswith("LossScaler")):
+        return unfold(state)
+    return inert_pickle.number(value)
+
+
+def _state_dict(module: dict[Any, Any], unfold: Unfolder) -> dict[str, Any]:
+    """Of a model that was pickled whole."""
+    hidden = unfold(module.get("_non_persistent_buffers_set", ()))
+    own = unfold(module["_parameters"]) | unfold(module["_buffers"])
+    tensors = {name: tensor for name, tensor in own.items() if tensor is not None and name not in hidden}
+    for child, inner in unfold(module["_modules"]).items():
+        tensors |= {f"{child}.{name}": tensor for name, tensor in (inner or {}).items()}
+    return tensors
+
+
+def _tensor(value: Inert, unfold: Unfolder) -> Stored | Inert:
+    reference, offset, size, strides, *rest = value.args
+    storage, first = reference.args
+    dtype = _NEWER.get(rest.pop(2).name.rpartition(".")[2]) if value.name.endswith("v3") else storage.dtype
+    if dtype is None or any(rest[2:]):  # The last argument marks a lazy conjugate or negation.
+        return value
+    shape, width = checked_shape(size), CARRIERS[dtype].itemsize
+    if len(strides) != len(shape) or not all(type(n) is int and 0 <= n < 2**56 for n in (first, offset, *strides)):
+        raise ValueError(f"a tensor of shape {shape} has impossible strides")
+    unfold.spend((count := math.prod(shape)) * width // _SHARING)
+    reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if count else 0
+    part = storage.span.cut((first + offset) * width if count else 0, reach * width)
+    if not count or all(n == 1 or strides[k] == math.prod(shape[k + 1 :]) for k, n in enumerate(shape)):
+        contiguous: Stored = part.tensor(dtype, shape, lambda: storage.read(part, dtype, shape))
+        return contiguous
+
+    def gathered() -> Array:
+        array, flat = allocate(dtype, shape), storage.read(part, dtype, (reach,))
+        array[...] = np.lib.stride_tricks.as_strided(flat, shape, [stride * width for stride in strides])
+        return array
+
+    return Stored(dtype, shape, gathered)
