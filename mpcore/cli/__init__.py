@@ -1,3 +1,3 @@
 """The `mpcore` command. Each subcommand makes a report of plain values, and prints it as JSON or as tables."""
 
-from mpcore.cli.commands import main as main
+from mpcore.cli.entry import main as main

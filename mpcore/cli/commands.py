@@ -2,56 +2,28 @@
 
 import contextlib
 import os
-import signal
 import sys
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict
 from importlib import metadata
 from typing import Annotated, NoReturn
 
-import numpy as np
 import typer
 from typer import Argument, Option
 
-from mpcore._errors import CheckpointError, Error
+from mpcore._errors import CheckpointError
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import conversion, sources
 from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.schema import Contents
-from mpcore.cli import comparison, inspection, options, terminal, views
-from mpcore.cli.options import All, Json, ModelKey, Order, Rule, WeightsOnly
+from mpcore.cli import comparison, inspection, options, rearranging, terminal, views
+from mpcore.cli.options import All, Json, ModelKey, Order, Rule, UsualOrder, WeightsOnly
 from mpcore.cli.terminal import Report
 from mpcore.config import files
 
 SUCCESS, FINDING, TROUBLE = 0, 1, 2  # As those of diff and grep.
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-
-
-def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """Run a command line, by default the process's own, and exit."""
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    if words[:1] == ["--json"]:  # It is each subcommand's option, but people put it first as well.
-        words[:2] = reversed(words[:2])
-    # Being killed unwinds as Ctrl-C does, so that no half-written file stays.
-    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):  # Damaged values are ours to report.
-            warnings.showwarning = lambda message, *_, **__: terminal.line(f"Warning: {message}", stderr=True)
-            sys.exit(typer.main.get_command(app).main(words or ["--help"], "mpcore", standalone_mode=False))
-    except typer.TyperException as error:
-        message = f"{terminal.plain(error.format_message())} See `mpcore --help`."
-    except Error as error:
-        message = str(error)
-    except MemoryError:
-        message = "there is not enough memory for the largest tensor."
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-    terminal.fail(message)
-    if "--json" in words:
-        terminal.as_json({"error": message})
-    sys.exit(TROUBLE)
 
 
 def _finish(report: Report, as_json: bool, view: Callable[[Report], None], code: int = SUCCESS) -> NoReturn:
@@ -87,18 +59,19 @@ def inspect(
     as_json: Json = False,
     model_key: ModelKey = None,
     order: Order = None,
+    usual_order: UsualOrder = False,
     optimizer: Rule = None,
 ) -> None:
     """Show a checkpoint's tensors, rule, scaler and health."""
     if check and quick:
         raise typer.BadParameter("--check needs the health, which --quick leaves out.")
-    hints = options.hints(model_key, order, optimizer)
+    hints = options.hints(model_key, order, usual_order, optimizer)
     with (
         sources.about(paths, "inspect"),
         sources.opened(paths, hints=hints, tolerant=True) as found,
         terminal.progress("Inspecting") as progress,
     ):
-        report = {"files": paths} | inspection.report(found, progress, health=not quick)
+        report: Report = {"files": paths} | inspection.report(found, progress, health=not quick)
     code = FINDING if check and not report["health"]["ok"] else SUCCESS
     _finish(report, as_json, lambda report: views.inspection(report, everything), code)
 
@@ -139,10 +112,12 @@ def diff(
     as_json: Json = False,
     model_key: ModelKey = None,
     order: Order = None,
+    usual_order: UsualOrder = False,
     optimizer: Rule = None,
 ) -> None:
     """Compare two checkpoints by name. Exits with 1 if they differ."""
-    hints, tolerance = options.hints(model_key, order, optimizer, weights_only), comparison.Tolerance(rtol, atol)
+    hints = options.hints(model_key, order, usual_order, optimizer, weights_only=weights_only)
+    tolerance = comparison.Tolerance(rtol, atol)
     with contextlib.ExitStack() as stack:
 
         def contents(path: str) -> Contents:
@@ -166,10 +141,12 @@ def convert(
     force: Annotated[bool, Option("--force", "-f", help="Replace an existing output.")] = False,
     rename: Annotated[list[str] | None, Option(metavar="SAVED=NEW", help="Rename a tensor or a prefix.")] = None,
     layout: Annotated[list[str] | None, Option(metavar="NAME=HOW", help="Rearrange a tensor and its slots.")] = None,
+    scheduled: Annotated[bool, Option("--scheduled", help="For --to flax: the learning rate is a schedule.")] = False,
     weights_only: WeightsOnly = False,
     as_json: Json = False,
     model_key: ModelKey = None,
     order: Order = None,
+    usual_order: UsualOrder = False,
     optimizer: Rule = None,
 ) -> None:
     """Convert any checkpoint to mpcore's format, or to a plain framework's."""
@@ -179,9 +156,11 @@ def convert(
             output,
             to=to and to.lower(),
             overwrite=force,
-            hints=options.hints(model_key, order, optimizer, weights_only),
-            rename=options.pairs("--rename", rename),
-            layout=options.pairs("--layout", layout),
+            hints=options.hints(
+                model_key, order, usual_order, optimizer, weights_only=weights_only, scheduled=scheduled
+            ),
+            rename=options.pairs("--rename", rename) or None,
+            layout={name: rearranging.parse(how) for name, how in options.pairs("--layout", layout).items()} or None,
             progress=progress,
         )
     notes = [note._asdict() for note in done.notes]

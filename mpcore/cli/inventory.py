@@ -44,7 +44,11 @@ def settings(contents: Contents) -> dict[str, Any]:
         }
         for optimizer in contents.optimizers
     ]
-    rest = {"framework": contents.framework, "extra": contents.extra, "native": contents.native}
+    rest = {
+        "framework": contents.framework,
+        "extra": {} if contents.extra is None else contents.extra,
+        "native": contents.native,
+    }
     return dict(leaves({"optimizers": optimizers} | rest))
 
 

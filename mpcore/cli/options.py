@@ -24,16 +24,17 @@ Rule = Annotated[
     str | None, Option(metavar="NAME", help="The rule, such as adamw, if the state fits several.", rich_help_panel=_OLD)
 ]
 WeightsOnly = Annotated[bool, Option("--weights-only", help="Take the weights and buffers alone.")]
+UsualOrder = Annotated[
+    bool, Option("--usual-order", help="The optimizer's parameters are in the model's order.", rich_help_panel=_OLD)
+]
 
 
-def hints(model_key: str | None, order: str | None, optimizer: str | None, weights_only: bool = False) -> Hints:
-    rule = optimizer and optimizer.strip().lower()
-    return Hints(
-        order=() if order is None else _names(order), model_key=model_key, optimizer=rule, weights_only=weights_only
-    )
+def hints(model_key: str | None, order: str | None, usual_order: bool, optimizer: str | None, **flags: bool) -> Hints:
+    names, rule = () if order is None else _names(order), optimizer and optimizer.strip().lower()
+    return Hints(order=names, usual_order=usual_order, model_key=model_key, optimizer=rule, **flags)
 
 
-def pairs(flag: str, values: list[str] | None) -> dict[str, str] | None:
+def pairs(flag: str, values: list[str] | None) -> dict[str, str]:
     """The mapping that repeats of `flag KEY=VALUE` make."""
     found: dict[str, str] = {}
     for text in values or ():
@@ -42,7 +43,7 @@ def pairs(flag: str, values: list[str] | None) -> dict[str, str] | None:
             raise ConfigError(f"{flag}: expected two parts with '=' between them, found {show(text)}.")
         if found.setdefault(key, value) != value:
             raise ConfigError(f"{flag}: {show(key)} is given twice. Keep one.")
-    return found or None
+    return found
 
 
 def _names(path: str) -> tuple[str, ...]:

@@ -43,7 +43,7 @@ def _respell(text: str) -> Iterator[str]:
             raise ValueError(f"line {line}: a quote or a comment is never closed")
         token, breaks = found[0], "\n" * text.count("\n", position, found.end())
         depth += (token in ("{", "[")) - (token in ("}", "]"))
-        count += token not in (",", ":")
+        count += token != ":" and (token != "," or separated)
         limits.check(depth=depth, values=count)
         position, separated = found.end(), separated or bool(breaks) or token == ","
         yield breaks

@@ -27,9 +27,12 @@ def parse(text: str) -> Any:
         document = tomllib.loads(_HABITS.sub(lambda found: found[1] or (found[2] or "").lower(), text))
     except RecursionError:
         limits.check(depth=limits.MAX_DEPTH + 1)
-    level, depth = [document], 0
+    level: list[Any] = [document]
+    depth = 0
     while level:
         limits.check(depth=(depth := depth + 1))
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        children = [child for node in level for child in (node.values() if isinstance(node, dict) else node)]
+        if any(isinstance(child, int) and child.bit_length() > 1024 for child in children):
+            raise ValueError("an integer is too large")  # Python could not even print it in a message.
         level = [child for child in children if isinstance(child, dict | list)]
     return document

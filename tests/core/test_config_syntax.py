@@ -84,6 +84,7 @@ REFUSALS = [
     ("toml", "a" + ".a" * 400_000 + " = 1", "at most 32 levels"),
     ("toml", 'x = {a = """ " """, b' + ".b" * 400_000 + " = 1}", "at most 32 levels"),
     ("json", '{"a": [' + "1," * 60_000 + "]}", "at most 50,000 values"),
+    ("toml", "dtype = 0x" + "f" * 5000, "an integer is too large"),
     ("json", " " * 1_000_001, "at most 1,000,000 bytes"),
     ("json", '{"dtype": "fp16", "dtype": "bf16"}', "'dtype' appears twice"),
     ("json", '{"dtype": "fp16", "DType": "bf16"}', "'DType' appears twice"),
