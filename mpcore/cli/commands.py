@@ -52,7 +52,7 @@ def _root(
 
 @app.command()
 def inspect(
-    paths: Annotated[list[str], Argument(metavar="FILE...", help="A file or a folder, or several that make one run.")],
+    paths: Annotated[list[str], Argument(metavar="FILE", help="A file or a folder, or several that make one run.")],
     check: Annotated[bool, Option("--check", help="Exit with 1 if the values are unhealthy.")] = False,
     quick: Annotated[bool, Option("--quick", help="Leave out the health, which reads every tensor.")] = False,
     everything: All = False,
@@ -78,7 +78,7 @@ def inspect(
 
 @app.command()
 def verify(
-    paths: Annotated[list[str], Argument(metavar="FILE...", help="Files or folders, each checked by itself.")],
+    paths: Annotated[list[str], Argument(metavar="FILE", help="Files or folders, each checked by itself.")],
     as_json: Json = False,
     model_key: ModelKey = None,
 ) -> None:
@@ -133,7 +133,7 @@ def diff(
 
 @app.command()
 def convert(
-    paths: Annotated[list[str], Argument(metavar="SRC...", help="A file or a folder, or several that make one run.")],
+    paths: Annotated[list[str], Argument(metavar="SRC", help="A file or a folder, or several that make one run.")],
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
     to: Annotated[
         str | None, Option(metavar="|".join(conversion.TARGETS), help="Write fp32 files for that plain framework.")
