@@ -62,8 +62,8 @@ def optimizers(rule: str, device: str) -> dict[str, Build]:
     if rule in ("lamb", "lars", "lion"):
         update, slots = {"lamb": (lamb, 2), "lars": (lars, 1), "lion": (lion, 1)}[rule]
         return {"foreach": partial(Foreach, update, slots)}
-    classes: dict[str, Any] = {"sgd": partial(optim.SGD, momentum=0.9), "adam": optim.Adam, "adamw": optim.AdamW}
-    build = (classes | {"rmsprop": optim.RMSprop, "adagrad": optim.Adagrad})[rule]
+    classes = {"adam": optim.Adam, "adamw": optim.AdamW, "rmsprop": optim.RMSprop, "adagrad": optim.Adagrad}
+    build: Any = partial(optim.SGD, momentum=0.9) if rule == "sgd" else classes[rule]
     if rule == "rmsprop" or (rule == "adagrad" and device != "cpu"):
         return {"foreach": partial(build, foreach=True)} | ({"loop": build} if device == "cpu" else {})
     found: dict[str, Build] = {"fused": partial(build, fused=True)}

@@ -65,7 +65,7 @@ def ours(case: Case, device: str) -> Step:
     opt = mp.wrap(model, mp.from_rule(RULES[case.rule], list(model)), precision=policy, clip_norm=1.0, fused=True)
     opt.scale(torch.ones(()))
     give_gradients(model)
-    return opt.step
+    return lambda: opt.step()
 
 
 def peer(case: Case, device: str, build: torch_peers.Build) -> Step:

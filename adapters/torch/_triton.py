@@ -1,6 +1,6 @@
 """The step as Triton kernels. Nothing here waits for the device, but for the checks on first use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -75,6 +75,11 @@ class TritonBatch:
 
     def update(self, numbers: Sequence[Sequence[Any]], counts: Tensor, row: Tensor) -> None:
         """Apply the rule, with each group's `numbers`, unless the control `row` says to skip."""
+        for _ in self.updating(numbers, counts, row):
+            pass
+
+    def updating(self, numbers: Sequence[Sequence[Any]], counts: Tensor, row: Tensor) -> Iterator[Tensor]:
+        """`update`, pausing after each pass that reduces. The caller may add other shards' part to those sums."""
         table = self._numbers.holding(np.array([[_on_host(x) for x in group] + [0.0] for group in numbers]))
         for position, group in enumerate(numbers):
             for column, value in enumerate(group):
@@ -85,6 +90,7 @@ class TritonBatch:
             sweep(self._chunks, self._addresses.tensor, self._scalars, row, self._partials)
             if len(totals):
                 add(self._partials, self._first, self._in_order, totals)
+                yield totals
 
 
 def _on_host(value: Any) -> float:

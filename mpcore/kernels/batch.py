@@ -1,7 +1,7 @@
 """The passes of a fused step, for kernels whose scalars are worked out on the host between them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,11 +39,16 @@ class Batch(ABC):
 
         `steps` is the run's count of applied steps, this one included.
         """
+        for _ in self.updating(numbers, unscale, threads, steps):
+            pass
+
+    def updating(self, numbers: Sequence[Any], unscale: float, threads: Threads, steps: int = 0) -> Iterator[Array]:
+        """`update`, pausing after each pass that reduces. The caller may add other shards' part to those sums."""
         if self._dithers:
             self._columns[-1] = step_key(self.keys, np.array([steps]).astype(np.int32))
         values: dict[int, Any] = {}
-        with np.errstate(all="ignore"):
-            for sweep in passes(self._graph):
+        for sweep in passes(self._graph):
+            with np.errstate(all="ignore"):
                 for index in sweep.prelude:
                     op = self._graph.ops[index]
                     if op.kind == "number":
@@ -53,7 +58,10 @@ class Batch(ABC):
                 scalars = np.empty((len(sweep.scalars), len(self._first)), np.float32)
                 for row, index in enumerate(sweep.scalars):
                     scalars[row] = values[index]
-                values.update(zip(sweep.sums, self._run(sweep, scalars, unscale, threads), strict=True))
+                sums = self._run(sweep, scalars, unscale, threads)
+            if sweep.sums:
+                yield sums
+                values.update(zip(sweep.sums, sums, strict=True))
 
     @abstractmethod
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:

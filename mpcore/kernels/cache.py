@@ -11,14 +11,12 @@ from functools import cache
 from pathlib import Path
 from types import ModuleType
 
-from mpcore import _rounding
-
 _LOCK = threading.Lock()
 
 
 def load(source: str, support: ModuleType) -> ModuleType:
     """Import `source`, which calls into `support`. The same text gets the same file in every process."""
-    digest = hashlib.sha256(source.encode() + _text(support) + _text(_rounding)).hexdigest()[:24]
+    digest = hashlib.sha256(source.encode() + _text(support)).hexdigest()[:24]
     name = f"mpcore_kernel_{digest}"
     with _LOCK:
         if name not in sys.modules:
@@ -39,7 +37,9 @@ def load(source: str, support: ModuleType) -> ModuleType:
 
 @cache
 def _text(module: ModuleType) -> bytes:
-    return Path(str(module.__file__)).read_bytes()
+    """The module's source, and that of the others whose code ends up in kernels."""
+    path = Path(str(module.__file__))
+    return b"".join(file.read_bytes() for file in (path, path.with_name("lanes.py"), path.parents[1] / "_rounding.py"))
 
 
 def _folder() -> Path:

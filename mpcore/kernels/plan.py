@@ -133,9 +133,9 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
 
     for column in sorted(ops[index].column for index in sweep.body if ops[index].kind == "element"):
         value = load_master() if column == WEIGHT else load(column)
-        yield (
-            f"e{column} = {value} * unscale" if column == GRADIENT and sweep is not MEASURE else f"e{column} = {value}"
-        )
+        if column == GRADIENT and sweep is not MEASURE:
+            value = forms["mul"].format(value, "unscale")
+        yield f"e{column} = {value}"
     yield from statements(sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", **forms})
     for column, index in sweep.stores:
         value = f"x{index}"
@@ -144,8 +144,7 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
         if column == WEIGHT and variant.master == "split":
             yield forms["split"].format(f"p{WEIGHT}", weight, value)
         elif column == WEIGHT and variant.rounded is not None:
-            value = forms["dither"].format(value, dtype=variant.weight) if variant.dithers(sweep) else value
-            yield forms["store"].format(weight, value, dtype=variant.weight)
+            yield forms["dither" if variant.dithers(sweep) else "store"].format(weight, value, dtype=variant.weight)
 
 
 def columns(sweep: Pass, variant: Variant) -> dict[int, str]:

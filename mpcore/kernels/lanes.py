@@ -1,0 +1,164 @@
+"""The operations of a CPU kernel on several elements at once, written as LLVM's vector instructions.
+
+LLVM's own vectoriser takes one register at a time, and half of one beside a float64 sum. A rule is a long chain of
+dependent operations, so the core would then wait on that chain, and not on memory.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS
+
+I16, I32, I64 = map(ir.IntType, (16, 32, 64))
+HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_BYTES = {I16: 2, FLOAT: 4}
+
+
+class Lanes:
+    """The `width` elements from `index` on. Pointers are int64 addresses, and the values fp32 vectors.
+
+    Without `has_fp16`, the processor cannot convert fp16, and LLVM would call functions that Numba does not link.
+    """
+
+    def __init__(self, builder: Any, width: int, index: Any, *, has_fp16: bool) -> None:
+        self.b, self._width, self._index, self._has_fp16 = builder, width, index, has_fp16
+
+    def vector(self, kind: Any) -> Any:
+        return ir.VectorType(kind, self._width)
+
+    def constant(self, value: float) -> Any:
+        return ir.Constant(self.vector(I32 if isinstance(value, int) else FLOAT), [value] * self._width)
+
+    def spread(self, scalar: Any) -> Any:
+        first = self.b.insert_element(ir.Constant(self.vector(scalar.type), ir.Undefined), scalar, I32(0))
+        return self.b.shuffle_vector(first, first, self.constant(0))
+
+    def call(self, name: str, *values: Any) -> Any:
+        kind = values[0].type
+        name = f"llvm.{name}.v{self._width}{kind.element.intrinsic_name}"
+        signature = ir.FunctionType(kind, [kind] * len(values))
+        return self.b.call(cgutils.get_or_insert_function(self.b.module, signature, name), values)
+
+    def double(self, x: Any) -> Any:
+        return self.b.fpext(x, self.vector(DOUBLE))
+
+    def power(self, x: Any, y: Any) -> Any:
+        return self.b.fptrunc(self.call("pow", self.double(x), self.double(y)), x.type)
+
+    def test(self, relation: str, x: Any, y: Any) -> Any:
+        compare = self.b.fcmp_unordered if relation == "!=" else self.b.fcmp_ordered
+        return self.b.select(compare(relation, x, y), self.constant(1.0), self.constant(0.0))
+
+    def where(self, condition: Any, x: Any, y: Any) -> Any:
+        return self.b.select(self.b.fcmp_unordered("!=", condition, self.constant(0.0)), x, y)
+
+    def sum_abs(self, total: Any, x: Any) -> Any:
+        return self.b.fadd(total, self.double(self.call("fabs", x)))
+
+    def sum_squares(self, total: Any, x: Any) -> Any:
+        """The square of an fp32 value is exact in float64, so fusing it with the sum changes nothing."""
+        return self.call("fmuladd", self.double(x), self.double(x), total)
+
+    def load(self, pointer: Any, dtype: str) -> Any:
+        return self._load(pointer, FLOAT) if dtype == "fp32" else self._widen(self._load(pointer, I16), dtype)
+
+    def store(self, pointer: Any, x: Any, dtype: str) -> None:
+        self._store(pointer, x if dtype == "fp32" else self._narrow(x, dtype))
+
+    def settle(self, master: Any, pointer: Any, dtype: str) -> Any:
+        weight = self.load(pointer, dtype)
+        if dtype == "bf16":
+            rounded = self._int("and_", self._nearest_bf16(master), -0x10000)
+        else:
+            rounded = self._bits(self._widen(self._narrow(master, dtype), dtype))
+        return self.b.select(self.b.icmp_unsigned("==", rounded, self._bits(weight)), master, weight)
+
+    def join(self, remainders: Any, weights: Any) -> Any:
+        b, bits = self.b, self._bits(self.load(weights, "bf16"))
+        zero = b.icmp_unsigned("==", self._int("shl", bits, 1), self.constant(0))
+        return self._floats(
+            b.add(bits, b.select(zero, self.constant(0), b.sext(self._load(remainders, I16), bits.type)))
+        )
+
+    def split(self, remainders: Any, weights: Any, x: Any) -> None:
+        self._store(weights, self._top(self._unless_nan(x, self._int("add", self._bits(x), 0x8000))))
+        self._store(remainders, self.b.trunc(self._bits(x), self.vector(I16)))
+
+    def dither(self, pointer: Any, x: Any, counter: Any, dtype: str) -> None:
+        """Store `x`, rounded stochastically."""
+        b, spare = self.b, (1 << SPARE_BITS[dtype]) - 1
+        first = self.spread(b.trunc(b.add(counter, self._index), I32))
+        noise = b.add(first, ir.Constant(first.type, list(range(self._width))))
+        for shift, mixer in zip((16, 15, 15), (*MIXERS, 1), strict=True):
+            noise = self._int("mul", b.xor(noise, self._int("lshr", noise, shift)), mixer)
+        noise = self._int("and_", noise, spare)
+        if dtype == "bf16":
+            self._store(pointer, self._top(self._unless_nan(x, b.add(self._bits(x), noise))))
+            return
+        size, tiny = self.call("fabs", x), self.constant(FP16_TINY)
+        lift = b.select(b.fcmp_ordered("<", size, tiny), tiny, self.constant(0.0))
+        bits = self._int("and_", self._unless_nan(x, b.add(self._bits(b.fadd(size, lift)), noise)), ~spare)
+        self.store(pointer, self.call("copysign", b.fsub(self._floats(bits), lift), x), dtype)
+
+    def _at(self, pointer: Any, kind: Any) -> Any:
+        address = self.b.add(pointer, self.b.mul(self._index, I64(_BYTES[kind])))
+        return self.b.inttoptr(address, self.vector(kind).as_pointer())
+
+    def _load(self, pointer: Any, kind: Any) -> Any:
+        return self.b.load(self._at(pointer, kind), align=_BYTES[kind])
+
+    def _store(self, pointer: Any, x: Any) -> None:
+        self.b.store(x, self._at(pointer, x.type.element), align=_BYTES[x.type.element])
+
+    def _int(self, operation: str, bits: Any, number: int) -> Any:
+        return getattr(self.b, operation)(bits, self.constant(number))
+
+    def _below(self, bits: Any, limit: int, yes: Any, no: Any) -> Any:
+        return self.b.select(self.b.icmp_signed("<", bits, self.constant(limit)), yes, no)
+
+    def _bits(self, x: Any) -> Any:
+        return self.b.bitcast(x, self.vector(I32))
+
+    def _floats(self, bits: Any) -> Any:
+        return self.b.bitcast(bits, self.vector(FLOAT))
+
+    def _top(self, bits: Any) -> Any:
+        return self.b.trunc(self._int("lshr", bits, 16), self.vector(I16))
+
+    def _unless_nan(self, x: Any, bits: Any) -> Any:
+        """Rounding by addition could carry a NaN's bits over into a number."""
+        return self.b.select(self.b.fcmp_ordered("==", x, x), bits, self.constant(0x7FC00000))
+
+    def _nearest_bf16(self, x: Any) -> Any:
+        odd = self._int("and_", self._int("lshr", self._bits(x), 16), 1)
+        return self._unless_nan(x, self.b.add(self._int("add", self._bits(x), 0x7FFF), odd))
+
+    def _widen(self, short: Any, dtype: str) -> Any:
+        b, bits = self.b, self.b.zext(short, self.vector(I32))
+        if dtype == "bf16":
+            return self._floats(self._int("shl", bits, 16))
+        if self._has_fp16:
+            return b.fpext(b.bitcast(short, self.vector(HALF)), self.vector(FLOAT))
+        size, sign = self._int("and_", bits, 0x7FFF), self._int("shl", self._int("lshr", bits, 15), 31)
+        subnormal = b.fmul(b.sitofp(size, self.vector(FLOAT)), self.constant(2.0**-24))
+        bias = self._below(size, 0x7C00, self.constant(112 << 23), self.constant(224 << 23))
+        wide = self._below(size, 0x0400, self._bits(subnormal), b.add(self._int("shl", size, 13), bias))
+        return self._floats(b.or_(wide, sign))
+
+    def _narrow(self, x: Any, dtype: str) -> Any:
+        b = self.b
+        if dtype == "bf16":
+            return self._top(self._nearest_bf16(x))
+        if self._has_fp16:
+            return b.bitcast(b.fptrunc(x, self.vector(HALF)), self.vector(I16))
+        size = self._int("and_", self._bits(x), 0x7FFFFFFF)
+        sign = self._int("shl", self._int("lshr", self._bits(x), 31), 15)
+        # Adding 0.5 leaves the rounded subnormal in the lowest bits.
+        subnormal = self._int("sub", self._bits(b.fadd(self._floats(size), self.constant(0.5))), 0x3F000000)
+        odd = self._int("and_", self._int("lshr", size, 13), 1)
+        normal = self._int("lshr", b.add(self._int("add", size, 0xFFF - (112 << 23)), odd), 13)
+        beyond = self._below(size, 0x7F800001, self.constant(0x7C00), self.constant(0x7E00))
+        short = self._below(size, 0x38800000, subnormal, self._below(size, 0x47800000, normal, beyond))
+        return b.trunc(b.or_(short, sign), self.vector(I16))
