@@ -1,0 +1,154 @@
+"""Wrapped optimizers as a trainer drives them: it scales a loss and clips without naming an optimizer."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from mpcore import _checks
+from mpcore._errors import ConfigError, show, warn
+from mpcore._policy import Policy, as_policy, scale_settings
+from mpcore._scaler import Clip
+from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._tensors import DTYPES, widened
+from mpcore.torch._wrap import wrap
+
+_STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
+_EPS = 1e-6  # As `clip_grad_norm_` has it.
+
+
+class Driven:
+    def __init__(self, precision: Any, fused: bool | None) -> None:
+        self.policy, self.fused = as_policy(precision), None if fused is None else _checks.flag("fused", fused)
+        self.optimizers: list[MixedOptimizer] = []
+        self._deferred: MixedOptimizer | None = None  # The one whose coming step is to clip.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Driven, (self.policy, self.fused)  # For a spawned process, which makes its own optimizers.
+
+    def overrule(self, dtype: str | None) -> None:
+        """Take the place of the trainer's own mixed precision, which is `dtype` or off."""
+        if dtype not in (None, self.policy.dtype):
+            warn(f"The trainer was set to {dtype}, and will run in {self.policy.dtype}. Drop its own precision flag.")
+
+    def wrap(self, model: nn.Module, optimizer: Optimizer, policy: Policy | None = None) -> MixedOptimizer:
+        """`optimizer`, wrapped unless it already is."""
+        if (name := type(optimizer).__name__) in _STEP_IN_BACKWARD:
+            raise ConfigError(f"{name} steps inside the backward pass, where nothing can be skipped. Use another.")
+        if not isinstance(optimizer, MixedOptimizer):
+            return wrap(model, optimizer, precision=policy or self.policy, fused=self.fused)
+        own = optimizer._policy
+        if (own.dtype, scale_settings(own)) != (self.policy.dtype, scale_settings(self.policy)):
+            raise ConfigError(
+                f"The optimizer was wrapped for {show(own, 300)}, and the trainer for {show(self.policy, 300)}. "
+                "Give both the same precision, or pass a plain optimizer."
+            )
+        return optimizer
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        dtype = DTYPES[self.policy.dtype]
+        return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32, cache_enabled=False)
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """`loss` times the one scale that all the optimizers then expect."""
+        self._clip_now()
+        if self.optimizers[1:]:
+            self._share_scale()
+        return self.optimizers[0].scale(loss) if self.optimizers else loss
+
+    def metrics(self) -> dict[str, float]:
+        """What goes into the trainer's log."""
+        stats = [optimizer.stats for optimizer in self.optimizers]
+        if not stats:
+            return {}
+        return {"loss_scale": min(each.scale for each in stats), "skipped_steps": sum(each.skips for each in stats)}
+
+    def clip_norm(self, parameters: Tensor | Iterable[Tensor], max_norm: float, order: float = 2) -> Tensor:
+        """As `clip_grad_norm_`, on the unscaled gradients."""
+        chosen = _as_set(parameters)
+        self._clip_now()
+        if optimizer := self._can_defer(chosen, max_norm, float(order)):
+            gradients = [g for part in optimizer._parts for g in part.gradients() if g is not None]
+            if max_norm < math.inf:
+                optimizer._scaler.clip, self._deferred = Clip(float(max_norm), _EPS), optimizer
+            return _norm(gradients, 2, torch.float32) / optimizer._scaler.scale
+        return _clip(list(self._gradients(chosen)), max_norm, float(order))
+
+    def clip_value(self, parameters: Tensor | Iterable[Tensor], limit: float) -> None:
+        """As `clip_grad_value_`, on the unscaled gradients."""
+        self._clip_now()
+        for gradient in self._gradients(_as_set(parameters)):
+            gradient.clamp_(-float(limit), float(limit))
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        """To be called after each step: a clip holds for one."""
+        if self._deferred and self._deferred is optimizer:
+            self._deferred._scaler.clip, self._deferred = None, None
+
+    def _can_defer(self, chosen: set[Tensor], max_norm: float, order: float) -> MixedOptimizer | None:
+        """The optimizer whose step can do this clip as it updates, which needs no fp32 copy of the gradients."""
+        # A GPU compiles a kernel for each limit. That suits one that was typed, and not one that adapts.
+        typed = isinstance(max_norm, int | float) and max_norm > 0 and round(max_norm, 4) == max_norm
+        touched = [each for each in self.optimizers if not chosen.isdisjoint(_parameters(each))]
+        if typed and order == 2 and len(touched) == 1 and not touched[0]._scaler.clip:
+            touched[0]._track()
+            if all(p in chosen or not p.requires_grad for p in _parameters(touched[0])):
+                return touched[0]
+        return None
+
+    def _clip_now(self) -> None:
+        """Do a deferred clip after all, because something other than its step comes next."""
+        if (optimizer := self._deferred) and (clip := optimizer._scaler.clip):
+            self.stepped(optimizer)
+            _clip(list(optimizer.gradients().values()), clip.max_norm, 2)
+
+    def _gradients(self, chosen: set[Tensor]) -> Iterator[Tensor]:
+        for optimizer in self.optimizers:
+            if not chosen.isdisjoint(_parameters(optimizer)):
+                gradients, weights = optimizer.gradients(), optimizer._named_weights()
+                yield from (gradient for name, gradient in gradients.items() if weights[name].parameter in chosen)
+
+    def _share_scale(self) -> None:
+        """Each step moves its own optimizer's scale. Before a backward pass, the others follow."""
+        stats = [optimizer.stats for optimizer in self.optimizers]
+        scale = (min if any(each.skipped for each in stats) else max)(each.scale for each in stats)
+        for optimizer, own in zip(self.optimizers, stats, strict=True):
+            if own.scale != scale:
+                progress = optimizer._scaler.read()
+                optimizer._scaler.write(progress._replace(scaler=progress.scaler._replace(scale=scale, clean=0)))
+                for parameter in _parameters(optimizer):
+                    if parameter.grad is not None:  # It may be half way through its micro-batches.
+                        parameter.grad.detach().mul_(scale / own.scale)
+
+
+def _as_set(parameters: Tensor | Iterable[Tensor]) -> set[Tensor]:
+    return {parameters} if isinstance(parameters, Tensor) else set(parameters)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _clip(gradients: Sequence[Tensor], max_norm: float, order: float) -> Tensor:
+    norm = _norm(gradients, order, torch.float64)
+    # After an overflow a factor of 0 would let the other optimizers step on no gradient. NaN makes them skip.
+    factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPS)).clamp(max=1), math.nan).float()
+    for gradient in gradients:
+        gradient.mul_(factor.to(gradient.device))
+    return norm.float()
+
+
+def _norm(gradients: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    by_mesh = defaultdict(list)  # Shards take one collective for each mesh.
+    for gradient in gradients:
+        values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
+        norm = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, dtype))
+        by_mesh[getattr(norm, "device_mesh", None)].append(norm.to(gradients[0].device))
+    norms = [torch.linalg.vector_norm(torch.stack(each), order) for each in by_mesh.values()]
+    whole = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
+    total: Tensor = torch.linalg.vector_norm(torch.stack(whole), order) if whole else torch.zeros(())
+    return total

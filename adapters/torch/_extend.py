@@ -1,0 +1,40 @@
+"""Overriding methods of one object, such as a trainer of the user's own class. No class is changed."""
+
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from mpcore._errors import ConfigError
+
+
+class Extension:
+    """The base of what `extend` puts in front of an object's class."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Pickle could not find the joined class by its name.
+        return _blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
+
+    if TYPE_CHECKING:  # The rest comes from the object's own class.
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def extend(instance: Any, extension: type[Extension]) -> Any:
+    if not isinstance(instance, extension):
+        instance.__class__ = _joined(extension, type(instance))
+    return instance
+
+
+def unsupported(engine: str) -> ConfigError:
+    return ConfigError(
+        f"{engine} manages the precision of its weights itself, so mpcore cannot be used with it. "
+        "Use DDP or FSDP2, or leave mpcore out."
+    )
+
+
+@cache
+def _joined(extension: type, base: type) -> Any:
+    return type(base.__name__, (extension, base), {})
+
+
+def _blank(extension: type, base: type) -> Any:
+    return object.__new__(_joined(extension, base))

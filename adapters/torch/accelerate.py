@@ -1,0 +1,152 @@
+"""mpcore under Hugging Face's accelerate."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from mpcore._errors import ConfigError, show, warn
+from mpcore._policy import scale_settings
+from mpcore.torch._driven import Driven
+from mpcore.torch._extend import Extension, extend, unsupported
+from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._placement import Placement
+from mpcore.torch._weight import weights_of
+
+__all__ = ["wrap"]
+
+_T = TypeVar("_T")
+_ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM", "XLA": "PyTorch/XLA"}
+
+
+def wrap(accelerator: _T, *, precision: Any, fused: bool | None = None) -> _T:
+    """Make `accelerator` wrap each optimizer that it prepares, in place of its own mixed precision, and return it.
+
+    `precision` and `fused` are those of `mpcore.torch.wrap`.
+    """
+    from accelerate import Accelerator
+
+    if not isinstance(accelerator, Accelerator):
+        raise ConfigError(f"accelerator: expected an accelerate.Accelerator, found {show(type(accelerator))}.")
+    given: Any = accelerator
+    driven = Driven(precision, fused)
+    if (engine := _ENGINES.get(given.distributed_type.name)) and not given.is_fsdp2:
+        raise unsupported(engine)
+    if given.mixed_precision == "fp8":
+        raise unsupported("accelerate's fp8")
+    if given._models or given._optimizers:
+        raise ConfigError("A model or an optimizer is already prepared. Call this right after making the trainer.")
+    driven.overrule(None if given.mixed_precision == "no" else given.mixed_precision)
+    given.scaler, given.native_amp, given._driven = None, False, driven
+    extend(given, _Accelerator)
+    return accelerator
+
+
+class _Accelerator(Extension):
+    _driven: Driven
+
+    @property
+    def _own(self) -> Any:
+        return super()
+
+    def prepare(self, *args: Any, **options: Any) -> Any:
+        # Rounding comes before DDP builds its buckets, but after sharding has replaced the parameters.
+        if not self._shards():
+            models = [each for each in args if isinstance(each, nn.Module)]
+            args = tuple(self._mixed(each, models) if _is_unprepared(each) else each for each in args)
+        prepared = self._own.prepare(*args, **options)
+        self._adopt()
+        return prepared
+
+    def prepare_model(self, model: nn.Module, *args: Any, **options: Any) -> Any:
+        if not weights_of(model):  # Such as a teacher, or one whose optimizer comes later.
+            Placement(model, self._driven.policy).install_hooks()
+        return self._own.prepare_model(model, *args, **options)
+
+    def prepare_optimizer(self, *args: Any, **options: Any) -> Any:
+        prepared = self._own.prepare_optimizer(*args, **options)
+        if not self._shards():
+            self._adopt()
+        return prepared
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        prepared = self._own.prepare_scheduler(scheduler)
+        for each in self._optimizers:  # It waits for its own optimizer alone.
+            inner = [part.optimizer for part in getattr(each.optimizer, "_parts", ())]
+            if getattr(scheduler, "optimizer", None) in (each, *inner):
+                prepared.optimizers = [each]
+        return prepared
+
+    def free_memory(self, *objects: Any) -> Any:
+        self._driven.optimizers = []
+        return self._own.free_memory(*objects)
+
+    def autocast(self, autocast_handler: Any = None) -> torch.autocast:
+        if getattr(autocast_handler or self.autocast_handler, "enabled", True):
+            return self._driven.autocast(self.device)
+        return torch.autocast(self.device.type, enabled=False)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        self._own.backward(self._driven.scale(loss), **options)
+
+    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
+        return self._driven.clip_norm(parameters, max_norm, norm_type)
+
+    def clip_grad_value_(self, parameters: Iterable[Tensor], clip_value: float) -> None:
+        self._driven.clip_value(parameters, clip_value)
+
+    def unscale_gradients(self, optimizer: Any = None) -> None:
+        settings = scale_settings(self._driven.policy)
+        if (settings.min_scale, settings.max_scale) != (1, 1):
+            raise ConfigError(
+                "unscale_gradients: small gradients would vanish in a 16-bit `.grad`, so it stays scaled. Use "
+                "accelerator.clip_grad_norm_, or optimizer.optimizer.gradients() for unscaled ones."
+            )
+
+    def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
+        self._own.log(self._driven.metrics() | values, *args, **options)
+
+    def _shards(self) -> bool:
+        return bool(self.is_fsdp2 or getattr(self.parallelism_config, "tp_enabled", False))
+
+    def _adopt(self) -> None:
+        """See that each prepared optimizer holds a wrapped one, and learns of its skips."""
+        for prepared in self._optimizers:
+            prepared.optimizer = self._mixed(prepared.optimizer, [])
+            if not getattr(prepared, "_adopted", False):
+                prepared.optimizer.register_step_post_hook(partial(self._stepped, prepared))
+                prepared._adopted = True
+        self._driven.optimizers = [prepared.optimizer for prepared in self._optimizers]
+
+    def _stepped(self, prepared: Any, optimizer: MixedOptimizer, *_: Any) -> None:
+        self._driven.stepped(optimizer)
+        prepared._is_overflow = optimizer.stats.skipped
+
+    def _mixed(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> MixedOptimizer:
+        held = dict.fromkeys(parameter for group in optimizer.param_groups for parameter in group["params"])
+        owners = [m for m in dict.fromkeys([*self._models, *models]) if any(p in held for p in m.parameters())]
+        policy = self._driven.policy
+        if not owners:  # Such as a lone temperature. It is used outside autocast, and so stays in fp32.
+            owners, policy = [nn.Module()], replace(policy, master="param", keep_fp32=())
+            owners[0]._parameters.update({str(place): parameter for place, parameter in enumerate(held)})
+        elif self.use_distributed and not self._shards() and not isinstance(optimizer, MixedOptimizer):
+            if policy.master != "param" and any(_under_ddp(model) or model in self._models for model in owners):
+                policy = replace(policy, master="param")
+                warn(
+                    "The model went into DDP before its optimizer was prepared, so its weights stay in fp32 and "
+                    "only its operations are in 16 bits. Pass both to one call of prepare."
+                )
+        return self._driven.wrap(nn.ModuleList(owners) if owners[1:] else owners[0], optimizer, policy)
+
+
+def _is_unprepared(value: object) -> bool:
+    return isinstance(value, Optimizer) and not hasattr(value, "accelerator_state")
+
+
+def _under_ddp(model: nn.Module) -> bool:
+    return any(isinstance(module, DistributedDataParallel) for module in model.modules())

@@ -1,0 +1,68 @@
+"""mpcore under the Trainer of Hugging Face's transformers."""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from mpcore._errors import ConfigError, show
+from mpcore.torch import accelerate as on_accelerate
+from mpcore.torch._driven import Driven
+from mpcore.torch._extend import Extension, extend
+from mpcore.torch._placement import Placement
+from mpcore.torch._tensors import HALF
+
+__all__ = ["wrap"]
+
+_T = TypeVar("_T")
+
+
+def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
+    """Make `trainer`, of any subclass, wrap its optimizer in place of its own mixed precision, and return it.
+
+    `precision` and `fused` are those of `mpcore.torch.wrap`.
+    """
+    from transformers import Trainer
+
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"trainer: expected a transformers.Trainer, found {show(type(trainer))}.")
+    given: Any = trainer
+    on_accelerate.wrap(given.accelerator, precision=precision, fused=fused)
+    extend(given, _Trainer)
+    return trainer
+
+
+class _Trainer(Extension):
+    """The Trainer prepares, scales and clips through its accelerator. This is what goes around that."""
+
+    @property
+    def _own(self) -> Any:
+        return super()
+
+    @property
+    def _driven(self) -> Driven:
+        driven: Driven = self.accelerator._driven
+        return driven
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        if "loss" in logs:
+            logs |= self._driven.metrics()
+        self._own.log(logs, *args, **options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Each trial of a hyperparameter search gets a new accelerator."""
+        driven = self._driven
+        self._own.create_accelerator_and_postprocess()
+        on_accelerate.wrap(self.accelerator, precision=driven.policy, fused=driven.fused)
+
+    def _load_from_checkpoint(self, *args: Any, **options: Any) -> None:
+        """This comes before wrapping, where a model that came in 16 bits would round the saved fp32 norms."""
+        placement = Placement(self.model, self._driven.policy)
+        narrow = [p for p in placement.names if p.requires_grad and p.dtype in HALF and placement.dtype(p) != p.dtype]
+        if narrow and not self.is_fsdp_enabled:
+            Placement(self.model, replace(placement.policy, master="param")).apply(narrow)
+        self._own._load_from_checkpoint(*args, **options)
+
+    def _load_scaler(self, checkpoint: str | None) -> None:
+        """The scale is in the optimizer's state. A GradScaler's file is of a run without mpcore."""
+
+    def _has_mixed_mesh_grads(self, model: Any) -> bool:
+        return False  # Or the Trainer would clip the scaled gradients by itself.
