@@ -15,6 +15,7 @@ from mpcore._policy import Policy, as_policy, scale_settings
 from mpcore._scaler import Clip
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._tensors import DTYPES, widened
+from mpcore.torch._weight import Weight
 from mpcore.torch._wrap import wrap
 
 _STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
@@ -112,17 +113,20 @@ class Driven:
                 gradients, weights = optimizer.gradients(), optimizer._named_weights()
                 yield from (gradient for name, gradient in gradients.items() if weights[name].parameter in chosen)
 
+    @torch.no_grad()
     def _share_scale(self) -> None:
         """Each step moves its own optimizer's scale. Before a backward pass, the others follow."""
         stats = [optimizer.stats for optimizer in self.optimizers]
         scale = (min if any(each.skipped for each in stats) else max)(each.scale for each in stats)
+        factors: dict[Weight, float] = {}
         for optimizer, own in zip(self.optimizers, stats, strict=True):
             if own.scale != scale:
                 progress = optimizer._scaler.read()
                 optimizer._scaler.write(progress._replace(scaler=progress.scaler._replace(scale=scale, clean=0)))
-                for parameter in _parameters(optimizer):
-                    if parameter.grad is not None:  # It may be half way through its micro-batches.
-                        parameter.grad.detach().mul_(scale / own.scale)
+                factors |= dict.fromkeys(optimizer._named_weights().values(), scale / own.scale)
+        for weight, factor in factors.items():  # One may be half way through its micro-batches, or already clipped.
+            if (grad := weight.parameter.grad) is not None and (edited := weight.gradient.scaled()) is not None:
+                grad.copy_(edited * factor)
 
 
 def _as_set(parameters: Tensor | Iterable[Tensor]) -> set[Tensor]:

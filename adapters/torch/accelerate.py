@@ -11,11 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show, warn
-from mpcore._policy import scale_settings
+from mpcore._policy import Policy, scale_settings
 from mpcore.torch._driven import Driven
 from mpcore.torch._extend import Extension, extend, unsupported
+from mpcore.torch._modules import bare
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._placement import Placement
+from mpcore.torch._tensors import HALF
 from mpcore.torch._weight import weights_of
 
 __all__ = ["wrap"]
@@ -49,6 +51,7 @@ def wrap(accelerator: _T, *, precision: Any, fused: bool | None = None) -> _T:
 
 class _Accelerator(Extension):
     _driven: Driven
+    _unprepared: Sequence[nn.Module] = ()  # Models that a trainer runs without preparing them.
 
     @property
     def _own(self) -> Any:
@@ -58,7 +61,7 @@ class _Accelerator(Extension):
         # Rounding comes before DDP builds its buckets, but after sharding has replaced the parameters.
         if not self._shards():
             models = [each for each in args if isinstance(each, nn.Module)]
-            args = tuple(self._mixed(each, models) if _is_unprepared(each) else each for each in args)
+            args = tuple(self._mixed(each, models) if _is_bare_optimizer(each) else each for each in args)
         prepared = self._own.prepare(*args, **options)
         self._adopt()
         return prepared
@@ -129,24 +132,36 @@ class _Accelerator(Extension):
 
     def _mixed(self, optimizer: Optimizer, models: Sequence[nn.Module]) -> MixedOptimizer:
         held = dict.fromkeys(parameter for group in optimizer.param_groups for parameter in group["params"])
-        owners = [m for m in dict.fromkeys([*self._models, *models]) if any(p in held for p in m.parameters())]
+        known = (*self._models, *self._unprepared, *models)
+        owners = [model for model in known if any(parameter in held for parameter in model.parameters())]
         policy = self._driven.policy
         if not owners:  # Such as a lone temperature. It is used outside autocast, and so stays in fp32.
-            owners, policy = [nn.Module()], replace(policy, master="param", keep_fp32=())
-            owners[0]._parameters.update({str(place): parameter for place, parameter in enumerate(held)})
-        elif self.use_distributed and not self._shards() and not isinstance(optimizer, MixedOptimizer):
-            if policy.master != "param" and any(_under_ddp(model) or model in self._models for model in owners):
-                policy = replace(policy, master="param")
-                warn(
-                    "The model went into DDP before its optimizer was prepared, so its weights stay in fp32 and "
-                    "only its operations are in 16 bits. Pass both to one call of prepare."
-                )
-        return self._driven.wrap(nn.ModuleList(owners) if owners[1:] else owners[0], optimizer, policy)
+            holder = nn.Module()
+            holder._parameters.update({str(place): parameter for place, parameter in enumerate(held)})
+            return self._driven.wrap(holder, optimizer, replace(policy, master="param", keep_fp32=()))
+        first, *others = dict.fromkeys(map(bare, owners))
+        model = nn.ModuleList([first, *others]) if others else first
+        if self.use_distributed and not self._shards() and not isinstance(optimizer, MixedOptimizer):
+            built = [each for each in owners if each in self._models or _has_ddp(each)]
+            policy = _keeping_dtypes([p for each in built for p in each.parameters() if p in held], model, policy)
+        return self._driven.wrap(model, optimizer, policy)
 
 
-def _is_unprepared(value: object) -> bool:
+def _is_bare_optimizer(value: object) -> bool:
     return isinstance(value, Optimizer) and not hasattr(value, "accelerator_state")
 
 
-def _under_ddp(model: nn.Module) -> bool:
+def _has_ddp(model: nn.Module) -> bool:
     return any(isinstance(module, DistributedDataParallel) for module in model.modules())
+
+
+def _keeping_dtypes(in_ddp: Sequence[Tensor], model: nn.Module, policy: Policy) -> Policy:
+    """A policy that changes the dtype of no parameter for which DDP has already built its buckets."""
+    trained, placement = [parameter for parameter in in_ddp if parameter.requires_grad], Placement(model, policy)
+    if all(placement.dtype(parameter) is parameter.dtype for parameter in trained):
+        return policy
+    cause, remedy = "The model went into DDP before its optimizer was prepared", "Pass both to one call of prepare."
+    if any(parameter.dtype in HALF for parameter in trained):
+        raise ConfigError(f"{cause}, so its 16-bit weights cannot be given the policy's dtypes. {remedy}")
+    warn(f"{cause}, so its weights stay in fp32 and only its operations are in 16 bits. {remedy}")
+    return replace(policy, master="param")

@@ -68,10 +68,8 @@ class _Plugin(Extension):
     def connect(self, model: nn.Module, optimizers: list[Optimizer], schedulers: Any) -> tuple[Any, Any, Any]:
         """Lightning calls this once it has made the optimizers, which is after sharding and after DDP."""
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
-        if self._trainer.state.fn != "fit" or not any(g["params"] for each in optimizers for g in each.param_groups):
+        if self._trainer.state.fn != "fit" or not any(each.param_groups for each in optimizers):
             Placement(module, self._driven.policy).install_hooks()
-            if self._trainer.state.fn == "fit":
-                self._driven.optimizers = []
             return model, optimizers, schedulers
         self._driven.optimizers = [self._driven.wrap(module, optimizer) for optimizer in optimizers]
         self._came_half = any(weight.came_half for weight in weights_of(module).values())

@@ -53,6 +53,12 @@ class _Trainer(Extension):
         self._own.create_accelerator_and_postprocess()
         on_accelerate.wrap(self.accelerator, precision=driven.policy, fused=driven.fused)
 
+    def _wrap_model(self, *args: Any, **options: Any) -> Any:
+        """Under DataParallel, or DDP from an earlier `train`, the Trainer prepares the optimizer alone."""
+        model = self._own._wrap_model(*args, **options)
+        self.accelerator._unprepared = [model]
+        return model
+
     def _load_from_checkpoint(self, *args: Any, **options: Any) -> None:
         """This comes before wrapping, where a model that came in 16 bits would round the saved fp32 norms."""
         placement = Placement(self.model, self._driven.policy)

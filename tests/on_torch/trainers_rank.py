@@ -1,0 +1,68 @@
+"""One of two ranks on this machine, under each trainer in turn. It prints its masters, which must be the other's."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader
+
+import mpcore
+from tests.contract import fixed
+from tests.on_torch.trainers import RUNS, Manual, Task, assert_follows, assert_same, new_accelerator, new_trainer
+
+
+def check_trainer(run, folder):
+    reference = run(Task(folder / "fp32", clip=0.5, second_step="absent"))
+    for precision, tolerance in ((fixed(1024), 0.003), ("bf16", 0.03)):
+        task = Task(folder / f"{tolerance}", precision, clip=0.5, second_step="overflows")
+        result = run(task)
+        assert_follows(result, reference, tolerance)
+        assert (result.optimizer.stats.steps, result.optimizer.stats.skips) == (6, 2)
+        assert result.optimizer.param_groups[0]["params"][0].element_size() == 2
+
+        task = replace(task, folder=task.folder / "adam", adam=True)
+        result = run(task)
+        assert_same(run(replace(task, resume=True, seed=5)), result)
+        yield result.weights.tolist()
+
+
+def check_a_model_that_is_prepared_first(folder):
+    task = Task(folder, "bf16")
+    accelerator = new_accelerator(task)
+    model = accelerator.prepare(task.model())
+    with pytest.warns(UserWarning, match="one call of prepare"):
+        optimizer = accelerator.prepare(task.optimizers(model)[0])
+    accelerator.backward(model(torch.ones(1, 6), distributed.get_rank(), 1)["loss"])
+    optimizer.step()
+    narrow = accelerator.prepare(task.model().bfloat16())
+    with pytest.raises(mpcore.ConfigError, match="one call of prepare"):
+        accelerator.prepare(task.optimizers(narrow)[0])
+    return [parameter.tolist() for parameter in model.parameters()]
+
+
+def check_manual_optimization_from_different_seeds(folder):
+    task = Task(folder, fixed(1024), second_step="overflows", seed=distributed.get_rank())
+    trainer = new_trainer(task, strategy="ddp_find_unused_parameters_true")
+    trainer.fit(Manual(task), DataLoader(task.data()[task.seed :: 2], 8))
+    assert [optimizer.stats.skips for optimizer in trainer.optimizers] == [2, 2]
+    return [master.tolist() for optimizer in trainer.optimizers for master in optimizer.masters().values()]
+
+
+def main(folder, rank):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # The trainers ask for these, and find a group.
+    distributed.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=int(rank), world_size=2)
+    results = [list(check_trainer(run, folder / name)) for name, run in RUNS.items()]
+    results.append(check_a_model_that_is_prepared_first(folder))
+    results.append(check_manual_optimization_from_different_seeds(folder))
+    distributed.destroy_process_group()
+    print(results)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])
