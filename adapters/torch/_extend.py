@@ -20,7 +20,7 @@ class Extension:
 
 def extend(instance: Any, extension: type[Extension]) -> Any:
     if not isinstance(instance, extension):
-        instance.__class__ = _joined(extension, type(instance))
+        instance.__class__ = _joined((extension, type(instance)))
     return instance
 
 
@@ -32,9 +32,9 @@ def unsupported(engine: str) -> ConfigError:
 
 
 @cache
-def _joined(extension: type, base: type) -> Any:
-    return type(base.__name__, (extension, base), {})
+def _joined(bases: tuple[type, ...]) -> Any:
+    return type(bases[-1].__name__, bases, {})
 
 
-def _blank(extension: type, base: type) -> Any:
-    return object.__new__(_joined(extension, base))
+def _blank(*bases: type) -> Any:
+    return object.__new__(_joined(bases))

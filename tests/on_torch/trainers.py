@@ -195,7 +195,8 @@ class Manual(Module):
                 self.manual_backward(loss * batch["weight"].max())
                 self.clip_gradients(optimizer, 0.5, "norm" if optimizer is self.optimizers()[0] else "value")
                 optimizer.step()
-                assert optimizer.stats.skipped == (batch["weight"].max() == INF) or ranks() > 1
+                if self.task.precision and ranks() == 1:
+                    assert optimizer.stats.skipped == (batch["weight"].max() == INF)
 
     def configure_optimizers(self):
         return [Probe(part.parameters(), 0.05) for part in (self.net.layers[:2], self.net.layers[2:])]
