@@ -18,9 +18,10 @@ class Extension:
         def __getattr__(self, name: str) -> Any: ...
 
 
-def extend(instance: Any, extension: type[Extension]) -> Any:
+def extend(instance: Any, extension: type) -> Any:
     if not isinstance(instance, extension):
-        instance.__class__ = _joined((extension, type(instance)))
+        bases: tuple[type, ...] = extension, type(instance)
+        instance.__class__ = _joined(bases)
     return instance
 
 
