@@ -1,8 +1,9 @@
 """Mixed-precision training and inference in PyTorch."""
 
+from mpcore.torch._audit.run import audit
 from mpcore.torch._load import load
 from mpcore.torch._rule_optimizer import from_rule
 from mpcore.torch._save import save
 from mpcore.torch._wrap import cast, wrap
 
-__all__ = ["cast", "from_rule", "load", "save", "wrap"]
+__all__ = ["audit", "cast", "from_rule", "load", "save", "wrap"]

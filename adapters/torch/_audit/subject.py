@@ -1,0 +1,180 @@
+"""Private copies of a model and its inputs, and passes over them that leave no trace."""
+
+import copy
+import inspect
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mpcore._errors import ConfigError, show
+from mpcore._policy import Policy
+from mpcore.torch._modules import bare
+from mpcore.torch._placement import Placement
+from mpcore.torch._tensors import HALF, map_tensors, widened
+from mpcore.torch._weight import weights_of
+from mpcore.torch._wrap import cast
+
+FP32 = Policy("fp32")
+
+
+class Subject:
+    """A model in fp32 and in evaluation mode, with its inputs. Each trial gets copies of its own."""
+
+    def __init__(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
+        masters = weights_of(model)
+        self.came_rounded = any(p.dtype in HALF and p not in masters for p in model.parameters())
+        self.model = _duplicate(model, lambda p: masters[p].value() if p in masters else widened(p).clone())
+        Placement(self.model, FP32).check(self.model.parameters())
+        self.model.eval()
+        self._args, self._keywords = map_tensors(widened, inputs), dict[str, Any]()
+        self._foreign = [*model.parameters(), *model.buffers()]
+        devices = [tensor.device for tensor in (*self._foreign, *tensors_in(inputs))]
+        self.devices = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
+        self.device = self.devices[0] if self.devices else torch.device("cpu")
+        self._rewind = _generators(self.devices)
+
+    def build(self, policy: Policy, *, comparable: bool = True) -> nn.Module:
+        """What `cast` would make of the model. If `comparable`, fp32 takes no short cut that changes its values."""
+        model = _duplicate(self.model, Tensor.detach)
+        for module in model.modules() if comparable and policy.dtype == "fp32" else ():
+            if isinstance(module, nn.TransformerEncoder):  # It would return zeros for padding, unlike in 16 bits.
+                module.use_nested_tensor = False
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # What `cast` warns of is for the report to say.
+            return cast(model, policy)
+
+    def prepare(self, model: nn.Module) -> Callable[[], Any]:
+        """One pass, ready to run. It gets fresh inputs, which it may edit, and the same random numbers as any other."""
+        args, keywords = copy.deepcopy((self._args, self._keywords))
+        self._rewind()
+        return lambda: model(*args, **keywords)
+
+    def first_output(self) -> Any:
+        """The output in fp32. This pass also finds whether a lone mapping is an argument or holds the keywords."""
+        run = self.prepare(self.build(FP32))
+        try:
+            with _Fence(self._foreign):
+                return run()
+        except ConfigError:
+            raise
+        except Exception as error:
+            if len(self._args) == 1 and isinstance(self._args[0], Mapping):
+                self._args, self._keywords = (), dict(self._args[0])
+                return self.first_output()
+            raise ConfigError(
+                f"The model fails on these inputs in fp32 and in evaluation mode: {show(error, 300)}. "
+                "Pass its positional arguments, or one dict of its keyword arguments."
+            ) from error
+
+    def synchronize(self) -> None:
+        for device in self.devices:
+            torch.get_device_module(device).synchronize(device)
+
+    @contextmanager
+    def isolated(self) -> Iterator[None]:
+        """Run eagerly and outside any autocast of the caller's, and put the random generators back afterwards."""
+        with ExitStack() as stack:
+            stack.callback(self._rewind)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for kind in filter(torch.amp.is_autocast_available, {"cpu", self.device.type}):
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            yield
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+class _Fence(TorchDispatchMode):
+    """Stops a copy before it touches the model itself, to which a function that it holds may lead back."""
+
+    def __init__(self, foreign: list[Tensor]) -> None:
+        super().__init__()
+        self._foreign = set(foreign)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._foreign.isdisjoint(tensors_in((args, kwargs))):
+            raise ConfigError(
+                "The audit runs a copy of the model, but a lambda, a closure or a hook in the copy still uses the "
+                "original's tensors. Make it a method or a submodule, which is copied along."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _duplicate(model: nn.Module, value: Callable[[Tensor], Tensor]) -> nn.Module:
+    """A copy without DDP and compile wrappers, whose parameters hold `value` and whose buffers are at least fp32."""
+    memo: dict[int, Any] = {}
+    for p in model.parameters():
+        if not nn.parameter.is_lazy(p):
+            memo[id(p)] = nn.Parameter(value(p), requires_grad=False)
+            vars(memo[id(p)]).update(vars(p))
+    modules = list(model.modules())
+    attributes = [item for module in modules if bare(module) is module for item in vars(module).values()]
+    for tensor in tensors_in(attributes):  # `deepcopy` refuses one with a history, such as `weight_norm`'s.
+        if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
+            memo[id(tensor)] = widened(tensor).clone()
+    try:
+        twin = _copy_bare(modules, dict(memo))
+    except Exception:  # Something in it, such as a lock or an open file, has to be shared.
+        own = {id(each): each for each in (*modules, *tensors_in(attributes))}
+        twin = _copy_bare(modules, memo | {id(item): item for item in attributes if not _copies(item, dict(own))})
+    for module in twin.modules():
+        _unwrap_forward(module)
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()
+    return twin
+
+
+def _copy_bare(modules: list[nn.Module], memo: dict[int, Any]) -> nn.Module:
+    for module in reversed(modules):
+        if bare(module) is not module:
+            memo[id(module)] = copy.deepcopy(bare(module), memo)
+    return copy.deepcopy(modules[0], memo)
+
+
+def _copies(value: object, memo: dict[int, Any]) -> bool:
+    try:
+        copy.deepcopy(value, memo)
+    except Exception:
+        return False
+    return True
+
+
+def _unwrap_forward(module: nn.Module) -> None:
+    """Undo `module.forward = torch.compile(module.forward)`, and the autocast that accelerate puts there."""
+    if forward := vars(module).get("forward"):
+        inner = inspect.unwrap(forward)
+        compiled = hasattr(forward, "_torchdynamo_orig_callable")
+        if (compiled or "_original_forward" in vars(module)) and getattr(inner, "__func__", inner) is type(
+            module
+        ).forward:
+            del module.forward
+
+
+def _generators(devices: list[torch.device]) -> Callable[[], None]:
+    """A function that puts the global random generators back to where they are now."""
+    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    others = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
+
+    def rewind() -> None:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(host)
+        for device, state in others.items():
+            torch.get_device_module(device).set_rng_state(state, device)
+
+    return rewind
