@@ -65,7 +65,7 @@ class Subject:
         except ConfigError:
             raise
         except Exception as error:
-            if len(self._args) == 1 and isinstance(self._args[0], Mapping):
+            if len(self._args) == 1 and _are_keywords(self._args[0], self.model):
                 self._args, self._keywords = (), dict(self._args[0])
                 return self.first_output()
             raise ConfigError(
@@ -97,6 +97,16 @@ def tensors_in(value: Any) -> list[Tensor]:
 
     map_tensors(note, value)
     return found
+
+
+def _are_keywords(value: object, model: nn.Module) -> bool:
+    if not isinstance(value, Mapping):
+        return False
+    try:
+        inspect.signature(model.forward).bind(**value)
+    except TypeError:
+        return False
+    return True
 
 
 class _Fence(TorchDispatchMode):
