@@ -196,6 +196,13 @@ def test_a_shared_offset_does_not_hide_changed_choices():
     assert report.keep_fp32 == ["1"]
 
 
+def test_an_overflow_that_these_outputs_survive_is_unsafe_and_mended_too():
+    report = mp.audit(nn.Sequential(linear(1e5), nn.Tanh(), linear()), batch(), precision="fp16")
+    assert report.drift < report.tolerance
+    assert (overflowed(report), report.keep_fp32, overflowed(report.mended)) == (["0"], ["0"], [])
+    assert "The drift is small, but a layer overflows" in str(report)
+
+
 def test_a_tighter_tolerance_keeps_more():
     report = mp.audit(mlp(), batch(), precision="bf16", tolerance=1e-5)
     assert report.mended.drift <= 1e-5 < report.drift

@@ -42,7 +42,7 @@ def tensor_core_share(kernels: dict[str, float]) -> float | None:
 
 def kernel_seconds(run: Callable[[], Any], device: torch.device) -> dict[str, float]:
     """The time of each kernel of a pass on an NVIDIA GPU. Elsewhere, and inside another profile, there are none."""
-    if not _is_nvidia(device) or torch.autograd._profiler_enabled():
+    if not _is_nvidia(device) or torch._C._autograd._profiler_enabled():
         return {}
     torch.cuda.synchronize(device)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:

@@ -16,7 +16,7 @@ _CLEAR_CHANGES = 0.01  # The share of top-1 choices that may change, near ties a
 
 
 class Verdict(NamedTuple):
-    safe: bool
+    close: bool
     drift: float
     agreement: float | None
     error: str | None = None
@@ -75,7 +75,7 @@ def _results(output: Any) -> list[Tensor]:
 
 def _dense(tensor: Tensor) -> Tensor:
     if tensor.is_nested:
-        return torch.nested.to_padded_tensor(tensor, 0.0)
+        return tensor.to_padded_tensor(0.0)
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor.to_dense()
 
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from mpcore._policy import Policy
 from mpcore.torch._audit.drift import distance, unmasked
 from mpcore.torch._audit.report import Layer
-from mpcore.torch._audit.subject import FP32, Subject, tensors_in
+from mpcore.torch._audit.subject import Subject, tensors_in
 from mpcore.torch._modules import walk
 
 FP16_LIMIT = torch.finfo(torch.float16).max
@@ -35,7 +34,7 @@ class _Event(NamedTuple):
     call: int
 
 
-_Trace = dict[_Event, list[_Sketch]]
+Trace = dict[_Event, list[_Sketch]]
 
 
 class _State(NamedTuple):
@@ -73,9 +72,8 @@ def follow(model: nn.Module, enter: Callable[[str, Any], None], leave: Callable[
             module.register_forward_hook(lambda _, __, output, name=name: leave(name, output))
 
 
-def compare_layers(subject: Subject, policy: Policy) -> list[Layer]:
+def compare_layers(model: nn.Module, expected: Trace, found: Trace) -> list[Layer]:
     """The modules that ran, the worst first. Each is blamed only for what its own code adds."""
-    expected, found = _trace(subject, FP32), _trace(subject, policy)
     layers: dict[str, Layer] = {}
     calls: list[_Call] = []
 
@@ -83,7 +81,7 @@ def compare_layers(subject: Subject, policy: Policy) -> list[Layer]:
         added, peak = call.added, max((sketch.peak for sketch in wanted), default=0.0)
         if old := layers.get(call.name):
             added, drift, peak = max(added, old.added), max(drift, old.drift), max(peak, old.peak)
-        kind = type(subject.model.get_submodule(call.name)).__name__
+        kind = type(model.get_submodule(call.name)).__name__
         layers[call.name] = Layer(call.name, kind, added == math.inf, added, drift, peak)
 
     for event, sketches in found.items():
@@ -103,8 +101,9 @@ def compare_layers(subject: Subject, policy: Policy) -> list[Layer]:
     return sorted(layers.values(), key=lambda layer: -layer.added)
 
 
-def _trace(subject: Subject, policy: Policy) -> _Trace:
-    trace: _Trace = {}
+def trace_layers(subject: Subject, policy: Policy) -> Trace:
+    """Sketches of all that enters and leaves each module in one pass, in order."""
+    trace: Trace = {}
     counts = Counter[tuple[str, bool]]()
 
     def note(entering: bool, name: str, value: Any) -> None:
@@ -114,8 +113,12 @@ def _trace(subject: Subject, policy: Policy) -> _Trace:
 
     model = subject.build(policy)
     follow(model, partial(note, True), partial(note, False))
-    with suppress(Exception):  # The verdict has the error, and the trace shows where it was raised.
+    try:
         subject.prepare(model)()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:  # The verdict has the error, and the trace shows where it was raised.
+        pass
     return trace
 
 

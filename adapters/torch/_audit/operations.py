@@ -32,7 +32,7 @@ class Operations(TorchDispatchMode):
     """The record of one pass."""
 
     def __init__(self, subject: Subject, policy: Policy) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.count = 0
         self.products: list[Product] = []
         self.written = 0  # Bytes.

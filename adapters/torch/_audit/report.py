@@ -38,7 +38,7 @@ class Report:
     Attributes:
         precision: "fp16", "bf16" or "fp32".
         device: The name of the device that ran the passes.
-        safe: Whether `drift` is within `tolerance`, and at most 1% of top-1 choices changed, near ties aside.
+        safe: Whether no layer overflows, `drift` is within `tolerance`, and top-1 choices hold, near ties aside.
         drift: The norm of an output's error over its norm in fp32, for the worst output. Infinite on overflow.
         tolerance: The most drift that counts as safe.
         agreement: The share of top-1 choices that equal fp32's, or None where no output holds scores.
@@ -82,6 +82,9 @@ class Report:
 def _safety(report: Report) -> Iterator[str]:
     yield f"Is it safe? {'Yes' if report.safe else 'No'}."
     yield f"  {_accuracy(report)}"
+    if not report.safe and report.drift <= report.tolerance:
+        overflow = any(layer.overflowed for layer in report.layers)
+        yield f"  The drift is small, but {'a layer overflows' if overflow else 'clear top-1 choices change'}."
 
 
 def _accuracy(report: Report) -> str:

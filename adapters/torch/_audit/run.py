@@ -12,7 +12,7 @@ from mpcore._errors import ConfigError, listing, show
 from mpcore._policy import Policy, as_policy
 from mpcore.torch._audit import device, mend
 from mpcore.torch._audit.drift import Reference, Verdict
-from mpcore.torch._audit.layers import FP16_LIMIT, compare_layers
+from mpcore.torch._audit.layers import FP16_LIMIT, compare_layers, trace_layers
 from mpcore.torch._audit.operations import Operations
 from mpcore.torch._audit.reasons import reasons
 from mpcore.torch._audit.report import Layer, Report
@@ -45,44 +45,62 @@ def audit(model: nn.Module, *inputs: Any, precision: Any, tolerance: float | Non
     with torch.inference_mode(False), torch.no_grad():
         subject = Subject(model, inputs)
         with subject.isolated():
-            reference = Reference(subject.first_output(), tolerance)
-            report = _examine(subject, reference, policy)
+            trials = _Trials(subject, tolerance)
+            report = trials.examine(policy)
             if report.safe:
                 return report
 
             def keeping(paths: list[str]) -> Policy:
                 return replace(policy, keep_fp32=(*policy.keep_fp32, *paths))
 
-            paths = mend.search(subject.model, report.layers, lambda each: _try(subject, reference, keeping(each)).safe)
+            paths = mend.search(subject.model, report.layers, lambda each: trials.is_safe(keeping(each)))
             if paths is None:
                 return report
-            mended = _examine(subject, reference, keeping(paths))
+            mended = trials.examine(keeping(paths))
             return replace(report, keep_fp32=list(mended.keep_fp32), mended=mended)
 
 
-def _try(subject: Subject, reference: Reference, policy: Policy) -> Verdict:
-    run = subject.prepare(subject.build(policy))
-    try:
-        output = run()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Such as filling an fp16 tensor with -1e9. It ran in fp32, so this is a finding.
-        return Verdict(False, torch.inf, None, show(error, 300))
-    return reference.judge(output)
+class _Trials:
+    """Passes under any policy, each held against the one in fp32."""
 
+    def __init__(self, subject: Subject, tolerance: float) -> None:
+        self._subject = subject
+        self._outputs = Reference(subject.first_output(), tolerance)
+        self._trace = trace_layers(subject, FP32)
 
-def _examine(subject: Subject, reference: Reference, policy: Policy) -> Report:
-    verdict, layers = _try(subject, reference, policy), compare_layers(subject, policy)
-    report = Report(
-        precision=policy.dtype,
-        device=device.name_of(subject.device),
-        tolerance=reference.tolerance,
-        layers=layers,
-        keep_fp32=list(policy.keep_fp32),
-        notes=list(_notes(subject, policy, verdict, layers)),
-        **verdict._asdict(),
-    )
-    return report if verdict.error else _measured(report, subject, policy)
+    def is_safe(self, policy: Policy) -> bool:
+        # An overflow may not reach these outputs, as where T5 clamps it. With other inputs it would.
+        return self._verdict(policy).close and not any(layer.overflowed for layer in self._layers(policy))
+
+    def examine(self, policy: Policy) -> Report:
+        verdict, layers = self._verdict(policy), self._layers(policy)
+        safe = verdict.close and not any(layer.overflowed for layer in layers)
+        report = Report(
+            precision=policy.dtype,
+            device=device.name_of(self._subject.device),
+            safe=safe,
+            drift=verdict.drift,
+            tolerance=self._outputs.tolerance,
+            agreement=verdict.agreement,
+            error=verdict.error,
+            layers=layers,
+            keep_fp32=list(policy.keep_fp32),
+        )
+        report = replace(report, notes=list(_notes(report, self._subject)))
+        return report if verdict.error else _measured(report, self._subject, policy)
+
+    def _verdict(self, policy: Policy) -> Verdict:
+        run = self._subject.prepare(self._subject.build(policy))
+        try:
+            output = run()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # Such as filling an fp16 tensor with -1e9. It ran in fp32, so this is a finding.
+            return Verdict(False, torch.inf, None, show(error, 300))
+        return self._outputs.judge(output)
+
+    def _layers(self, policy: Policy) -> list[Layer]:
+        return compare_layers(self._subject.model, self._trace, trace_layers(self._subject, policy))
 
 
 def _measured(report: Report, subject: Subject, policy: Policy) -> Report:
@@ -102,9 +120,9 @@ def _measured(report: Report, subject: Subject, policy: Policy) -> Report:
     )
 
 
-def _notes(subject: Subject, policy: Policy, verdict: Verdict, layers: list[Layer]) -> Iterator[str]:
+def _notes(report: Report, subject: Subject) -> Iterator[str]:
     if subject.came_rounded:
         yield "Some weights were already in 16 bits, so what their rounding lost is not in these figures."
-    near = [layer.name for layer in layers if FP16_LIMIT / 2 < layer.peak <= FP16_LIMIT]
-    if near and verdict.safe and policy.dtype == "fp16":
+    near = [layer.name for layer in report.layers if FP16_LIMIT / 2 < layer.peak <= FP16_LIMIT]
+    if near and report.safe and report.precision == "fp16":
         yield f"Outputs of {listing(near)} are within a factor of 2 of fp16's limit. Other inputs may overflow."

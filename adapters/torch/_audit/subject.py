@@ -1,6 +1,7 @@
 """Private copies of a model and its inputs, and passes over them that leave no trace."""
 
 import copy
+import functools
 import inspect
 import random
 import warnings
@@ -38,17 +39,19 @@ class Subject:
         devices = [tensor.device for tensor in (*self._foreign, *tensors_in(inputs))]
         self.devices = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
         self.device = self.devices[0] if self.devices else torch.device("cpu")
+        self._rounded = functools.cache(Tensor.to)  # All trials share one rounding of each weight.
         self._rewind = _generators(self.devices)
 
     def build(self, policy: Policy, *, comparable: bool = True) -> nn.Module:
         """What `cast` would make of the model. If `comparable`, fp32 takes no short cut that changes its values."""
-        model = _duplicate(self.model, Tensor.detach)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # What `cast` warns of is for the report to say.
+            placement = Placement(self.model, policy)
+            model = cast(_duplicate(self.model, lambda p: self._rounded(p, placement.dtype(p))), policy)
         for module in model.modules() if comparable and policy.dtype == "fp32" else ():
             if isinstance(module, nn.TransformerEncoder):  # It would return zeros for padding, unlike in 16 bits.
                 module.use_nested_tensor = False
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # What `cast` warns of is for the report to say.
-            return cast(model, policy)
+        return model
 
     def prepare(self, model: nn.Module) -> Callable[[], Any]:
         """One pass, ready to run. It gets fresh inputs, which it may edit, and the same random numbers as any other."""
@@ -113,7 +116,7 @@ class _Fence(TorchDispatchMode):
     """Stops a copy before it touches the model itself, to which a function that it holds may lead back."""
 
     def __init__(self, foreign: list[Tensor]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._foreign = set(foreign)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
