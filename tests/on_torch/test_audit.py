@@ -9,6 +9,7 @@ import re
 import runpy
 import sys
 import threading
+import types
 from pathlib import Path
 
 import numpy as np
@@ -414,6 +415,23 @@ def test_a_language_model_takes_a_dict_and_returns_a_model_output_with_a_cache()
     found = mp.cast(model, Policy("fp16", keep_fp32=report.keep_fp32))(ids).logits
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     assert report.mended.agreement == (found.argmax(-1) == expected.argmax(-1)).double().mean()
+
+
+def test_inputs_may_be_sparse_and_hold_objects_with_a_history_or_that_cannot_be_copied():
+    def forward(m, graph, cache, lock):
+        cache.past.append(m.fc(cache.past[-1]))
+        return torch.sparse.mm(graph, cache.past[-1])
+
+    cache = types.SimpleNamespace(past=[linear()(batch())])
+    report = mp.audit(Net(forward, fc=linear()), torch.eye(64).to_sparse(), cache, threading.Lock(), precision="fp16")
+    assert 0 < report.drift < 1e-3
+    assert len(cache.past) == 1
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_torchscript_is_refused():
+    with pytest.raises(ConfigError, match="TorchScript"):
+        mp.audit(torch.jit.script(linear()), batch(), precision="fp16")
 
 
 def test_a_model_under_ddp_is_audited_without_its_wrapper(tmp_path):

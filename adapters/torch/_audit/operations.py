@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mpcore._policy import Policy
 from mpcore.torch._audit.layers import follow
 from mpcore.torch._audit.subject import Subject, tensors_in
-from mpcore.torch._tensors import HALF
+from mpcore.torch._tensors import HALF, map_tensors, widened
 
 # Where the two factors begin among an operation's arguments.
 _FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_addmm_activation": 1}
@@ -46,7 +46,10 @@ class Operations(TorchDispatchMode):
             run()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+        try:
+            result = func(*args, **(kwargs or {}))
+        except RuntimeError:  # A sparse product counts on autocast inside it, which does not reach below a mode.
+            result = func(*map_tensors(widened, args), **(kwargs or {}))
         inputs, outputs = tensors_in((args, kwargs)), [x for x in tensors_in(result) if _is_dense(x)]
         given = _storages(inputs)
         for storage, size in _storages(outputs).items():

@@ -17,7 +17,7 @@ from mpcore.torch._audit.operations import Operations
 from mpcore.torch._audit.reasons import reasons
 from mpcore.torch._audit.report import Layer, Report
 from mpcore.torch._audit.subject import FP32, Subject
-from mpcore.torch._modules import bare, checked_model, fp32_parts
+from mpcore.torch._modules import checked_model, fp32_parts
 
 # Several times the drift that rounding alone gives a deep, healthy model.
 _TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "fp32": 0.01}
@@ -36,7 +36,7 @@ def audit(model: nn.Module, *inputs: Any, precision: Any, tolerance: float | Non
     if tolerance is None:
         tolerance = _TOLERANCES[policy.dtype]
     tolerance = _checks.real("tolerance", tolerance, "a positive number, such as 0.01 for 1%", lambda x: x > 0)
-    if isinstance(bare(checked_model(model)), torch.jit.ScriptModule):
+    if isinstance(checked_model(model), torch.jit.ScriptModule):
         raise ConfigError(
             "A TorchScript module runs no hooks, so it cannot be cast. Audit the module it was made from."
         )

@@ -1,6 +1,5 @@
-"""Private copies of a model and its inputs, and passes over them that leave no trace."""
+"""The model under audit with its inputs, and passes over them that leave no trace."""
 
-import copy
 import functools
 import inspect
 import random
@@ -16,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
-from mpcore.torch._modules import bare
+from mpcore.torch._audit.copies import copy_inputs, copy_model
 from mpcore.torch._placement import Placement
 from mpcore.torch._tensors import HALF, map_tensors, widened
 from mpcore.torch._weight import weights_of
@@ -31,10 +30,10 @@ class Subject:
     def __init__(self, model: nn.Module, inputs: tuple[Any, ...]) -> None:
         masters = weights_of(model)
         self.came_rounded = any(p.dtype in HALF and p not in masters for p in model.parameters())
-        self.model = _duplicate(model, lambda p: masters[p].value() if p in masters else widened(p).clone())
+        self.model = copy_model(model, lambda p: masters[p].value() if p in masters else widened(p).clone())
         Placement(self.model, FP32).check(self.model.parameters())
         self.model.eval()
-        self._args, self._keywords = map_tensors(widened, inputs), dict[str, Any]()
+        self._args, self._keywords = inputs, dict[str, Any]()
         self._foreign = [*model.parameters(), *model.buffers()]
         devices = [tensor.device for tensor in (*self._foreign, *tensors_in(inputs))]
         self.devices = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
@@ -47,7 +46,7 @@ class Subject:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What `cast` warns of is for the report to say.
             placement = Placement(self.model, policy)
-            model = cast(_duplicate(self.model, lambda p: self._rounded(p, placement.dtype(p))), policy)
+            model = cast(copy_model(self.model, lambda p: self._rounded(p, placement.dtype(p))), policy)
         for module in model.modules() if comparable and policy.dtype == "fp32" else ():
             if isinstance(module, nn.TransformerEncoder):  # It would return zeros for padding, unlike in 16 bits.
                 module.use_nested_tensor = False
@@ -55,7 +54,7 @@ class Subject:
 
     def prepare(self, model: nn.Module) -> Callable[[], Any]:
         """One pass, ready to run. It gets fresh inputs, which it may edit, and the same random numbers as any other."""
-        args, keywords = copy.deepcopy((self._args, self._keywords))
+        args, keywords = copy_inputs(self._args, self._keywords)
         self._rewind()
         return lambda: model(*args, **keywords)
 
@@ -126,56 +125,6 @@ class _Fence(TorchDispatchMode):
                 "original's tensors. Make it a method or a submodule, which is copied along."
             )
         return func(*args, **(kwargs or {}))
-
-
-def _duplicate(model: nn.Module, value: Callable[[Tensor], Tensor]) -> nn.Module:
-    """A copy without DDP and compile wrappers, whose parameters hold `value` and whose buffers are at least fp32."""
-    memo: dict[int, Any] = {}
-    for p in model.parameters():
-        if not nn.parameter.is_lazy(p):
-            memo[id(p)] = nn.Parameter(value(p), requires_grad=False)
-            vars(memo[id(p)]).update(vars(p))
-    modules = list(model.modules())
-    attributes = [item for module in modules if bare(module) is module for item in vars(module).values()]
-    for tensor in tensors_in(attributes):  # `deepcopy` refuses one with a history, such as `weight_norm`'s.
-        if id(tensor) not in memo and not nn.parameter.is_lazy(tensor):
-            memo[id(tensor)] = widened(tensor).clone()
-    try:
-        twin = _copy_bare(modules, dict(memo))
-    except Exception:  # Something in it, such as a lock or an open file, has to be shared.
-        own = {id(each): each for each in (*modules, *tensors_in(attributes))}
-        twin = _copy_bare(modules, memo | {id(item): item for item in attributes if not _copies(item, dict(own))})
-    for module in twin.modules():
-        _unwrap_forward(module)
-        if isinstance(module, nn.RNNBase):
-            module.flatten_parameters()
-    return twin
-
-
-def _copy_bare(modules: list[nn.Module], memo: dict[int, Any]) -> nn.Module:
-    for module in reversed(modules):
-        if bare(module) is not module:
-            memo[id(module)] = copy.deepcopy(bare(module), memo)
-    return copy.deepcopy(modules[0], memo)
-
-
-def _copies(value: object, memo: dict[int, Any]) -> bool:
-    try:
-        copy.deepcopy(value, memo)
-    except Exception:
-        return False
-    return True
-
-
-def _unwrap_forward(module: nn.Module) -> None:
-    """Undo `module.forward = torch.compile(module.forward)`, and the autocast that accelerate puts there."""
-    if forward := vars(module).get("forward"):
-        inner = inspect.unwrap(forward)
-        compiled = hasattr(forward, "_torchdynamo_orig_callable")
-        if (compiled or "_original_forward" in vars(module)) and getattr(inner, "__func__", inner) is type(
-            module
-        ).forward:
-            del module.forward
 
 
 def _generators(devices: list[torch.device]) -> Callable[[], None]:
