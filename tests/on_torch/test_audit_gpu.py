@@ -39,9 +39,13 @@ def seed():
 
 
 @pytest.fixture
-def cuda(request):
+def gpu(request):
     if not request.config.getoption("gpu"):
         pytest.skip("needs --gpu")
+
+
+@pytest.fixture
+def cuda(gpu):
     with torch.device("cuda"):
         yield
 
@@ -81,10 +85,11 @@ def test_a_small_batch_leaves_the_gpu_waiting(cuda):
     assert "waits for Python" in report.reasons["batch"]
 
 
-def test_padding_in_a_transformer_is_no_drift(cuda):
-    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2)
-    padding = torch.arange(16) >= torch.tensor([[16], [9]])
-    report = mp.audit(model, {"src": torch.randn(2, 16, 64), "src_key_padding_mask": padding}, precision="fp16")
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_padding_in_a_transformer_is_no_drift(gpu):  # A default device would turn its fast path off.
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, batch_first=True), 2).cuda()
+    x, padding = torch.randn(2, 16, 64).cuda(), (torch.arange(16) >= torch.tensor([[16], [9]])).cuda()
+    report = mp.audit(model, {"src": x, "src_key_padding_mask": padding}, precision="fp16")
     print(report)
     assert report.safe
 

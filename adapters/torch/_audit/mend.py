@@ -58,5 +58,5 @@ def _parts(model: nn.Module, path: str) -> dict[str, int]:
 
 def _has_children(model: nn.Module, path: str) -> bool:
     parent, _, name = path.rpartition(".")
-    child = model.get_submodule(parent)._modules.get(name)
+    child = dict(model.get_submodule(parent).named_children()).get(name)
     return child is not None and any(True for _ in child.children())

@@ -36,7 +36,7 @@ class Subject:
         self._args, self._keywords = inputs, dict[str, Any]()
         self._foreign = [*model.parameters(), *model.buffers()]
         devices = [tensor.device for tensor in (*self._foreign, *tensors_in(inputs))]
-        self.devices = list(dict.fromkeys(device for device in devices if device.type != "cpu"))
+        self.devices = list(dict.fromkeys(device for device in devices if device.type not in ("cpu", "meta")))
         self.device = self.devices[0] if self.devices else torch.device("cpu")
         self._rounded = functools.cache(Tensor.to)  # All trials share one rounding of each weight.
         self._rewind = _generators(self.devices)
