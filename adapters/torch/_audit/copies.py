@@ -21,7 +21,7 @@ def copy_model(model: nn.Module, value: Callable[[Tensor], Tensor]) -> nn.Module
     for p in model.parameters():
         if not nn.parameter.is_lazy(p):
             parameters[id(p)] = nn.Parameter(value(p), requires_grad=False)
-            vars(parameters[id(p)]).update(vars(p))
+            parameters[id(p)].__dict__.update(vars(p))
     modules = list(model.modules())
 
     def make(shared: _Memo) -> nn.Module:

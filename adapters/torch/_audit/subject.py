@@ -68,7 +68,7 @@ class Subject:
             raise
         except Exception as error:
             if len(self._args) == 1 and _are_keywords(self._args[0], self.model):
-                self._args, self._keywords = (), dict(self._args[0])
+                self._keywords, self._args = dict(self._args[0]), ()
                 return self.first_output()
             raise ConfigError(
                 f"The model fails on these inputs in fp32 and in evaluation mode: {show(error, 300)}. "
