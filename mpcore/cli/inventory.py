@@ -8,6 +8,7 @@ import numpy as np
 
 from mpcore._dtypes import Array, widen
 from mpcore._errors import show
+from mpcore.checkpoint.foreign.settling import IMPORTED
 from mpcore.checkpoint.schema import Contents
 from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 
@@ -47,7 +48,7 @@ def settings(contents: Contents) -> dict[str, Any]:
     rest = {
         "framework": contents.framework,
         "extra": {} if contents.extra is None else contents.extra,
-        "native": contents.native,
+        "native": {key: value for key, value in contents.native.items() if key != IMPORTED},
     }
     return dict(leaves({"optimizers": optimizers} | rest))
 

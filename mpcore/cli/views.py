@@ -110,6 +110,8 @@ def comparison(report: Report, everything: bool) -> None:
     table(("Setting", "a", "b"), sides)
     _more(len(settings), everything)
     line("")
+    for note in report["notes"]:
+        line(f"Note: {note}")
     if report["equal"]:
         line(f"Equal: {_count(report['compared'], 'tensor')} compared.", "green")
     else:
@@ -152,7 +154,8 @@ def config(report: Report) -> None:
 
 
 def _notes(report: Report) -> None:
-    table(("Status", "Note"), [(note["kind"], note["text"]) for note in report["notes"]])
+    for note in report["notes"]:
+        line(f"{note['kind'].capitalize()}: {note['text']}", "" if note["kind"] == "exact" else "yellow")
 
 
 def _first(rows: list[Any], everything: bool) -> list[Any]:

@@ -52,12 +52,12 @@ def tensor(values):
     return from_numpy(values if isinstance(values, np.ndarray) else np.array(values, np.float32))
 
 
-def save(path, weights, v=None, *, lr=0.5, extra=None, buffers=None):
+def save(path, weights, v=None, *, lr=0.5, extra=None, buffers=None, framework="torch"):
     state = {name: schema.State(3, {"v": tensor(values)}) for name, values in (v or {}).items()}
     group = schema.Group(tuple(state), "RMSprop", "rmsprop", {"lr": lr}, lr, {})
     optimizers = [schema.Optimizer(Progress.start(Policy("fp16")), [group], state)] if v else []
     entries = [{name: schema.Entry(tensor(x)) for name, x in named.items()} for named in (weights, buffers or {})]
-    schema.write(path, schema.Contents("torch", *entries, optimizers, extra))
+    schema.write(path, schema.Contents(framework, *entries, optimizers, extra))
     return path
 
 
@@ -156,6 +156,40 @@ def test_diff_takes_tolerances_and_can_leave_the_optimizer_out(run):
     options = [[], ["--atol", 0.125], ["--rtol", 0.002], ["--rtol", 0.001]]
     assert [run("diff", "a", "b", "--weights-only", *more).code for more in options] == [1, 0, 0, 1]
     assert run("diff", "a", "b", "--rtol", 0.002).code == run("diff", "a", "c", "--weights-only", "--atol", 9).code == 1
+
+
+def test_diff_matches_names_and_layouts_between_frameworks(run):
+    weight = np.arange(6, dtype=np.float32).reshape(2, 3)
+    counter = {"bn.num_batches_tracked": np.array(3)}
+    save("torch", {"fc.weight": weight}, {"fc.weight": weight + 1}, buffers=counter)
+    save("flax", {"params.fc.kernel": weight.T}, {"params.fc.kernel": weight.T + 1}, framework="jax")
+    save("more", {"params.fc.kernel": weight.T + np.float32(0.5), "params.fc.bias": [1, 1]}, framework="jax")
+    save("other", {"head.kernel": weight.T}, framework="jax")
+    assert run("diff", "torch", "flax").code == run("diff", "flax", "torch").code == 0
+    changes = {
+        row["name"]: row["change"] for row in run("diff", "more", "torch", "--weights-only", "--json").json["tensors"]
+    }
+    assert changes == {"fc.weight": "values", "params.fc.bias": "only in a"}
+    assert "compared as they are" in run("diff", "torch", "other").out
+
+
+def test_old_files_are_shown_checked_converted_and_compared(run):
+    apex, mxnet = DATA / "apex" / "o2_adam_with_masters.pt", DATA / "mxnet" / "lamb2_amp"
+    run_files = [mxnet.with_suffix(".params"), mxnet.with_suffix(".states")]
+    assert [file["checksummed"] for file in run("verify", apex, *run_files, "--json").json["files"]] == [
+        True,
+        False,
+        False,
+    ]
+    assert run("convert", apex, "-o", "apex").code == run("diff", apex, "apex").code == 0
+    assert run("inspect", apex, "--json").json["optimizers"][0]["scaler"] == Checkpoint.read("apex").scaler
+
+    assert "<unnamed>.0" in run("inspect", *run_files).out
+    code, _, err = run("convert", *run_files, "-o", "mxnet")
+    assert (code, "--order" in err, Path("mxnet").exists()) == (2, True, False)
+    Path("order").write_text("# as sorted\r\n0.bias\r\n 0.weight \r\n\r\n1.bias\r\n1.weight", encoding="utf-16")
+    code, out, _ = run("convert", *run_files, "-o", "mxnet", "--order", "order")
+    assert (code, "Lost: " in out, len(Checkpoint.read("mxnet").slots)) == (0, True, 4)
 
 
 def test_convert_overwrites_only_when_forced(run):

@@ -1,0 +1,57 @@
+"""Two frameworks' checkpoints made comparable: the same names and layouts, and nothing that only one of them has."""
+
+import warnings
+from dataclasses import replace
+
+from mpcore._errors import CheckpointError
+from mpcore.checkpoint import names
+from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint.matching import Guide, Live
+from mpcore.checkpoint.schema import Contents, Entry
+
+
+def aligned(a: Contents, b: Contents) -> tuple[Contents, Contents, list[str]]:
+    """`a` as `load` would fit it to the model of `b`, then `b`, and notes on what was done."""
+    if a.framework == b.framework:
+        return a, b, []
+    notes = [f"a is from {a.framework} and b from {b.framework}, so what only one framework records is left out."]
+    has_rules = all(group.rule for side in (a, b) for each in side.optimizers for group in each.groups)
+    a, b = _portable(a, has_rules), _portable(b, has_rules)
+    with warnings.catch_warnings(record=True, action="always") as doubts:
+        try:
+            a = _fitted(a, b)
+            notes.append("Tensors have the names and layouts of b.")
+        except CheckpointError:
+            notes.append("The names or layouts do not match by themselves, so they are compared as they are.")
+    return replace(a, framework=b.framework), b, notes + [str(doubt.message) for doubt in doubts or ()]
+
+
+def _portable(contents: Contents, has_rules: bool) -> Contents:
+    optimizers = [
+        replace(
+            optimizer,
+            groups=[replace(group, optimizer="", native={}) for group in optimizer.groups if has_rules],
+            state={name: replace(state, native={}) for name, state in optimizer.state.items()},
+            native=None,
+        )
+        for optimizer in contents.optimizers
+    ]
+    buffers = {name: entry for name, entry in contents.buffers.items() if not names.is_bookkeeping(name)}
+    return replace(contents, buffers=buffers, optimizers=optimizers, native={})
+
+
+def _fitted(a: Contents, b: Contents) -> Contents:
+    live = [Live((name, *x.aliases), x.tensor.shape, x.axes) for name, x in (b.weights | b.buffers).items()]
+    fit = Fit(a.weights | a.buffers, live, Guide.of(strict=False), (a.framework, b.framework))
+    used = {source for sources in fit.sources.values() for source in sources}
+
+    def entries(before: dict[str, Entry], model: dict[str, Entry]) -> dict[str, Entry]:
+        unmatched = {name: entry for name, entry in before.items() if name not in used}
+        return {name: Entry(tensor) for name, tensor in fit.tensors.items() if name in model} | unmatched
+
+    return replace(
+        a,
+        weights=entries(a.weights, b.weights),
+        buffers=entries(a.buffers, b.buffers),
+        optimizers=list(map(fit.optimizer, a.optimizers)),
+    )
