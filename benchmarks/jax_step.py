@@ -1,9 +1,13 @@
 """The whole step (check, unscale, clip, AdamW, apply) beside that of jmp and Optax, on 42M parameters.
 
 python benchmarks/jax_step.py
+
+It runs on JAX's default device, which is a GPU where there is one. Without jmp, the peer is Optax with the same few
+lines of loss scaling written out.
 """
 
 import argparse
+import importlib.util
 import math
 import time
 from collections.abc import Callable
@@ -11,7 +15,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import jmp
 import optax
 from measure import interleaved, processor
 
@@ -25,6 +28,10 @@ BLOCK = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 
 SHAPES = BLOCK * 6  # Half of GPT-2's blocks.
 SIZE = sum(map(math.prod, SHAPES))
 SCALE = 1024.0
+ON_CPU = jax.default_backend() == "cpu"
+QUEUED = 1 if ON_CPU else 20  # Steps a turn. As in training, a GPU runs one while the host sends the next.
+HAS_JMP = importlib.util.find_spec("jmp") is not None
+PEER = "jmp + Optax" if HAS_JMP else "Optax, scaled by hand"
 
 
 def arrays(seed: int, dtype: Any) -> list[jax.Array]:
@@ -44,10 +51,12 @@ def ours(plain: optax.GradientTransformation, params: Any) -> tuple[Step, Any]:
 
 
 def peers(params: Any) -> tuple[Step, Any]:
-    """The step as jmp's manual writes it."""
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
 
-    def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+    def with_jmp(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        """The step as jmp's manual writes it."""
+        import jmp
+
         inner, numbers = state
         scale = jmp.DynamicLossScale(*numbers)  # As a pytree, it fails when a step is lowered ahead of time.
         grads = scale.unscale(jax.tree.map(lambda x: x.astype(jnp.float32), grads))
@@ -57,7 +66,17 @@ def peers(params: Any) -> tuple[Step, Any]:
         scale = scale.adjust(finite)
         return params, (inner, (scale.loss_scale, scale.counter))
 
-    return step, (tx.init(params), (jnp.float32(SCALE), jnp.int32(0)))
+    def by_hand(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
+        inner, (scale, clean) = state
+        grads = jax.tree.map(lambda x: x.astype(jnp.float32) * (1 / scale), grads)
+        finite = jnp.stack([jnp.isfinite(x).all() for x in grads]).all()
+        updates, new = tx.update(grads, inner, params)
+        stepped = optax.apply_updates(params, updates), new
+        params, inner = jax.tree.map(lambda a, b: jnp.where(finite, a, b), stepped, (params, inner))
+        scale = jnp.where(finite, jnp.where(clean == 1999, scale * 2, scale), scale / 2)
+        return params, (inner, (scale, (clean + 1) % 2000 * finite))
+
+    return with_jmp if HAS_JMP else by_hand, (tx.init(params), (jnp.float32(SCALE), jnp.int32(0)))
 
 
 class Contender:
@@ -69,7 +88,9 @@ class Contender:
         self.temporary = memory.temp_size_in_bytes / SIZE
 
     def __call__(self) -> None:
-        self.params, self.state = jax.block_until_ready(self.step(self.params, self.state, self.grads))
+        for _ in range(QUEUED):
+            self.params, self.state = self.step(self.params, self.state, self.grads)
+        jax.block_until_ready((self.params, self.state))
 
 
 def compare(gradients: str, seconds: float) -> None:
@@ -78,18 +99,18 @@ def compare(gradients: str, seconds: float) -> None:
         "from_rule(adamw)": lambda params: ours(mp.from_rule(rules.adamw(weight_decay=1e-4)), params),
         "optax.adamw": lambda params: ours(optax.adamw(1e-3), params),
     }
-    contenders = {"jmp + Optax": Contender(peers, jnp.float32, grads)}
+    contenders = {PEER: Contender(peers, jnp.float32, grads)}
     for name, build in builds.items():
         contenders[name] = Contender(build, jnp.float32, grads)
         if gradients == "float16":
             contenders[f"{name}, fp16 weights"] = Contender(build, jnp.float16, grads)
     # The peer's temporaries are freed after it returns, which would count against whoever came next.
-    turns: dict[str, Callable[[], object]] = {"jmp + Optax": contenders["jmp + Optax"], "": lambda: time.sleep(0.03)}
+    turns: dict[str, Callable[[], object]] = {PEER: contenders[PEER], "": lambda: time.sleep(0.03 * ON_CPU)}
     times = interleaved(turns | contenders, seconds=seconds)
     print(f"{gradients} gradients")
     for name, contender in contenders.items():
         print(
-            f"  {name:32} {1e3 * times[name]:7.1f} ms {times['jmp + Optax'] / times[name]:5.2f}x "
+            f"  {name:32} {1e3 * times[name] / QUEUED:7.2f} ms {times[PEER] / times[name]:5.2f}x "
             f"{contender.temporary:6.2f} temporary bytes a parameter"
         )
 
@@ -98,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="for each dtype of gradients")
     args = parser.parse_args()
-    hardware = processor() if jax.default_backend() == "cpu" else jax.devices()[0].device_kind
+    hardware = processor() if ON_CPU else jax.devices()[0].device_kind
     print(f"{hardware}; JAX {jax.__version__}; {SIZE / 1e6:.1f}M parameters")
     for gradients in ("float32", "float16"):
         compare(gradients, args.seconds)

@@ -1,5 +1,6 @@
 """JAX in the terms of the contract suite."""
 
+import pickle
 import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import serialization
 
 import mpcore
 import mpcore.jax as mp
@@ -18,7 +18,8 @@ import mpcore.jax as mp
 
 @contextmanager
 def activate(path):
-    yield Driver()
+    with jax.default_device(jax.devices("cuda" if path == "cuda" else "cpu")[0]):
+        yield Driver()
 
 
 class Driver:
@@ -55,7 +56,9 @@ class Recipe:
         tx = mp.wrap(plain, precision=self.policy, clip_norm=self.clip_norm, accumulate=accumulate)
 
         # The suite compiles a hundred tiny steps. LLVM's optimiser would double that time; the other tests keep it.
-        @partial(jax.jit, donate_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0})
+        quick = {} if _is_on_a_gpu() else {"xla_backend_optimization_level": 0}
+
+        @partial(jax.jit, donate_argnums=(0, 1), compiler_options=quick)
         def step(params, state, true):
             def loss(params):
                 return mp.scale(sum((params[name].astype(jnp.float32) * x).sum() for name, x in true.items()), state)
@@ -106,7 +109,20 @@ class Run:
         return extra
 
     def native_state(self):
+        if _is_on_a_gpu():  # That run does without Flax.
+            return pickle.dumps(jax.device_get((self.params, self.state)))
+        from flax import serialization
+
         return serialization.to_bytes((self.params, self.state))
 
     def load_native_state(self, state):
+        if _is_on_a_gpu():
+            self.params, self.state = pickle.loads(state)
+            return
+        from flax import serialization
+
         self.params, self.state = serialization.from_bytes((self.params, self.state), state)
+
+
+def _is_on_a_gpu():
+    return jnp.zeros(()).device.platform == "gpu"
