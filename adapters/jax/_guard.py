@@ -12,14 +12,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Literal
+from jax.extend.core import Jaxpr, Literal
 
 from mpcore._errors import ConfigError, show
 from mpcore.jax._trees import Tree, is_traced, walk
 
 
-def guarded(applies: Array, update: Callable[[], tuple[Tree, Tree]], state: Tree) -> tuple[Tree, Tree]:
-    """The updates of `update()`, and its new state if the step `applies`, else `state`."""
+def guarded(
+    applies: Array, update: Callable[[], tuple[Tree, Tree]], state: Tree, review: Callable[[Jaxpr], None] | None
+) -> tuple[Tree, Tree]:
+    """The updates of `update()`, and its new state if the step `applies`, else `state`. `review` sees its trace."""
     old = jax.tree.leaves(state)
     if not is_traced(applies):  # Outside `jit`, a transformation may look at its values.
         updates, new = update()
@@ -30,6 +32,8 @@ def guarded(applies: Array, update: Callable[[], tuple[Tree, Tree]], state: Tree
     closed, shapes = jax.make_jaxpr(update, return_shape=True)()
     _check(state, shapes[1])
     jaxpr = closed.jaxpr
+    if review:
+        review(jaxpr)
     first = len(jaxpr.outvars) - len(old)
     computed = {variable for equation in jaxpr.eqns for variable in equation.outvars}
     early = {

@@ -67,8 +67,8 @@ def in_range(sums: Array) -> tuple[Array, Array]:
     return chosen(sums), chosen(np.array(_FACTORS, np.float32))
 
 
-def norm(x: Array) -> Array:
-    total, factor = in_range(squares(x))
+def root(sums: Array) -> Array:
+    total, factor = in_range(sums)
     return jnp.sqrt(total) / factor
 
 

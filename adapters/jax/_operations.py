@@ -4,16 +4,17 @@ Options that are Python numbers are folded on the host, in float64, and rounded 
 a schedule is fp32. The two results that fp32 would spoil are put off until it is known how they are used.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from mpcore.jax import _norms
-from mpcore.rules._graph import NUMPY, Operations, operations
+from mpcore.rules._graph import NUMPY, Graph, Operations, operations
+from mpcore.rules._symbols import REDUCTIONS
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class _Power:
 class _SumOfSquares:
     """It may lie beyond fp32, but a rule only ever sees its root."""
 
-    elements: Array
+    sums: Array  # As `_norms.squares` gives them.
 
 
 def _is_host(x: Any) -> bool:
@@ -75,9 +76,46 @@ def _sub(a: Any, b: Any) -> Any:
 OPERATIONS: Operations = _PLAIN | {
     "pow": _pow,
     "sub": _sub,
-    "sqrt": lambda x: _norms.norm(x.elements) if isinstance(x, _SumOfSquares) else _PLAIN["sqrt"](x),
+    "sqrt": lambda x: _norms.root(x.sums) if isinstance(x, _SumOfSquares) else _PLAIN["sqrt"](x),
     "where": _folding("where", lambda condition, a, b: jnp.where(condition.astype(bool), a, b)),
     "spread": _array,
     "sum_abs": lambda x: jnp.abs(x).sum(),
-    "sum_squares": _SumOfSquares,
+    "sum_squares": lambda x: _SumOfSquares(_norms.squares(x)),
 }
+
+
+class Inputs(NamedTuple):
+    """What a rule is given for one weight."""
+
+    elements: list[Array]
+    numbers: list[Any]
+
+
+def evaluate_shards(graph: Graph, tensors: Sequence[Inputs], total: Callable[[Array], Array]) -> list[list[Array]]:
+    """The outputs for shards of weights. `total` adds a row of each over all its shards, and is called once a pass."""
+    values: list[dict[int, Any]] = [{} for _ in tensors]
+    for depth in sorted({op.depth for op in graph.ops}):
+        stage = [(index, op) for index, op in enumerate(graph.ops) if op.depth == depth]
+        sums = [(index, op) for index, op in stage if op.kind in REDUCTIONS]
+        if sums and tensors:
+            rows = [
+                jnp.concatenate([_partial_sums(op.kind, known[op.args[0]], tensor.elements[0]) for _, op in sums])
+                for known, tensor in zip(values, tensors, strict=True)
+            ]
+            for known, row in zip(values, total(jnp.stack(rows)), strict=True):
+                for (index, op), each in zip(sums, row.reshape(len(sums), -1), strict=True):
+                    known[index] = _SumOfSquares(each) if op.kind == "sum_squares" else each[0]
+        for known, tensor in zip(values, tensors, strict=True):
+            for index, op in stage:
+                if not op.args:
+                    known[index] = (tensor.elements if op.wide else tensor.numbers)[op.column]
+                elif op.kind not in REDUCTIONS:
+                    known[index] = OPERATIONS[op.kind](*(known[arg] for arg in op.args))
+    return [[known[index] for index in graph.outputs] for known in values]
+
+
+def _partial_sums(kind: str, x: Array, weight: Array) -> Array:
+    """Three numbers of either kind. A spread scalar counts once for each element."""
+    x = x if x.shape == weight.shape else jnp.full_like(weight, x)
+    sums: Array = _norms.squares(x) if kind == "sum_squares" else jnp.full(3, OPERATIONS[kind](x), jnp.float32)
+    return sums

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -13,11 +14,14 @@ import optax
 from jax import Array
 
 from mpcore._errors import ConfigError, listing, show
-from mpcore.jax._operations import OPERATIONS
+from mpcore.jax._axes import entered_axes
+from mpcore.jax._mapping import states_being_mapped
+from mpcore.jax._operations import OPERATIONS, Inputs, evaluate_shards
+from mpcore.jax._sharding import replicated_beside, sharded_like
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, paths
-from mpcore.rules._graph import evaluate
+from mpcore.rules._graph import Graph, evaluate
 from mpcore.rules._rule import Rule, as_rule
 
 DECAY = "weight_decay"
@@ -103,7 +107,12 @@ class _RuleOptimizer:
             for slot in self.rule.trace().slots
         }
         count = jnp.int32(0)
-        return self._state(count, slots, options_at(self.rule, count), self._undecayed(params))
+        state = self._state(count, sharded_like(slots, params), options_at(self.rule, count), self._undecayed(params))
+        for mapped in states_being_mapped(params, RuleState):
+            if mapped.rule._replace(undecayed=[]) == state.rule:
+                return state._replace(setup=mapped.setup)
+        result: RuleState = replicated_beside(state, params)
+        return result
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, RuleState]:
         trace, gradients = self.rule.trace(), arrays(updates)
@@ -123,12 +132,15 @@ class _RuleOptimizer:
             check_shapes(argument, {name: x for name, x in found.items() if name not in idle}, shapes, "params")
 
         options, undecayed = options_at(self.rule, state.count), self._undecayed(params)
-        count, changes = optax.safe_increment(state.count), {}
+        count, changes, inputs = optax.safe_increment(state.count), {}, {}
         for name, weight in weights.items():
-            numbers = trace.numbers(options | {DECAY: 0.0} if name in undecayed else options)
-            changes[name], *new = _apply(
-                self.rule, weight, gradients[name], [x[name] for x in slots.values()], count, numbers
-            )
+            if is_inexact(weight):
+                numbers = trace.numbers(options | {DECAY: 0.0} if name in undecayed else options)
+                inputs[name] = _inputs(weight, gradients[name], [x[name] for x in slots.values()], count, numbers)
+            else:
+                changes[name] = jnp.zeros_like(weight)
+        for name, (change, *new) in _outputs(trace.graph, inputs).items():
+            changes[name] = change
             for values, value in zip(slots.values(), new, strict=True):
                 values[name] = value
         trees = {slot: filled(state.slots[slot], values) for slot, values in slots.items()}
@@ -142,7 +154,7 @@ class _RuleOptimizer:
 
     def _undecayed(self, params: Tree) -> set[str]:
         mask = self.decay_mask
-        if mask is None:
+        if mask is None or not jax.tree.leaves(params):
             return set()
         if callable(mask) and jax.tree_util.all_leaves([mask]):  # An Equinox module is callable too.
             mask = mask(params)
@@ -158,13 +170,20 @@ class _RuleOptimizer:
         return undecayed
 
 
-def _apply(rule: Rule, weight: Any, gradient: Any, slots: list[Array], count: Any, numbers: list[Any]) -> list[Array]:
-    """The change of one weight, and its new slots."""
-    if not is_inexact(weight):
-        return [jnp.zeros_like(weight), *slots]
+def _inputs(weight: Any, gradient: Any, slots: list[Array], count: Any, numbers: list[Any]) -> Inputs:
     elements = [jnp.asarray(x, wide_dtype(weight)) for x in (weight, gradient, *slots)]
-    scalars = [jnp.float32(count), *(x if isinstance(x, Array) else np.float64(x) for x in numbers)]
+    return Inputs(elements, [jnp.float32(count), *(x if isinstance(x, Array) else np.float64(x) for x in numbers)])
+
+
+def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array]]:
+    """The change of each weight, and its new slots."""
+    axes, results = entered_axes(), {}
+    shards = {name: count for name, each in inputs.items() if (count := axes.shards(name, each.elements[0])) > 1}
     with np.errstate(all="ignore"):
-        outputs = evaluate(rule.trace().graph, OPERATIONS, elements, scalars)
-    new, *slots = (x if x.shape == weight.shape else jnp.full_like(elements[0], x) for x in outputs)
-    return [new - elements[0], *slots]
+        together = evaluate_shards(graph, [inputs[k] for k in shards], partial(axes.total, shards=[*shards.values()]))
+        outputs = dict(zip(shards, together, strict=True))
+        for name, (elements, numbers) in inputs.items():
+            weight, found = elements[0], outputs.get(name) or evaluate(graph, OPERATIONS, elements, numbers)
+            new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in found)
+            results[name] = [new - weight, *slots]
+    return results

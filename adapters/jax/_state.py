@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -32,18 +32,20 @@ class Setup:
     shapes: Mapping[str, Shape | None]  # Of the parameters. None under `axis_name`, where a step may see shards.
     halves: Mapping[str, str]  # The dtypes of those that have masters.
     gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
+    sizes: Mapping[str, int] = field(default_factory=dict)  # Under `axis_name`, the elements of each whole weight.
 
     def to_node(self) -> Static:
-        return static(json.dumps([asdict(self.policy), self.accumulate, self.shapes, self.halves, self.gradients]))
+        known = [self.accumulate, self.shapes, self.halves, self.gradients, self.sizes]
+        return static(json.dumps([asdict(self.policy), *known]))
 
     @staticmethod
     @lru_cache(maxsize=16)
     def from_text(text: str) -> "Setup":
-        policy, accumulate, shapes, halves, gradients = json.loads(text)
+        policy, accumulate, shapes, halves, gradients, *later = json.loads(text)  # An old pickle has fewer.
         if isinstance(policy["loss_scale"], dict):
             policy["loss_scale"] = LossScale(**policy["loss_scale"])
         shapes = {name: None if shape is None else tuple(shape) for name, shape in shapes.items()}
-        return Setup(Policy(**policy), accumulate, shapes, halves, tuple(gradients))
+        return Setup(Policy(**policy), accumulate, shapes, halves, tuple(gradients), *later)
 
 
 class Window(NamedTuple):

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Sharding
 
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint.tensor import CARRIERS, NUMPY_DTYPES, Stored
+from mpcore.jax._processes import to_host
 
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 
@@ -66,7 +68,7 @@ def store(x: Any) -> Stored | None:
     data = jax.random.key_data(x) if isinstance(x, Array) and is_key(x) else x
     if (tag := _TAGS.get(data.dtype)) is None:
         raise CheckpointError(f"expected a dtype that safetensors has, found {data.dtype}")
-    return Stored(tag, data.shape, lambda: np.asarray(data).view(CARRIERS[tag]))
+    return Stored(tag, data.shape, lambda: to_host(data).view(CARRIERS[tag]))
 
 
 def stored_shape(x: Any) -> tuple[int, ...]:
@@ -89,5 +91,26 @@ def placed_like(template: Any, values: Any) -> Any:
             array = np.array(values, template.dtype)
         if is_half(template):  # A master that rounds to zero stands beside +0.0 in a run, whatever its sign.
             array[(array == 0) & (values != 0)] = 0
-    # An array that was never placed must stay free to follow the others.
-    return jax.device_put(array, template.sharding if getattr(template, "committed", True) else None)
+    return spread(array, sharding) if (sharding := sharding_of(template)) else jax.device_put(array)
+
+
+def sharding_of(x: Any) -> Sharding | None:
+    """Where `x` was put. An array that was never placed has no such place, and is free to follow the others."""
+    if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", True):
+        return None
+    sharding: Sharding | None = getattr(x, "sharding", None)
+    return None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
+
+
+def spread(values: Any, sharding: Sharding) -> Array:
+    """Values that every process has, on their devices. No process waits for another, as in `device_put`."""
+    if sharding.is_fully_addressable:
+        array: Array = jax.device_put(values, sharding)
+    elif is_key(values):
+        array = jax.random.wrap_key_data(
+            spread(jax.random.key_data(values), sharding), impl=jax.random.key_impl(values)
+        )
+    else:
+        host = np.asarray(values)  # Each shard is copied out, as a view would keep the whole alive.
+        array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]), host.dtype)
+    return array

@@ -14,8 +14,12 @@ from mpcore import _checks
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, as_policy, scale_settings
 from mpcore._scaler import Clip, start
-from mpcore.jax import _scaler
+from mpcore.jax import _norms, _scaler
+from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
 from mpcore.jax._guard import guarded
+from mpcore.jax._mapping import states_being_mapped
+from mpcore.jax._processes import agree, spans_processes, together
+from mpcore.jax._sharding import replicated_beside, sharded_like
 from mpcore.jax._state import MixedState, Setup, Window, find_mixed, master_of, parameters, progress, setup_of
 from mpcore.jax._tensors import is_half, is_inexact, is_key, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_traced, named
@@ -72,29 +76,39 @@ class _Mixed:
     axes: tuple[Hashable, ...]
 
     def init(self, params: Tree) -> MixedState:
+        if spans_processes(params):
+            with together(True, ConfigError):
+                agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes))
         weights, trained = arrays(params), arrays(_trained(params))
         for name, weight in weights.items():
             if is_key(weight) or (is_inexact(weight) and weight.dtype.itemsize < 2):
                 raise ConfigError(f"params: {show(name)}: expected a weight, found {weight.dtype}. Leave it out.")
         wide = {name: master_of(weight, None) for name, weight in weights.items()}
-        inner = _owned(self.inner.init(filled(params, wide)), borrowed=wide)
+        inner = sharded_like(_owned(self.inner.init(filled(params, wide)), borrowed=wide), params)
         if find_mixed(inner) is not None:
             raise ConfigError("tx: expected a plain transformation, found one that is wrapped already. Wrap it once.")
         window = None
         if self.accumulate > 1:
             sums = {name: jnp.zeros_like(weight, wide_dtype(weight)) for name, weight in trained.items()}
-            window = Window(jnp.int32(0), filled(_trained(params), sums))
+            window = Window(jnp.int32(0), sharded_like(filled(_trained(params), sums), _trained(params)))
         shapes = {name: None if self.axes else tuple(weight.shape) for name, weight in weights.items()}
         halves = {name: str(weight.dtype) for name, weight in weights.items() if is_half(weight)}
-        return MixedState(
+        sizes = {name: whole_size(weight) for name, weight in weights.items() if self.axes}
+        state = MixedState(
             inner,
             filled(params, {name: wide[name] for name in halves}),
             window,
             _scaler.on_device(start(scale_settings(self.policy))),
             jnp.float32(0),
             jnp.zeros(len(trained), bool),
-            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained)).to_node(),
+            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained), sizes).to_node(),
         )
+        for mapped in states_being_mapped(params, MixedState):
+            return state._replace(
+                masters=params if jax.tree.leaves(mapped.masters) else mapped.masters, setup=mapped.setup
+            )
+        result: MixedState = replicated_beside(state, params)
+        return result
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
         setup = self._setup(state)
@@ -115,17 +129,17 @@ class _Mixed:
             sums = {name: jnp.where(due, 0, total) for name, total in gradients.items()}
             window = Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
 
-        table = _scaler.measure(
-            [gradients[k] for k in setup.gradients], [trained[k] for k in setup.gradients], self.axes
-        )
+        axes = Axes(self.axes, setup.sizes)
+        shards = [axes.shards(name, trained[name]) for name in setup.gradients]
+        table = axes.total(_norms.table([gradients[name] for name in setup.gradients]), shards)
         before = _scaler.Report(state.scaler, state.grad_norm, state.overflowed)
         applies, factors, after = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
 
         masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
         true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
-        changes, inner = self._inner_update(
-            applies, filled(_trained(params), true), state.inner, filled(params, masters), extra_args
-        )
+        trees = filled(_trained(params), true), state.inner, filled(params, masters)
+        with axes.entered():
+            changes, inner = self._inner_update(applies, *trees, extra_args, sees_shards=max(shards, default=1) > 1)
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
         for name, weight in weights.items():
@@ -141,10 +155,11 @@ class _Mixed:
         return filled(params, changes), result
 
     def _inner_update(
-        self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any]
+        self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], *, sees_shards: bool
     ) -> tuple[Tree, Tree]:
+        review = warn_of_local_sums if sees_shards else None
         try:
-            return guarded(applies, lambda: self.inner.update(grads, state, params, **extra_args), state)
+            return guarded(applies, lambda: self.inner.update(grads, state, params, **extra_args), state, review)
         except (AttributeError, LookupError, TypeError, ValueError):
             # Optax stumbles over the state of another transformation without saying so.
             expected = {name: leaf.shape for name, leaf in arrays(jax.eval_shape(self.inner.init, params)).items()}

@@ -1,4 +1,4 @@
-"""What needs a process of its own: two devices, the compiler for a GPU, and the example."""
+"""What needs a process of its own: several devices, the compiler for a GPU, and the example."""
 
 import json
 import os
@@ -24,12 +24,12 @@ SIZE = sum(rows * columns for rows, columns in SHAPES.values())
 def python(*arguments, path=(), **variables):
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))}
     done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
-def test_devices_along_an_axis_share_each_decision(path):
-    python("-m", "tests.on_jax.on_two_devices", path)
+def test_on_four_devices():
+    python("-m", "pytest", "-q", "tests/on_jax/on_four_devices.py", JAX_NUM_CPU_DEVICES="4", XLA_FLAGS=QUICK)
 
 
 def test_the_example_reaches_fp32s_accuracy_and_resumes_in_a_new_process(tmp_path):

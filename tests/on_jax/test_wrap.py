@@ -262,3 +262,17 @@ def test_extra_arguments_reach_any_update_that_takes_them():
     for plain, expected in [(optax.GradientTransformation(init, named), 4), (multi, 4), (optax.identity(), 2)]:
         tx = mp.wrap(plain, precision=fixed(8))
         assert stepper(tx)(w, tx.init(w), w, rate=3.0, unused=None)[0] == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_tree_map_params_reaches_masters_slots_and_sums(dtype):
+    mask = {"dense": {"kernel": True, "bias": False}}
+    plain = optax.chain(optax.adam(0.1), mp.from_rule(mpcore.rules.lion(), decay_mask=mask))
+    tx, params = mp.wrap(plain, precision="fp16", accumulate=2), tree(0, dtype=dtype)
+    state, names = tx.init(params), {"dense": {"kernel": "kernel", "bias": "bias"}}
+    tx.init({"dense": {"bias": jnp.zeros(1)}})
+    labels = optax.tree_map_params(tx, lambda _, name: name, state, names, transform_non_params=lambda _: "other")
+    assert jax.tree.structure(labels) == jax.tree.structure(state)
+    assert jax.tree.leaves(labels).count("kernel") == 4 + (dtype == "float16")
+    assert (labels.inner[0][0].nu, labels.scaler.scale) == (names, "other")
+    assert mp.stats(optax.tree_map_params(tx.init, jnp.ones_like, state)) == mp.stats(state)

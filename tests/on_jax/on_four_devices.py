@@ -1,0 +1,169 @@
+"""Tests that need four devices, which a process must ask for before JAX starts. `test_processes.py` runs them."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax import P
+from jax.sharding import AxisType, NamedSharding
+
+import mpcore
+import mpcore.jax as mp
+from mpcore import rules
+from tests.contract import fixed, random_arrays
+from tests.contract.test_rules import everything
+from tests.on_jax import bits, stepper
+
+SHAPES = {"both": (128, 160), "rows": (8, 3), "columns": (3, 8), "whole": (5,)}
+SPECS = {"both": P("x", "y"), "rows": P("x"), "columns": P(None, "y"), "whole": P()}
+DTYPES = {"both": jnp.bfloat16, "rows": jnp.bfloat16, "columns": jnp.float32, "whole": jnp.bfloat16}
+LAMB = mp.from_rule(rules.lamb(lr=0.1))
+
+
+def mesh(kind=AxisType.Auto, shape=(2, 2)):
+    return jax.make_mesh(shape, ("x", "y"), axis_types=(kind, kind))
+
+
+def weights():
+    return {name: jnp.asarray(x, DTYPES[name]) for name, x in random_arrays(SHAPES, 0).items()}
+
+
+def sharded(tree, on):
+    return {name: jax.device_put(x, NamedSharding(on, SPECS[name])) for name, x in tree.items()}
+
+
+def wrapped(plain=LAMB, master="copy", **options):
+    policy = mpcore.Policy("bf16", master=master, loss_scale=mpcore.LossScale(init_scale=8))
+    return mp.wrap(plain, precision=policy, clip_norm=1.0, **options)
+
+
+def specs_of(tx, state):
+    def spec(leaf, spec):
+        return None if leaf is None else spec
+
+    options = {"transform_non_params": lambda _: P(), "is_leaf": lambda node: node is None}
+    return optax.tree_map_params(tx, spec, state, SPECS, **options)
+
+
+def trained(step, params, state, place=lambda grads: grads):
+    """Three attempts, of which the second overflows in one shard."""
+    for seed in (1, 2, 3):
+        grads = random_arrays(SHAPES, seed)
+        grads["rows"][-1, -1] = np.inf if seed == 2 else 1
+        params, state = step(params, state, place(grads))
+    return params, state
+
+
+def assert_as_on_one_device(run, tx):
+    expected = trained(jax.jit(stepper(tx)), weights(), tx.init(weights()))
+    stats = mp.stats(run[1])
+    assert (stats.steps, stats.skips, stats.scale, stats.overflowed) == (2, 1, 4, ("rows",))
+    assert stats.grad_norm == pytest.approx(mp.stats(expected[1]).grad_norm, rel=1e-5)
+    for name, master in mp.masters(*expected).items():
+        np.testing.assert_allclose(mp.masters(*run)[name], master, rtol=1e-5, atol=1e-6)
+
+
+def assert_laid_out(state, on):
+    for keys, leaf in jax.tree.leaves_with_path(state):
+        spec = SPECS.get(getattr(keys[-1], "key", None), P())
+        assert leaf.sharding.is_equivalent_to(NamedSharding(on, spec), leaf.ndim), jax.tree_util.keystr(keys)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("around", [lambda init: init, jax.jit], ids=["eager", "jit"])
+def test_a_new_state_is_sharded_as_its_parameters(kind, around):
+    tx = wrapped(optax.chain(optax.adam(0.1), LAMB), accumulate=2)
+    assert_laid_out(around(tx.init)(sharded(weights(), mesh(kind))), mesh(kind))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind):
+    tx, on = wrapped(), mesh(kind)
+    params = sharded(weights(), on)
+    with jax.set_mesh(on):
+        state = tx.init(params)
+        step = jax.jit(stepper(tx)).lower(params, state, sharded(random_arrays(SHAPES, 0), on)).compile()
+        run = trained(step, params, state, lambda grads: sharded(grads, on))
+    assert not re.search("all-gather|all-to-all|collective-permute", step.as_text())
+    assert_laid_out(run, on)
+    assert_as_on_one_device(run, tx)
+
+
+@pytest.mark.parametrize(
+    ("plain", "passes", "check_vma"), [(LAMB, 2, True), (LAMB, 2, False), (mp.from_rule(everything()), 3, True)]
+)
+def test_under_shard_map_all_norms_are_global_at_one_collective_a_pass(plain, passes, check_vma):
+    tx = wrapped(optax.chain(optax.identity(), plain), axis_name=("x", "y"))
+    params = sharded(weights(), mesh())
+    state = tx.init(params)
+    specs = (SPECS, specs_of(tx, state))
+    body = jax.shard_map(stepper(tx), mesh=mesh(), in_specs=(*specs, SPECS), out_specs=specs, check_vma=check_vma)
+    step = jax.jit(body).lower(params, state, random_arrays(SHAPES, 0))
+    assert step.as_text().count("all_reduce") == passes
+    assert_as_on_one_device(trained(step.compile(), params, state), wrapped(plain))
+
+
+def test_a_state_may_be_made_under_shard_map():
+    tx = wrapped(axis_name=("x", "y"))
+    specs = specs_of(tx, jax.eval_shape(tx.init, weights()))
+    assert_laid_out(jax.jit(jax.shard_map(tx.init, mesh=mesh(), in_specs=(SPECS,), out_specs=specs))(weights()), mesh())
+
+
+def traced(tx, **options):
+    state = jax.eval_shape(tx.init, weights())
+    specs = (SPECS, specs_of(tx, state))
+    body = jax.shard_map(stepper(tx), mesh=mesh(), in_specs=(*specs, SPECS), out_specs=specs, **options)
+    return jax.eval_shape(body, weights(), state, weights())
+
+
+def test_optaxs_own_norms_over_a_shard_warn():
+    traced(wrapped(optax.adamw(0.1), axis_name=("x", "y")))
+    with pytest.warns(UserWarning, match="only its own shard"):
+        traced(wrapped(optax.lamb(0.1), axis_name=("x", "y")))
+
+
+def test_an_axis_that_was_left_out_is_refused():
+    with pytest.raises(mpcore.ConfigError, match=r"'both'.* Name every axis"):
+        traced(wrapped(axis_name="x"), check_vma=False)
+
+
+def test_an_overflow_on_one_replica_skips_on_all():
+    tx = mp.wrap(optax.sgd(1.0, momentum=0.5), precision=fixed(8), clip_norm=1.0, axis_name="x")
+    step = jax.pmap(stepper(tx), axis_name="x")
+    run = jax.tree.map(lambda x: np.stack([x, x]), (jnp.zeros(2), tx.init(jnp.zeros(2))))
+    run = step(*run, np.array([[3, 4], [3, np.inf]], np.float32))
+    params, state = jax.device_get(step(*run, np.array([[3, 4], [3, 4]], np.float32)))
+    np.testing.assert_allclose(params, [[-0.6, -0.8]] * 2, rtol=1e-6)
+    for device in range(2):
+        stats = mp.stats(jax.tree.map(lambda x, device=device: x[device], state))
+        assert (stats.scale, stats.skips, stats.grad_norm) == (4, 1, 5)
+
+
+@pytest.fixture(scope="module")
+def run():
+    params = sharded(weights(), mesh())
+    return trained(jax.jit(stepper(wrapped())), params, wrapped().init(params))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("make", [lambda init, params: init(params), jax.eval_shape], ids=["arrays", "abstract"])
+def test_a_load_shards_the_state_as_the_parameters_now_are(run, kind, make, path):
+    mp.save(path, *run)
+    params = sharded(weights(), other := mesh(kind, (1, 4)))
+    *loaded, _ = mp.load(path, params, make(wrapped().init, params))
+    assert_laid_out(loaded, other)
+    assert bits(loaded) == bits(run)
+
+
+def test_the_state_goes_through_orbax_to_another_mesh(run, tmp_path):
+    params = sharded(weights(), other := mesh(shape=(4, 1)))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", run)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", (params, wrapped().init(params)))
+    assert_laid_out(restored, other)
+    assert (bits(restored), mp.stats(restored[1])) == (bits(run), mp.stats(run[1]))
