@@ -16,8 +16,9 @@ from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
+from mpcore.jax._masters import master_of
 from mpcore.jax._static import Static, static
-from mpcore.jax._tensors import is_half, is_inexact, settle, wide_dtype
+from mpcore.jax._tensors import is_half, is_inexact, wide_dtype
 from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled
 
 _Tree = TypeVar("_Tree")
@@ -30,7 +31,7 @@ class Setup:
     policy: Policy
     accumulate: int
     shapes: Mapping[str, Shape | None]  # Of the parameters. None under `axis_name`, where a step may see shards.
-    halves: Mapping[str, str]  # The dtypes of those that have masters.
+    halves: Mapping[str, str]  # The dtypes of the 16-bit ones.
     gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
     sizes: Mapping[str, int] = field(default_factory=dict)  # Under `axis_name`, the elements of each whole weight.
 
@@ -57,7 +58,7 @@ class Window(NamedTuple):
 
 class MixedState(NamedTuple):
     inner: Tree  # The state of the user's transformation, which sees only fp32.
-    masters: Tree  # Shaped like the parameters, with None for those that are their own.
+    masters: Tree  # Shaped like the parameters: an fp32 copy, a remainder or None for each. See `_masters`.
     window: Window | None  # Only with accumulation.
     scaler: ScalerState
     grad_norm: Array
@@ -106,12 +107,6 @@ def parameters(params: Tree, state: MixedState) -> dict[str, Any]:
         )
         found |= {name: jnp.asarray(found[name], setup.halves[name]) for name in promoted}
     return found
-
-
-def master_of(weight: Any, copy: Array | None) -> Array:
-    if copy is not None:
-        return settle(jnp.asarray(copy), jnp.asarray(weight))
-    return _wide(weight)
 
 
 def _numbers(state: MixedState) -> tuple[ScalerState, Any, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax.sharding import Sharding
 
 from mpcore._errors import CheckpointError
@@ -46,15 +46,6 @@ def widen(x: Array) -> Array:
     16-bit value in between keeps both.
     """
     return jnp.asarray(jnp.where(jnp.isinf(x), jnp.inf, x) if is_half(x) else x, wide_dtype(x))
-
-
-def settle(master: Array, weight: Array) -> Array:
-    """The master, except where the weight is no longer its rounding: there the weight wins.
-
-    The signs of zeros do not count, because adding an update to a weight cannot give -0.0.
-    """
-    rounded, held = (lax.bitcast_convert_type(x, jnp.uint16) for x in (master.astype(weight.dtype), weight))
-    return jnp.where((rounded == held) | ((rounded | held) << 1 == 0), master, weight.astype(master.dtype))
 
 
 def store(x: Any) -> Stored | None:

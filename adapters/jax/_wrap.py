@@ -18,9 +18,10 @@ from mpcore.jax import _norms, _scaler
 from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
 from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped
+from mpcore.jax._masters import dithered, master_kind, master_of, parts
 from mpcore.jax._processes import agree, spans_processes, together
 from mpcore.jax._sharding import replicated_beside, sharded_like
-from mpcore.jax._state import MixedState, Setup, Window, find_mixed, master_of, parameters, progress, setup_of
+from mpcore.jax._state import MixedState, Setup, Window, find_mixed, parameters, progress, setup_of
 from mpcore.jax._tensors import is_half, is_inexact, is_key, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_traced, named
 
@@ -96,7 +97,7 @@ class _Mixed:
         sizes = {name: whole_size(weight) for name, weight in weights.items() if self.axes}
         state = MixedState(
             inner,
-            filled(params, {name: wide[name] for name in halves}),
+            filled(params, {name: parts(master_kind(self.policy, weights[name]), wide[name])[1] for name in halves}),
             window,
             _scaler.on_device(start(scale_settings(self.policy))),
             jnp.float32(0),
@@ -117,7 +118,7 @@ class _Mixed:
                 f"params: expected the weights, such as {show(next(iter(setup.shapes)))}, found None. "
                 "Call update(grads, state, params)."
             )
-        weights, copies = parameters(params, state), named(state.masters)
+        weights, kept = parameters(params, state), named(state.masters)
         trained = arrays(_trained(filled(params, weights)))
         gradients = _gradients(updates, trained)
 
@@ -135,7 +136,7 @@ class _Mixed:
         before = _scaler.Report(state.scaler, state.grad_norm, state.overflowed)
         applies, factors, after = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
 
-        masters = {name: master_of(weight, copies.get(name)) for name, weight in weights.items()}
+        masters = {name: master_of(weight, kept.get(name)) for name, weight in weights.items()}
         true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
         trees = filled(_trained(params), true), state.inner, filled(params, masters)
         with axes.entered():
@@ -143,12 +144,15 @@ class _Mixed:
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
         for name, weight in weights.items():
-            if name in copies:
-                copies[name] = jnp.where(applies, masters[name] + changes[name].astype(jnp.float32), masters[name])
-            changes[name] = _change(weight, changes[name], copies.get(name), applies)
+            target = None
+            if kind := master_kind(self.policy, weight):
+                master = jnp.where(applies, masters[name] + changes[name].astype(jnp.float32), masters[name])
+                target, kept[name] = parts(kind, master)
+                if kind == "stochastic":
+                    target = dithered(master, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
+            changes[name] = _change(weight, changes[name], target, applies)
 
-        kept = filled(state.masters, copies)
-        result = MixedState(inner, kept, window, after.scaler, after.grad_norm, after.overflowed, setup.to_node())
+        result = MixedState(inner, filled(state.masters, kept), window, *after, setup.to_node())
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
@@ -173,6 +177,12 @@ class _Mixed:
             raise ConfigError(
                 "state: expected one made for {} with accumulate={}, found one for {} with accumulate={}. "
                 "Carry a run over with `save` and `load`.".format(*expected, *found)
+            )
+        masters = [self.policy.master, setup.policy.master]
+        if setup.halves and len({"copy" if each == "param" else each for each in masters}) > 1:
+            raise ConfigError(
+                "state: expected one made for master={!r}, found one for master={!r}. "
+                "Carry a run over with `save` and `load`.".format(*masters)
             )
         return replace(setup, policy=self.policy)
 
@@ -216,14 +226,17 @@ def _unscaled(gradient: Array, applies: Array, factors: tuple[Array, Array]) -> 
     return jnp.where(applies, gradient, 0).astype(wide_dtype(gradient)) * first * second
 
 
-def _change(weight: Any, change: Array, master: Array | None, applies: Array) -> Array:
-    """What `apply_updates` is to add. Only -0.0 leaves every bit of every weight alone."""
+def _change(weight: Any, change: Array, target: Array | None, applies: Array) -> Array:
+    """What `apply_updates` is to add. A 16-bit weight goes to the value nearest to `target`.
+
+    Only -0.0 leaves every bit of every weight alone.
+    """
     if not is_inexact(weight):
         return jnp.zeros_like(weight)
-    if master is None:
+    if target is None:
         return jnp.where(applies, change.astype(wide_dtype(weight)), -0.0)
     # The difference is in fp32, as one in 16 bits would miss the master. The choice stands between rounding and
     # widening because XLA deletes the pair for a GPU.
-    rounded = jnp.where(applies, master.astype(weight.dtype), weight)
+    rounded = jnp.where(applies, target.astype(weight.dtype), weight)
     difference = jnp.where(rounded == weight, 0, rounded.astype(jnp.float32) - weight.astype(jnp.float32))
     return jnp.where(applies, difference, -0.0)

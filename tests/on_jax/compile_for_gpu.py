@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental import topologies
 
+import mpcore
 import mpcore.jax as mp
 from mpcore import rules
 
@@ -42,9 +43,9 @@ def compiled(function, *arguments, donate=()):
     }
 
 
-def step(plain, weights, gradients):
+def step(plain, weights, gradients, precision="fp16"):
     """The gradients come in fp32 and are rounded in the program, as at the end of a backward pass."""
-    tx = mp.wrap(plain, precision="fp16", clip_norm=1.0)
+    tx = mp.wrap(plain, precision=precision, clip_norm=1.0)
 
     def function(params, state, grads):
         updates, state = tx.update(mp.cast(grads, gradients), state, params)
@@ -63,6 +64,8 @@ if __name__ == "__main__":
         "rule": step(mp.from_rule(rules.adamw()), "float32", "float32"),
         "fp16": step(optax.adamw(1e-3), "float16", "float16"),
         "bf16": step(mp.from_rule(rules.adamw()), "bfloat16", "bfloat16"),
+        "split": step(optax.adamw(1e-3), "bfloat16", "bfloat16", mpcore.Policy("bf16", master="split")),
+        "stochastic": step(optax.adamw(1e-3), "float16", "float16", mpcore.Policy("fp16", master="stochastic")),
         "round trip": round_trip(),
     }
     json.dump(programs, sys.stdout)

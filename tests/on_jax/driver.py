@@ -14,6 +14,7 @@ import optax
 
 import mpcore
 import mpcore.jax as mp
+from mpcore.jax._masters import master_kind, parts
 
 
 @contextmanager
@@ -75,7 +76,9 @@ class Run:
         self.params = mp.cast(weights, recipe.policy)
         self.state = recipe.build(1)[0].init(self.params)
         if recipe.policy.dtype != "fp32":
-            self.state = self.state._replace(masters=weights)
+            kinds = {name: master_kind(recipe.policy, x) for name, x in self.params.items()}
+            values, kept = ({name: parts(kinds[name], x)[i] for name, x in weights.items()} for i in range(2))
+            self.params, self.state = mp.cast(values, recipe.policy), self.state._replace(masters=kept)
 
     @property
     def stats(self):

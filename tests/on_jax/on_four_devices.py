@@ -64,7 +64,8 @@ def assert_as_on_one_device(run, tx):
     assert (stats.steps, stats.skips, stats.scale, stats.overflowed) == (2, 1, 4, ("rows",))
     assert stats.grad_norm == pytest.approx(mp.stats(expected[1]).grad_norm, rel=1e-5)
     for name, master in mp.masters(*expected).items():
-        np.testing.assert_allclose(mp.masters(*run)[name], master, rtol=1e-5, atol=1e-6)
+        apart = ~np.isclose(np.asarray(mp.masters(*run)[name]), master, rtol=1e-5, atol=1e-6)
+        assert apart.mean() < 1e-3, name  # The last bit of a norm may turn a rare random rounding.
 
 
 def assert_laid_out(state, on):
@@ -80,9 +81,11 @@ def test_a_new_state_is_sharded_as_its_parameters(kind, around):
     assert_laid_out(around(tx.init)(sharded(weights(), mesh(kind))), mesh(kind))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind):
-    tx, on = wrapped(), mesh(kind)
+@pytest.mark.parametrize(
+    ("kind", "master"), [(AxisType.Auto, "copy"), (AxisType.Auto, "split"), (AxisType.Explicit, "stochastic")]
+)
+def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind, master):
+    tx, on = wrapped(master=master), mesh(kind)
     params = sharded(weights(), on)
     with jax.set_mesh(on):
         state = tx.init(params)
@@ -105,6 +108,18 @@ def test_under_shard_map_all_norms_are_global_at_one_collective_a_pass(plain, pa
     step = jax.jit(body).lower(params, state, random_arrays(SHAPES, 0))
     assert step.as_text().count("all_reduce") == passes
     assert_as_on_one_device(trained(step.compile(), params, state), wrapped(plain))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_under_shard_map_replicas_round_alike_and_shards_as_the_whole_would(check_vma):
+    policy, specs = mpcore.Policy("bf16", master="stochastic"), {"rows": P(("x", "y")), "whole": P()}
+    tx, alone = (mp.wrap(optax.sgd(1e-3), precision=policy, axis_name=axes) for axes in (("x", "y"), None))
+    ones = {name: jnp.ones((64, 4), jnp.bfloat16) for name in specs}
+    options = {"in_specs": (specs, P(), specs), "out_specs": (specs, P()), "check_vma": check_vma}
+    found, _ = jax.jit(jax.shard_map(stepper(tx), mesh=mesh(), **options))(ones, tx.init(ones), ones)
+    expected, _ = jax.jit(stepper(alone))(ones, alone.init(ones), ones)
+    assert bits(found) == bits(expected)
+    assert all(bits(shard.data) == bits(expected["whole"]) for shard in found["whole"].addressable_shards)
 
 
 def test_a_state_may_be_made_under_shard_map():

@@ -34,6 +34,9 @@ CASES = {
     "params: 'key': expected a weight": lambda: TX.init({"key": jax.random.key(0)}),
     "state: expected the state of a wrapped.* found \\(ScaleByAdam": lambda: update(made_by=optax.adam(0.1)),
     "state: expected one made for fp16.* for bf16": lambda: update(made_by=mp.wrap(optax.adam(1), precision="bf16")),
+    "state: expected one made for master='stochastic'": lambda: mp.wrap(
+        optax.adam(1), precision=mpcore.Policy("fp16", master="stochastic")
+    ).update(half := tree(0, dtype="float16"), TX.init(half), half),
     "state: .*'0.count'": lambda: update(made_by=mp.wrap(optax.sgd(1), precision="fp16")),
     r"state: '0.mu.dense.bias': expected shape \(3,\).* found \(1,\)": lambda: jax.eval_shape(
         TX.update, tree(1), TX.init(tree(0))._replace(inner=TX.init(tree(0, shapes=OTHER_SHAPE)).inner), tree(0)

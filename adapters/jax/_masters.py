@@ -1,0 +1,60 @@
+"""What each master policy keeps beside a 16-bit weight: an fp32 copy, an int16 remainder, or nothing."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from mpcore import _rounding
+from mpcore._policy import Policy
+from mpcore.jax._tensors import is_half, wide_dtype, widen
+
+
+def master_kind(policy: Policy, weight: Any) -> str | None:
+    """One of "copy", "split" and "stochastic", or None for a weight that is its own master. Only bf16 can be split."""
+    if not is_half(weight):
+        return None
+    is_split = policy.master == "split" and weight.dtype == jnp.bfloat16
+    return policy.master if is_split or policy.master == "stochastic" else "copy"
+
+
+def master_of(weight: Any, kept: Any) -> Array:
+    """The value that the next step starts from."""
+    weight = jnp.asarray(weight)
+    if kept is None:
+        return widen(weight) if is_half(weight) else jnp.asarray(weight, wide_dtype(weight))
+    if kept.dtype == jnp.int16:
+        wide = (weight.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32)  # XLA may drop a conversion.
+        joined: Array = _rounding.join(wide, jnp.asarray(kept, jnp.int32), jnp)
+        return joined
+    return _settled(jnp.asarray(kept), weight)
+
+
+def _settled(copy: Array, weight: Array) -> Array:
+    """The copy, except where the weight is no longer its rounding: there the weight wins.
+
+    The signs of zeros do not count, because adding an update to a weight cannot give -0.0.
+    """
+    rounded, held = (lax.bitcast_convert_type(x, jnp.uint16) for x in (copy.astype(weight.dtype), weight))
+    return jnp.where((rounded == held) | ((rounded | held) << 1 == 0), copy, weight.astype(copy.dtype))
+
+
+def parts(kind: str | None, master: Any, xp: Any = jnp) -> tuple[Any, Any]:
+    """An fp32 value whose nearest 16-bit one is the weight of this `master`, and what is kept beside that weight."""
+    if kind == "split":
+        return _rounding.split_weight(master, xp), _rounding.split_remainder(master, xp).astype(xp.int16)
+    return master, master if kind == "copy" else None
+
+
+def dithered(value: Array, dtype: Any, name: str, step: Array, start: Array) -> Array:
+    """`value` rounded at random to `dtype`, but still in fp32. `start` is the position of its first element."""
+    positions = start
+    for axis in range(value.ndim):  # Not one reshaped range, which would have to be moved between shards.
+        stride = np.uint32(math.prod(value.shape[axis + 1 :]) % 2**32)
+        positions = positions + lax.broadcasted_iota(jnp.uint32, value.shape, axis) * stride
+    key = _rounding.step_key(jnp.int32(_rounding.name_key(name)), step)
+    precision = "fp16" if dtype == jnp.float16 else "bf16"
+    result: Array = _rounding.dither(value, key, positions.view(jnp.int32), precision, jnp)
+    return result
