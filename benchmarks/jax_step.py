@@ -11,6 +11,7 @@ import importlib.util
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -39,8 +40,10 @@ def arrays(seed: int, dtype: Any) -> list[jax.Array]:
     return [jax.random.normal(key, shape).astype(dtype) for key, shape in zip(keys, SHAPES, strict=True)]
 
 
-def ours(plain: optax.GradientTransformation, params: Any) -> tuple[Step, Any]:
-    policy = mpcore.Policy("fp16", loss_scale=mpcore.LossScale(init_scale=SCALE))
+def ours(
+    plain: optax.GradientTransformation, params: Any, dtype: str = "fp16", master: str = "copy"
+) -> tuple[Step, Any]:
+    policy = mpcore.Policy(dtype, master=master, loss_scale=mpcore.LossScale(init_scale=SCALE))
     tx = mp.wrap(plain, precision=policy, clip_norm=1.0)
 
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
@@ -100,10 +103,13 @@ def compare(gradients: str, seconds: float) -> None:
         "optax.adamw": lambda params: ours(optax.adamw(1e-3), params),
     }
     contenders = {PEER: Contender(peers, jnp.float32, grads)}
-    for name, build in builds.items():
+    for name, build in builds.items() if gradients != "bfloat16" else ():
         contenders[name] = Contender(build, jnp.float32, grads)
         if gradients == "float16":
             contenders[f"{name}, fp16 weights"] = Contender(build, jnp.float16, grads)
+    for master in ("copy", "split", "stochastic") if gradients == "bfloat16" else ():
+        build = partial(ours, optax.adamw(1e-3), dtype="bf16", master=master)
+        contenders[f"optax.adamw, bf16, {master}"] = Contender(build, jnp.bfloat16, grads)
     # The peer's temporaries are freed after it returns, which would count against whoever came next.
     turns: dict[str, Callable[[], object]] = {PEER: contenders[PEER], "": lambda: time.sleep(0.03 * ON_CPU)}
     times = interleaved(turns | contenders, seconds=seconds)
@@ -121,7 +127,7 @@ def main() -> None:
     args = parser.parse_args()
     hardware = processor() if ON_CPU else jax.devices()[0].device_kind
     print(f"{hardware}; JAX {jax.__version__}; {SIZE / 1e6:.1f}M parameters")
-    for gradients in ("float32", "float16"):
+    for gradients in ("float32", "float16", "bfloat16"):
         compare(gradients, args.seconds)
 
 

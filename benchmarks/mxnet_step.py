@@ -1,12 +1,13 @@
 """The whole step (check, unscale, update, round) beside `Trainer.step` with fp16 `multi_precision`.
 
-python benchmarks/mxnet_step.py [--device gpu]
+python benchmarks/mxnet_step.py [--device gpu] [--master stochastic]
 """
 
 import argparse
 import math
 from collections.abc import Callable, Sequence
 
+import mpcore
 import mpcore.mxnet as mp  # Before MXNet, which does not import by itself on NumPy 1.24 and later.
 
 # isort: split
@@ -22,15 +23,15 @@ MODELS: dict[str, list[tuple[int, ...]]] = {
 
 
 def stepper(
-    shapes: Sequence[tuple[int, ...]], optimizer: str, context: mx.Context, *, wrapped: bool
+    shapes: Sequence[tuple[int, ...]], optimizer: str, context: mx.Context, *, master: str | None
 ) -> Callable[[], None]:
     net = gluon.Block()
     for index, shape in enumerate(shapes):
         setattr(net, f"p{index}", net.params.get(f"p{index}", shape=shape, dtype="float16"))
     net.initialize(mx.init.Normal(0.02), context)
     trainer = gluon.Trainer(net.collect_params(), optimizer, {"multi_precision": True, "wd": 0.01})
-    if wrapped:
-        trainer = mp.wrap(net, trainer, precision="fp16", fused=True)
+    if master:
+        trainer = mp.wrap(net, trainer, precision=mpcore.Policy("fp16", master=master), fused=True)
         trainer.scale(mx.nd.ones(1))
     arrays = []
     for parameter in net.collect_params().values():
@@ -49,6 +50,7 @@ def stepper(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
+    parser.add_argument("--master", default="copy", choices=["copy", "stochastic"])
     parser.add_argument("--seconds", type=float, default=5, help="for each comparison")
     args = parser.parse_args()
     context = mx.Context(args.device)
@@ -57,7 +59,8 @@ def main() -> None:
         print(f"{label}: {sum(map(math.prod, shapes)) / 1e6:.0f}M parameters in {len(shapes)} tensors")
         for optimizer in ("Adam", "LAMB"):
             contenders = {
-                name: stepper(shapes, optimizer, context, wrapped=name == "mpcore") for name in ("mpcore", "MXNet")
+                "mpcore": stepper(shapes, optimizer, context, master=args.master),
+                "MXNet": stepper(shapes, optimizer, context, master=None),
             }
             times = interleaved(contenders, seconds=args.seconds)
             print(

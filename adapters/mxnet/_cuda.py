@@ -11,7 +11,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
-from mpcore._dtypes import Array, widen
+from mpcore._dtypes import Array
 from mpcore.kernels import cuda_writer, reference
 from mpcore.kernels.batch import Batch
 from mpcore.kernels.cuda_writer import CHUNK, OPTIONS, SIGNATURE, THREADS
@@ -45,7 +45,7 @@ class CudaBatch(Batch):
 
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:
         context, count = self._context, self._partials.shape[1]
-        tables = [upload(table, context) for table in (self.addresses, np.append(scalars, np.float32(0)))]
+        tables = [upload(table, context) for table in (self._columns, np.append(scalars, np.float32(0)))]
         arguments = [self._table, *tables, unscale, len(self._first), self._partials]
         self._kernels[sweep].launch(arguments, context, (count, 1, 1), (THREADS, 1, 1))
         # The engine does not know of the arrays behind the addresses, so nothing else may start before this ends.
@@ -76,7 +76,6 @@ def check(variant: Variant, rule: Rule, context: mx.Context) -> None:
     numbers = [3.0, *options, *variant.trace.graph.constants]
     batch.update(list(map(np.float64, numbers)), 0.5, _NO_THREADS)
     for before, after in zip(rows, arrays, strict=True):
-        expected = reference.update(variant, before, numbers, 0.5)
-        for dtype, want, array in zip(variant.dtypes, expected, after, strict=True):
-            reference.compare("the update", array.asnumpy(), widen(want, dtype), 1e-5 if dtype == "fp32" else 1e-2)
+        found = [array.asnumpy().view(old.dtype) for array, old in zip(after, before, strict=True)]
+        reference.compare_rows(variant, found, reference.update(variant, before, numbers, 0.5))
     _checked.add((variant, str(context)))

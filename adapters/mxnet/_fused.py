@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
+from mpcore._rounding import name_key
 from mpcore.checkpoint.mxnet_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
@@ -21,7 +22,7 @@ from mpcore.mxnet._conventions import native_rule
 from mpcore.mxnet._dialects import dialect_of, obstacle
 from mpcore.mxnet._generic import Item
 from mpcore.mxnet._part import Part
-from mpcore.mxnet._tensors import PRECISIONS, precision
+from mpcore.mxnet._tensors import PRECISIONS, at_least_fp32, precision
 from mpcore.rules._rule import GRADIENT, Rule
 
 
@@ -73,13 +74,14 @@ class Fused:
         """Take this step's arrays. Raises Unfusable."""
         self._items, rule = items, self._rule(0.0, 0.0)
         trace = rule.trace()
-        known = [trace, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype))]
+        known = [trace, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype, item.dithers))]
         if _same(known, self._known):
             return
         self._known, self._batches, self._states = [], [], []
         buckets: dict[Variant, list[int]] = {}
         for position, item in enumerate(items):
-            variant = Variant(trace, PRECISIONS[item.weight.dtype], PRECISIONS[item.gradient.dtype])
+            master = "stochastic" if item.dithers else "copy"
+            variant = Variant(trace, PRECISIONS[item.weight.dtype], PRECISIONS[item.gradient.dtype], master)
             buckets.setdefault(variant, []).append(position)
         for variant, positions in buckets.items():
             context, sizes = items[0].weight.context, [items[position].weight.size for position in positions]
@@ -89,6 +91,7 @@ class Fused:
                     self._batches.append(_Batch(variant, _cuda.CudaBatch(variant, sizes, context), positions))
                 else:
                     self._batches.append(_Batch(variant, HostBatch(variant, sizes), positions))
+            self._batches[-1].kernels.keys[:] = [name_key(self._part.names[items[p].place]) for p in positions]
         self._known = known
 
     def release(self) -> None:
@@ -104,7 +107,7 @@ class Fused:
             sums[positions] = kernels.measure(_THREADS)
         return sums
 
-    def update(self, unscale: float) -> None:
+    def update(self, unscale: float, run_steps: int) -> None:
         items, optimizer = self._items, self._part.optimizer
         if not items:
             return
@@ -120,8 +123,10 @@ class Fused:
             last = None if variant.rounded else -1
             rows = [(items[p].wide, items[p].gradient, *self._slots[p], items[p].weight)[:last] for p in positions]
             kernels.addresses[:] = [_memory.addresses(column) for column in zip(*rows, strict=True)]
-            kernels.update([x[positions] if x.ndim else x for x in numbers], unscale * optimizer.rescale_grad, _THREADS)
-        _memory.announce_writes([item.weight for item in items if item.master is None])  # oneDNN has no fp16.
+            own = [x[positions] if x.ndim else x for x in numbers]
+            kernels.update(own, unscale * optimizer.rescale_grad, _THREADS, run_steps)
+        # oneDNN has no fp16.
+        _memory.announce_writes([item.weight for item in items if item.master is None and not item.dithers])
 
     @property
     def _dialect(self) -> Dialect:
@@ -141,10 +146,11 @@ class Fused:
         for position, item in enumerate(items):
             slots = _state.slots_of(dialect, states[position])
             if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.
-                states[position] = _state.with_slots(dialect, part.optimizer.create_state(item.place, item.wide), slots)
+                fresh = part.optimizer.create_state(item.place, at_least_fp32(item.wide))
+                states[position] = _state.with_slots(dialect, fresh, slots)
                 part.updaters[self._replica].states[item.place] = states[position]
                 slots = _state.slots_of(dialect, states[position])
-            expected = _describe(item.wide)
+            expected = _describe(item.wide, np.float32)
             for slot in wanted:  # A kernel would write past the end of anything else.
                 if (found := _describe(slots[slot])) != expected:
                     raise ConfigError(
@@ -155,10 +161,10 @@ class Fused:
         self._states = states
 
 
-def _describe(array: Any) -> str:
+def _describe(array: Any, dtype: Any = None) -> str:
     if not isinstance(array, NDArray):
         return show(type(array))
-    return f"a {array.stype} {np.dtype(array.dtype)} array of shape {array.shape} on {array.context}"
+    return f"a {array.stype} {np.dtype(dtype or array.dtype)} array of shape {array.shape} on {array.context}"
 
 
 def _same(these: Sequence[Any], those: Sequence[Any]) -> bool:

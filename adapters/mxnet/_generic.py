@@ -9,7 +9,7 @@ from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
 from mpcore.mxnet._part import Part
-from mpcore.mxnet._tensors import classic, widened
+from mpcore.mxnet._tensors import classic, dithered, widened
 
 
 class Item(NamedTuple):
@@ -19,6 +19,7 @@ class Item(NamedTuple):
     weight: NDArray
     master: NDArray | None
     gradient: NDArray  # Scaled.
+    dithers: bool  # The weight is fp16, has no master, and is rounded at random.
 
     @property
     def wide(self) -> NDArray:
@@ -38,17 +39,21 @@ class Generic:
         sums = [mx.nd.square(x.astype(np.float64)).sum() if x.size else None for x in values]
         return np.array([0.0 if total is None else total.asnumpy().item() for total in sums])
 
-    def update(self, unscale: float) -> None:
-        part, items = self._part, self._items
+    def update(self, unscale: float, steps: int) -> None:
+        """`steps` counts the run's applied steps, this one included."""
+        part = self._part
+        items = [item._replace(master=widened(item.weight)) if item.dithers else item for item in self._items]
         for item in items:
-            if item.master is not None:
+            if item.master is not None and not item.dithers:
                 part.weights[item.place].value(self._replica).copyto(item.master)
             part.state(self._replica, item.place, item.wide)
         if items:
             gradients = [widened(item.gradient) * unscale for item in items]
             part.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
         for item in items:
-            if item.master is not None:
+            if item.dithers:
+                dithered(item.wide, part.names[item.place], steps).copyto(item.weight)
+            elif item.master is not None:
                 item.master.copyto(item.weight)
 
     def broadcast(self) -> None:

@@ -11,7 +11,7 @@ from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
 from mpcore.mxnet import _state
 from mpcore.mxnet._blocks import shape_of
-from mpcore.mxnet._tensors import widened
+from mpcore.mxnet._tensors import at_least_fp32, widened
 from mpcore.mxnet._weight import Weight
 
 OUTSIDE = "<outside>."
@@ -80,10 +80,10 @@ class Part:
             updater.states_synced = dict.fromkeys(updater.states, False)
 
     def state(self, replica: int, index: int, weight: NDArray) -> Any:
-        """A parameter's state on the context of its fp32 `weight`, made if there is none."""
+        """A parameter's state on the context of its `weight`, made in fp32 if there is none."""
         updater = self.updaters[replica]
         if index not in updater.states:
-            updater.states[index] = self.optimizer.create_state_multi_precision(index, weight)
+            updater.states[index] = self.optimizer.create_state_multi_precision(index, at_least_fp32(weight))
         elif not updater.states_synced[index]:
             updater.states[index] = _state.on_context(updater.states[index], weight.context)
         updater.states_synced[index] = True

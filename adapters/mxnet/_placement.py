@@ -36,7 +36,7 @@ class Placement:
         if parameter not in self.names or is_buffer(parameter) or not precision(parameter.dtype):
             return parameter.dtype
         sparse = parameter._grad_stype != "default"  # MXNet makes no sparse gradients in fp16.
-        wide = self.policy.master != "copy" or sparse or parameter in self._kept or parameter in self._norms
+        wide = self.policy.master == "param" or sparse or parameter in self._kept or parameter in self._norms
         return np.float32 if wide else DTYPES[self.policy.dtype]
 
     def apply(self, weights: Iterable[Weight]) -> None:

@@ -45,7 +45,7 @@ class Route:
             total = float(np.sort(worst).sum()) * float(part.optimizer.rescale_grad) ** 2
             verdict = judge(total, progress.scaler.scale, self._clip)
             if verdict.finite:
-                self._update(steppers, contexts, verdict.unscale, reduced)
+                self._update(steppers, contexts, verdict.unscale, progress.scaler.steps + 1, reduced)
         finally:
             for fused in self._fused.values():
                 fused.release()
@@ -70,14 +70,19 @@ class Route:
         return [Generic(self._part, replica, items) for replica, items in enumerate(replicas)]
 
     def _update(
-        self, steppers: Sequence[Fused | Generic], contexts: Sequence[mx.Context], unscale: float, reduced: bool
+        self,
+        steppers: Sequence[Fused | Generic],
+        contexts: Sequence[mx.Context],
+        unscale: float,
+        steps: int,
+        reduced: bool,
     ) -> None:
         part = self._part
         counts, num_update = dict(part.counts), part.optimizer.num_update
         try:
             for stepper, context in zip(steppers, contexts, strict=True):
                 part.set_counts(counts, [context])  # MXNet would tie them to the device.
-                stepper.update(unscale)
+                stepper.update(unscale, steps)
                 # An unknown optimizer may draw noise or count its calls, so it runs once, as it would on the kvstore.
                 if reduced and isinstance(stepper, Generic):
                     stepper.broadcast()

@@ -6,6 +6,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from mpcore import _rounding
 from mpcore._dtypes import Array
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
@@ -28,9 +29,22 @@ def widened(array: NDArray) -> NDArray:
     return classic(array).astype(np.float32 if array.dtype == np.float16 else array.dtype)
 
 
+def at_least_fp32(array: NDArray) -> NDArray:
+    return widened(array) if array.dtype == np.float16 else array
+
+
 def rounded(array: NDArray) -> NDArray:
     """The fp32 values that `array` would have in fp16."""
     return array.astype(np.float16).astype(np.float32)
+
+
+def dithered(array: NDArray, name: str, steps: int) -> NDArray:
+    """An fp32 array, rounded at random to fp16 as the kernels would. That is done on the host: MXNet has no shifts."""
+    values = array.asnumpy().ravel()
+    key = _rounding.step_key(np.array([_rounding.name_key(name)], np.int32), np.array([steps]).astype(np.int32))
+    with np.errstate(all="ignore"):
+        result = _rounding.dither(values, key, np.arange(values.size).astype(np.int32), "fp16", np)
+        return upload(result.astype(np.float16).reshape(array.shape), array.context)
 
 
 def unless_changed(exact: NDArray, shown: NDArray, now: NDArray) -> NDArray:

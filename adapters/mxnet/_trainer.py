@@ -165,9 +165,8 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             arrays, values = weight.parameter._data, gradient.values(self._progress.scaler.scale)
             for replica, (items, array, value) in enumerate(zip(replicas, arrays, values, strict=True)):
                 if array._fresh_grad or (ignore_stale and self._kvstore and any(a._fresh_grad for a in arrays)):
-                    items.append(
-                        Item(place, classic(array), weight.masters[replica] if weight.masters else None, value)
-                    )
+                    master = weight.masters[replica] if weight.masters else None
+                    items.append(Item(place, classic(array), master, value, master is None and weight.dithers))
                 elif not ignore_stale:
                     raise _Stale(
                         f"The gradient of {show(self._part.names[place])} on {array.context} has not been updated by "

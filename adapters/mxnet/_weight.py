@@ -19,6 +19,8 @@ class Weight:
     of loading parameters and states cannot matter, and neither need wait for a deferred shape.
     """
 
+    _is_stochastic = False
+
     def __init__(self, parameter: Parameter) -> None:
         self.parameter = parameter
         self.masters: list[NDArray] = []  # After `follow`, one for each context of an fp16 parameter.
@@ -43,11 +45,22 @@ class Weight:
     def is_half(self) -> bool:
         return precision(self.parameter.dtype) == "fp16"
 
+    @property
+    def dithers(self) -> bool:
+        """Whether updates are rounded into it at random, in the place of a master."""
+        return self._is_stochastic and self.is_half
+
+    def use(self, master: str) -> None:
+        """Follow this master policy from now on."""
+        self._is_stochastic, self._followed = master == "stochastic", None
+        if self.dithers:
+            self.restore(self.masters[0] if self.masters else None)
+
     def value(self, replica: int = 0) -> NDArray:
         """The value that the next step would start from, as a new array."""
         with mx.autograd.pause():
             now = widened(self.parameter.list_data()[replica])
-            if not self.masters or self.masters[0].shape != now.shape or now.dtype is not np.float32:
+            if not self.masters or self.masters[0].shape != now.shape or now.dtype is not np.float32 or self.dithers:
                 return now
             master = self.masters[min(replica, len(self.masters) - 1)].as_in_context(now.context)
             return unless_changed(master, rounded(master), now)
@@ -62,7 +75,9 @@ class Weight:
                 f"{show(self.parameter.name)}: expected states of shape {arrays[0].shape}, which the first batch gave "
                 f"it, found that those loaded before have {self.masters[0].shape}. Load the states of this net."
             )
-        if self.is_half:
+        if self.dithers:
+            self.masters = []
+        elif self.is_half:
             self.masters = [self.value(replica) for replica in range(len(arrays))]
         elif self.masters:  # What an fp16 run knew beyond this fp32 weight.
             for replica, array in enumerate(arrays):
@@ -71,6 +86,8 @@ class Weight:
         self._followed = arrays
 
     def restore(self, master: NDArray | None) -> None:
+        if self.dithers and self.parameter._data is not None:  # Before that, its shape has yet to be checked.
+            master = None
         self.masters, self._followed = [] if master is None else [master], None
 
     def assign(self, value: NDArray) -> None:

@@ -51,6 +51,8 @@ def wrap(
 
     weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
     part.take_masters()
+    for weight in weights:
+        weight.use(policy.master)
     placement.apply(weights)
     for weight in weights:
         weight.attach()

@@ -19,7 +19,7 @@ from mpcore.mxnet import _cuda, _memory
 _SHIM = """
 #define __global__
 #define __device__
-extern "C" { float sqrtf(float); float fabsf(float); double pow(double, double); }
+extern "C" { float sqrtf(float); float fabsf(float); float copysignf(float, float); double pow(double, double); }
 static struct { unsigned x; } blockIdx, threadIdx, gridDim;
 static float widen(unsigned short x) { return __builtin_bit_cast(_Float16, x); }
 static unsigned short narrow(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from functools import partial
 from importlib.metadata import files
 
 import mxnet as mx
@@ -21,7 +22,9 @@ from tests.contract.test_rules import everything
 from tests.on_mxnet import rtc_on_host
 from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
 
-RULES = [(rule, dtype) for rule, dtype in kernel_checks.RULES if dtype != "bf16"]
+RULES = [(rule, dtype, "copy") for rule, dtype in kernel_checks.RULES if dtype != "bf16"]
+RULES += [case for case in kernel_checks.SMALLER if "bf16" not in case]
+each_of = partial(pytest.mark.parametrize, ("rule", "dtype", "master"), ids=lambda x: getattr(x, "name", x))
 
 
 @pytest.fixture(autouse=True)
@@ -44,9 +47,9 @@ def ptx_of(source, architecture):
     return text.value.decode()
 
 
-@pytest.mark.parametrize(("rule", "dtype"), [*RULES, (everything(), "fp16")], ids=lambda x: getattr(x, "name", x))
-def test_nvrtc_compiles_it_with_exact_arithmetic(rule, dtype):
-    variant = Variant(rule.trace(), dtype, dtype)
+@each_of([*RULES, (everything(), "fp16", "copy")])
+def test_nvrtc_compiles_it_with_exact_arithmetic(rule, dtype, master):
+    variant = Variant(rule.trace(), dtype, dtype, master)
     ptx = ptx_of(cuda_writer.source(variant), "sm_90" if rule.name == "lamb" else "sm_70")
     assert re.findall(r"\.entry (\w+)", ptx) == list(cuda_writer.kernels(variant))
     assert ("cvt.rn.f16.f32" in ptx) == (dtype == "fp16")
@@ -61,20 +64,28 @@ def launched(variant, rule, rows):
     _memory.quiesce()
     offsets = [kernel_checks.GUARD * x.itemsize for x in rows[0]]
     batch.addresses[:] = (np.array(list(map(_memory.addresses, arrays))) + offsets).T
+    batch.keys[:] = kernel_checks.KEY
     sums = batch.measure(None)
-    batch.update(list(map(np.float64, [3, *variant.trace.numbers(rule.options)])), 0.25, None)
+    batch.update(list(map(np.float64, [3, *variant.trace.numbers(rule.options)])), 0.25, None, kernel_checks.STEPS)
     after = [[x.asnumpy().view(old.dtype) for x, old in zip(row, rows[0], strict=True)] for row in arrays]
     kernel_checks.assert_guards_stand(x for row in after for x in row)
     return sums, [[x[kernel_checks.GUARD : -kernel_checks.GUARD] for x in row] for row in after]
 
 
-@pytest.mark.parametrize(("rule", "dtype"), RULES, ids=lambda x: getattr(x, "name", x))
-def test_it_equals_the_reference_and_stays_in_bounds(rule, dtype):
-    variant = Variant(rule.trace(), dtype, dtype)
+@each_of(RULES)
+def test_it_equals_the_reference_and_stays_in_bounds(rule, dtype, master):
+    variant = Variant(rule.trace(), dtype, dtype, master)
     rows = reference.sample(variant, [1, 0, 257, 2 * cuda_writer.CHUNK + 19])
     sums, after = launched(variant, rule, rows)
     np.testing.assert_allclose(sums, [reference.measure(variant, row) for row in rows], rtol=1e-12)
     kernel_checks.assert_equal_rows(variant, rule, rows, after)
+
+
+def test_it_rounds_every_kind_of_value_at_random_as_the_reference_does():
+    variant, rows = kernel_checks.rounding_case("fp16", "stochastic")
+    rule = kernel_checks.keep()
+    with np.errstate(invalid="ignore"):
+        kernel_checks.assert_equal_rows(variant, rule, rows, launched(variant, rule, rows)[1])
 
 
 def test_a_step_is_one_launch_a_pass_for_any_number_of_tensors():
