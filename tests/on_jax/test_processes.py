@@ -1,18 +1,23 @@
-"""What needs a process of its own: several devices, the compiler for a GPU, and the example."""
+"""What needs a process of its own: several devices or processes, the compiler for a GPU, and the example."""
 
 import json
 import os
 import re
 import runpy
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import numpy as np
 import optax
 import pytest
 
+import mpcore
 import mpcore.jax as mp
+from tests.on_jax import one_of_several
 from tests.on_jax.compile_for_gpu import SHAPES
 
 ROOT = Path(__file__).parents[2]
@@ -23,13 +28,39 @@ SIZE = sum(rows * columns for rows, columns in SHAPES.values())
 
 def python(*arguments, path=(), **variables):
     environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, *path]))}
-    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, env=environment, capture_output=True, text=True)
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 def test_on_four_devices():
     python("-m", "pytest", "-q", "tests/on_jax/on_four_devices.py", JAX_NUM_CPU_DEVICES="4", XLA_FLAGS=QUICK)
+
+
+def on_processes(count, task, folder):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+
+    def run(rank):
+        python("-m", "tests.on_jax.one_of_several", *map(str, (task, rank, count, port, folder)), XLA_FLAGS=QUICK)
+
+    with ThreadPoolExecutor(count) as pool:
+        list(pool.map(run, range(count)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="JAX has gloo there")
+def test_a_run_saved_by_two_processes_resumes_on_one_and_on_three(tmp_path):
+    on_processes(2, "begin", tmp_path)
+    on_processes(3, "resume", tmp_path)
+    one_of_several.resume(0, tmp_path)
+    unbroken = one_of_several.train(one_of_several.start(0), range(1, 6))
+    for count in (1, 3):
+        assert (tmp_path / f"again on {count}").read_bytes() == (tmp_path / "begun").read_bytes()
+        ended = mpcore.Checkpoint.read(tmp_path / f"ended on {count}")
+        assert (ended.scaler["steps"], ended.scaler["skips"]) == (4, 1)
+        for name, master in mp.masters(*unbroken).items():
+            np.testing.assert_allclose(ended.weights[name], master, rtol=1e-5, atol=1e-6)
 
 
 def test_the_example_reaches_fp32s_accuracy_and_resumes_in_a_new_process(tmp_path):
