@@ -72,9 +72,9 @@ def fail_alone(rank, path, run):
         mp.save(path, *run, extra=object() if rank == 1 else None)
     with pytest.raises(mpcore.CheckpointError, match="No such file"):
         mp.save(path.parent / "nowhere" / "run", *run)
-    full = OSError(28, "No space left on device")
-    with mock.patch.object(container, "_pieces", side_effect=[[], [], full]):  # After some gatherings.
-        pytest.raises(mpcore.CheckpointError, mp.save, path, *run).match("No space left")
+    midway = mock.patch.object(container, "_pieces", side_effect=[[], [], OSError(28, "No space left on device")])
+    with midway, pytest.raises(mpcore.CheckpointError, match="No space left"):
+        mp.save(path, *run)
     with pytest.raises(mpcore.CheckpointError, match="No such file"):
         mp.load(path if rank == 0 else path.with_name("absent"), *run)
     mp.save(path.with_name("later"), *run)
