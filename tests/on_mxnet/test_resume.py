@@ -233,7 +233,7 @@ def test_masters_put_states_of_another_order_right(path):
     [
         (lambda: (DATA / "s_adam.states").read_bytes()[:-40], "damaged"),
         (lambda: b"", "cut short"),
-        (lambda: b"some text, not states", "expected a safetensors file"),
+        (lambda: b"some text, not states", "found a file that starts with"),
         (lambda: (DATA / "all.params").read_bytes(), "load_parameters"),
         (lambda: pickle.dumps([1, 2]), "expected the states of a Gluon trainer"),
         (lambda: (DATA / "s_lamb.states").read_bytes(), "expected the state of 'Adam'.* 'LAMB'"),
