@@ -14,7 +14,7 @@ def declared(*, gpu, mxnet=False):
     if mxnet:  # With the others once each, on the older NumPy and JAX that MXNet brings.
         return [*MXNET, "jax-xla", "torch-numba"]
     if gpu:
-        return ["torch-cuda", "torch-cuda-generic"]
+        return ["torch-cuda", "torch-cuda-generic", "jax-cuda"]
     return [
         "jax-xla",
         "torch-numba",

@@ -8,7 +8,6 @@ import pytest
 
 from tests import backends
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
 if "PYTEST_XDIST_WORKER" in os.environ:  # Or each worker's idle threads spin on the others' cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -27,6 +26,8 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_configure(config):
+    os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if config.getoption("gpu") else "cpu")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
     config.addinivalue_line("markers", "long: takes too many steps for an interpreted back end")
     if not config.getoption("gpu") and not config.getoption("mxnet") and sys.platform == "linux":
         # Triton's own functions are made interpretable, or not, when it is imported.

@@ -1,13 +1,17 @@
-"""Each built-in rule beside the outside optimizer that it must equal."""
+"""Outside references: the optimizer that each built-in rule must equal, and other tools' loss scales."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from mpcore import rules
 from tests.contract import random_arrays
 
+_RECORDED = json.loads((Path(__file__).parent / "data" / "scaler_traces.json").read_text())
+OVERFLOW, TRACES = _RECORDED["overflow"], _RECORDED["traces"]
 SIZES = [1.0, 2.0**-24]  # Only tiny gradients show where `eps` sits.
 
 

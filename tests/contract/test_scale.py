@@ -8,7 +8,7 @@ import pytest
 
 import mpcore
 from tests.contract import INF, fixed
-from tests.core.test_loss_scale import OVERFLOW, TRACES
+from tests.references import OVERFLOW, TRACES
 
 
 def step_until_stalled(backend, run, gradients, limit):
