@@ -16,8 +16,9 @@ from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.layouts import flax_axes
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
+from mpcore.jax._masters import master_of
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
-from mpcore.jax._state import master_of, progress
+from mpcore.jax._state import progress
 from mpcore.jax._tensors import is_inexact, is_key, store
 from mpcore.jax._trees import Tree, arrays, named
 from mpcore.rules._rule import Rule
