@@ -6,13 +6,15 @@ weights: it holds their names, and masters for 16-bit ones alone. So that call o
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import optax
 
+from mpcore._errors import ConfigError
+from mpcore.jax._state import MixedState, setup_of
 from mpcore.jax._trees import Tree
 
 _State = TypeVar("_State")
@@ -20,12 +22,27 @@ _State = TypeVar("_State")
 
 def states_being_mapped(params: Tree, kind: type[_State]) -> Iterator[_State]:
     """The states of this `kind` that are being mapped, if that is why `init` was given these `params`."""
-    if jax.tree.leaves(params):
-        return
+    if not jax.tree.leaves(params):
+        nodes = jax.tree.leaves(_arguments().get("state"), is_leaf=lambda node: isinstance(node, kind))
+        yield from (node for node in nodes if isinstance(node, kind))
+
+
+def template(fresh: MixedState, mapped: MixedState, placeholder: Tree) -> MixedState:
+    """`fresh`, which `init` made for Optax's `placeholder`, in the structure of `mapped`."""
+    count, given = len(jax.tree.leaves(mapped.masters)), _arguments()
+    skips_none = given.get("is_leaf") and given["is_leaf"](None)
+    if 0 < count < len(setup_of(mapped).shapes) and given.get("rest") and not skips_none:
+        raise ConfigError(
+            "tree_map_params: the weights that need no master have None for one, as in a masked state. To map that "
+            "beside another tree, pass is_leaf=lambda x: x is None, and have the function return None for None."
+        )
+    return fresh._replace(masters=placeholder if count else mapped.masters, setup=mapped.setup)
+
+
+def _arguments() -> Mapping[str, Any]:
+    """Those of the call of `tree_map_params` that is under way, if one is."""
     code = inspect.unwrap(optax.tree_utils.tree_map_params).__code__
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_code is not code:
         frame = frame.f_back
-    if frame:
-        nodes = jax.tree.leaves(frame.f_locals["state"], is_leaf=lambda node: isinstance(node, kind))
-        yield from (node for node in nodes if isinstance(node, kind))
+    return frame.f_locals if frame else {}

@@ -17,7 +17,7 @@ from mpcore._scaler import Clip, start
 from mpcore.jax import _norms, _scaler
 from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
 from mpcore.jax._guard import guarded
-from mpcore.jax._mapping import states_being_mapped
+from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts
 from mpcore.jax._processes import agree, spans_processes, together
 from mpcore.jax._sharding import replicated_beside, sharded_like
@@ -105,9 +105,7 @@ class _Mixed:
             Setup(self.policy, self.accumulate, shapes, halves, tuple(trained), sizes).to_node(),
         )
         for mapped in states_being_mapped(params, MixedState):
-            return state._replace(
-                masters=params if jax.tree.leaves(mapped.masters) else mapped.masters, setup=mapped.setup
-            )
+            return template(state, mapped, params)
         result: MixedState = replicated_beside(state, params)
         return result
 

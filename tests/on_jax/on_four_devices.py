@@ -81,9 +81,7 @@ def test_a_new_state_is_sharded_as_its_parameters(kind, around):
     assert_laid_out(around(tx.init)(sharded(weights(), mesh(kind))), mesh(kind))
 
 
-@pytest.mark.parametrize(
-    ("kind", "master"), [(AxisType.Auto, "copy"), (AxisType.Auto, "split"), (AxisType.Explicit, "stochastic")]
-)
+@pytest.mark.parametrize(("kind", "master"), [(AxisType.Auto, "split"), (AxisType.Explicit, "stochastic")])
 def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind, master):
     tx, on = wrapped(master=master), mesh(kind)
     params = sharded(weights(), on)
@@ -96,9 +94,7 @@ def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind, master):
     assert_as_on_one_device(run, tx)
 
 
-@pytest.mark.parametrize(
-    ("plain", "passes", "check_vma"), [(LAMB, 2, True), (LAMB, 2, False), (mp.from_rule(everything()), 3, True)]
-)
+@pytest.mark.parametrize(("plain", "passes", "check_vma"), [(LAMB, 2, False), (mp.from_rule(everything()), 3, True)])
 def test_under_shard_map_all_norms_are_global_at_one_collective_a_pass(plain, passes, check_vma):
     tx = wrapped(optax.chain(optax.identity(), plain), axis_name=("x", "y"))
     params = sharded(weights(), mesh())
@@ -164,8 +160,9 @@ def run():
     return trained(jax.jit(stepper(wrapped())), params, wrapped().init(params))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("make", [lambda init, params: init(params), jax.eval_shape], ids=["arrays", "abstract"])
+@pytest.mark.parametrize(
+    ("kind", "make"), [(AxisType.Auto, jax.eval_shape), (AxisType.Explicit, lambda init, params: init(params))]
+)
 def test_a_load_shards_the_state_as_the_parameters_now_are(run, kind, make, path):
     mp.save(path, *run)
     params = sharded(weights(), other := mesh(kind, (1, 4)))

@@ -43,6 +43,9 @@ CASES = {
     ),
     "state: expected that of 'adam'": lambda: update(mp.from_rule(rules.adam()), made_by=mp.from_rule(rules.lion())),
     "There is one at 'inner_opt_state'": lambda: mp.scale(1.0, optax.MultiSteps(TX, 2).init(tree(0))),
+    "tree_map_params: .* is_leaf": lambda: optax.tree_map_params(
+        TX, lambda _, spec: spec, TX.init([jnp.ones(1), jnp.ones(1, "float16")]), [jax.P(), jax.P()]
+    ),
     "After `pmap`": lambda: mp.stats(jax.tree.map(lambda x: x[None], TX.init(tree(0)))),
     "wrapped already": lambda: mp.wrap(optax.chain(TX), precision="fp16").init(tree(0)),
     "tx: .* Pass from_rule": lambda: mp.wrap(rules.adam(), precision="fp16"),
