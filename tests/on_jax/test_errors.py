@@ -34,12 +34,18 @@ CASES = {
     "params: 'key': expected a weight": lambda: TX.init({"key": jax.random.key(0)}),
     "state: expected the state of a wrapped.* found \\(ScaleByAdam": lambda: update(made_by=optax.adam(0.1)),
     "state: expected one made for fp16.* for bf16": lambda: update(made_by=mp.wrap(optax.adam(1), precision="bf16")),
+    "state: expected one made for master='stochastic'": lambda: mp.wrap(
+        optax.adam(1), precision=mpcore.Policy("fp16", master="stochastic")
+    ).update(half := tree(0, dtype="float16"), TX.init(half), half),
     "state: .*'0.count'": lambda: update(made_by=mp.wrap(optax.sgd(1), precision="fp16")),
     r"state: '0.mu.dense.bias': expected shape \(3,\).* found \(1,\)": lambda: jax.eval_shape(
         TX.update, tree(1), TX.init(tree(0))._replace(inner=TX.init(tree(0, shapes=OTHER_SHAPE)).inner), tree(0)
     ),
     "state: expected that of 'adam'": lambda: update(mp.from_rule(rules.adam()), made_by=mp.from_rule(rules.lion())),
     "There is one at 'inner_opt_state'": lambda: mp.scale(1.0, optax.MultiSteps(TX, 2).init(tree(0))),
+    "tree_map_params: .* is_leaf": lambda: optax.tree_map_params(
+        TX, lambda _, spec: spec, TX.init([jnp.ones(1), jnp.ones(1, "float16")]), [jax.P(), jax.P()]
+    ),
     "After `pmap`": lambda: mp.stats(jax.tree.map(lambda x: x[None], TX.init(tree(0)))),
     "wrapped already": lambda: mp.wrap(optax.chain(TX), precision="fp16").init(tree(0)),
     "tx: .* Pass from_rule": lambda: mp.wrap(rules.adam(), precision="fp16"),
