@@ -99,13 +99,13 @@ def test_the_gpu_kernels_accumulate_skip_and_step(device, monkeypatch):
             for step in window:
                 backward(model.loss(**step), optimizer)
             optimizer.step()
-        return optimizer._amp_stash.engine.stats.path, torch.cat(masters(optimizer)).cpu()
+        return optimizer._amp_stash.engine._route.fused.batches, torch.cat(masters(optimizer)).cpu()
 
     _, expected = result("cpu")
     if device == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
-    path, found = result(device)
-    assert path == "triton"
+    batches, found = result(device)
+    assert [batch.on_device for batch in batches] == [True]
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
 
 
