@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import importlib.util
 import os
 import platform
 import shutil
@@ -14,8 +15,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 
 # Each environment with its extras. They live in .venvs/.
-ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "dev-mxnet")}
+ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "demo", "dev-mxnet")}
 DEMO_EXTRAS = ("torch", "jax", "demo")
+GPU_TESTS = (
+    "--ignore=tests/contract/test_config.py",  # Its parsers may not be installed.
+    "tests/contract",
+    "tests/on_torch/test_triton.py",
+    *(f"tests/on_jax/test_{name}.py" for name in ("cast", "from_rule", "wrap")),
+)
 MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
 HAS_MXNET = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 13)
 
@@ -88,11 +95,25 @@ def test(arguments: list[str]) -> None:
         run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
 
 
+def gpu(arguments: list[str]) -> None:
+    """In this very Python, whose builds of torch and JAX fit its GPU."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
+    pytest = (sys.executable, "-m", "pytest", "-q", "--gpu", *arguments)
+    run(*pytest, *workers, *GPU_TESTS)
+    run(*pytest, "tests/on_torch/test_audit_gpu.py")  # It profiles, so it has the GPU to itself.
+    run(sys.executable, "benchmarks/torch_step.py", "--device", "cuda", "--seconds", "1")
+    run(sys.executable, "benchmarks/jax_step.py")
+
+
 def main() -> None:
-    commands = {"demo": demo, "test": test}
+    commands = {"demo": demo, "test": test, "gpu": gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "command", choices=commands, help="demo: an exact resume, and a relay of frameworks. test: ruff, mypy, pytest."
+        "command",
+        choices=commands,
+        help="demo: an exact resume, and a relay of frameworks. test: ruff, mypy, pytest. "
+        "gpu: check and time the GPU paths, with the torch, Triton, JAX, Optax and pytest of this Python.",
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo, or to pytest")
     args = parser.parse_args()
