@@ -1,16 +1,24 @@
 """Converting any checkpoint to ours, or to the files of a plain framework."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.foreign.request import Hints, Note
+from mpcore.checkpoint.export import carrying, to_flax, to_mxnet, to_torch
+from mpcore.checkpoint.export.output import Output
+from mpcore.checkpoint.foreign import detection, evidence
+from mpcore.checkpoint.foreign.request import Hints, Note, Request
+from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.sources import Source
 
-TARGETS = ("torch", "mxnet", "flax")
+TARGETS = {"torch": to_torch, "mxnet": to_mxnet, "flax": to_flax}
 
 
 class Converted(NamedTuple):
@@ -26,8 +34,8 @@ def convert(
     to: str | None = None,
     overwrite: bool = False,
     hints: Hints | None = None,
-    rename: Mapping[str, str] | None = None,
-    layout: Mapping[str, Any] | None = None,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
     progress: OnProgress | None = None,
 ) -> Converted:
     """Write `source` to `output`, whole or not at all. Errors are `mpcore.Error`s that name the file.
@@ -44,11 +52,80 @@ def convert(
     """
     if to is not None and to not in TARGETS:
         raise ConfigError(f"--to: expected one of {listing(TARGETS)}, found {show(to)}.")
+    hints, guide, writer = hints or Hints(), Guide.of(True, rename, layout), TARGETS.get(to or "")
+    paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)
+    with ExitStack() as stack:
+        with sources.about(source, "convert"):
+            found = stack.enter_context(sources.opened(source, hints=hints))
+            # An order is of the source's nameless list where that has one, and otherwise of the output's.
+            has_list = found.format != detection.OURS and found.contents.framework != "jax"
+            request = Request(hints=replace(hints, order=()) if has_list else hints, notes=list(found.notes))
+            contents = found.contents
+            with _warnings_as_notes(request), container.malformed("checkpoint"):
+                if writer or rename or layout:
+                    framework = writer.FRAMEWORK if writer else contents.framework
+                    contents = carrying.renamed(contents, framework, guide, request)
+                if writer and writer is not to_torch and contents.optimizers[1:]:
+                    raise CheckpointError(
+                        f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"
+                    )
+                outputs = writer.outputs(_in_fp32(contents), request) if writer else []
+        # Tensors are read as they are written, so an error here may be about either file.
+        with sources.about(source, "convert"), _writing(paths):
+            if writer:
+                _write(dict(zip(paths, outputs, strict=False)), progress)
+            else:
+                container.write(paths[0], *schema.flatten(contents), progress)
+    if all(note.kind != "approximate" for note in request.notes):
+        request.note("exact", "Every value that is written is the file's own, or follows exactly from it.")
+    return Converted(found.format, tuple(paths[: len(outputs) or 1]), tuple(request.notes))
+
+
+def _paths(output: PathLike, suffixes: Sequence[str], overwrite: bool) -> list[str]:
     with container.about(output, "write"):
-        if os.path.lexists(output) and not overwrite:
-            raise CheckpointError("it exists already. Pass --force to replace it.")
-    with sources.about(source, "convert"), sources.opened(source, hints=hints) as found:
-        if to is not None:
-            raise CheckpointError(f"there is no writer for {to} yet.")
-        container.write(output, *schema.flatten(found.contents), progress)
-        return Converted(found.format, (os.fspath(output),), found.notes)
+        stem = next((os.fspath(output).removesuffix(x) for x in suffixes if os.fspath(output).endswith(x)), output)
+    paths = [f"{os.fspath(stem)}{suffix}" for suffix in suffixes]
+    for path in paths:
+        with container.about(path, "write"):
+            if os.path.isdir(path):
+                raise CheckpointError("it is a folder. Name a file.")
+            if os.path.lexists(path) and not overwrite:
+                raise CheckpointError("it exists already. Pass --force to replace it.")
+    return paths
+
+
+@contextmanager
+def _warnings_as_notes(request: Request) -> Iterator[None]:
+    """What `load` warns of is what a conversion reports."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for warning in caught:
+        text = str(warning.message).replace("layout=", "--layout").replace("The live optimizer's", "The output's")
+        request.note("approximate", text)
+
+
+@contextmanager
+def _writing(paths: Sequence[str]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"{error.strerror or error}, while writing {listing(paths)}.") from error
+
+
+def _in_fp32(contents: schema.Contents) -> schema.Contents:
+    def wide(entries: Mapping[str, schema.Entry]) -> dict[str, schema.Entry]:
+        return {name: replace(entry, tensor=evidence.widened(entry.tensor)) for name, entry in entries.items()}
+
+    optimizers = list(map(evidence.with_wide_slots, contents.optimizers))
+    return replace(contents, weights=wide(contents.weights), buffers=wide(contents.buffers), optimizers=optimizers)
+
+
+def _write(outputs: Mapping[str, Output], progress: OnProgress | None) -> None:
+    """No file takes its place until all are on the disk."""
+    advance = container.counter(progress, sum(output.tensor_bytes for output in outputs.values()))
+    with ExitStack() as stack:
+        for path, output in outputs.items():
+            output.write(file := stack.enter_context(replacing(path)), advance)
+            file.flush()
+            os.fsync(file.fileno())

@@ -89,8 +89,9 @@ def read_params(source: container.PathLike | Span) -> dict[str, Stored]:
 
 def array_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     """What comes before the values of a dense array on the CPU."""
-    code = next(code for code, name in _DTYPES.items() if name == dtype)
-    return struct.pack(f"<Iii{len(shape)}qiii", _CLASSIC if shape else _NUMPY_SHAPES, 0, len(shape), *shape, 1, 0, code)
+    if (code := next((code for code, name in _DTYPES.items() if name == dtype), None)) is None:
+        raise CheckpointError(f"a tensor has the dtype {dtype}, which MXNet lacks.")
+    return struct.pack(f"<Iii{len(shape)}qiii", _CLASSIC, 0, len(shape), *shape, 1, 0, code)
 
 
 def _pickled(value: Inert, unfold: inert_pickle.Unfolder) -> Pickled:

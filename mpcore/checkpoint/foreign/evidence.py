@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -11,7 +12,7 @@ from mpcore._dtypes import Array, narrow, widen
 from mpcore._errors import listing
 from mpcore.checkpoint.binary import HEAD, Located
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.schema import State
+from mpcore.checkpoint.schema import Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 
 HALF = {"F16": "fp16", "BF16": "bf16"}
@@ -27,6 +28,11 @@ def widened(tensor: Stored) -> Stored:
     if tensor.dtype not in HALF:
         return tensor
     return Stored("F32", tensor.shape, lambda: _single(tensor, tensor.fetch()))
+
+
+def with_wide_slots(saved: Optimizer) -> Optimizer:
+    slots = {name: {slot: widened(x) for slot, x in state.slots.items()} for name, state in saved.state.items()}
+    return replace(saved, state={name: replace(state, slots=slots[name]) for name, state in saved.state.items()})
 
 
 def _single(tensor: Stored, values: Array) -> Array:

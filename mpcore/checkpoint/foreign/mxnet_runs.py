@@ -1,6 +1,5 @@
 """A Gluon run in a `.params` file and a `.states` file, which knows each parameter only by its place in the trainer."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,11 +8,11 @@ from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import names, schema
-from mpcore.checkpoint.foreign import evidence, model, scalers
+from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
 from mpcore.checkpoint.foreign.model import Model
 from mpcore.checkpoint.foreign.naming import Naming, Order, Place
-from mpcore.checkpoint.foreign.request import Live, Request
+from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.foreign.torch_optimizers import UNKNOWN
 from mpcore.checkpoint.inert_pickle import Inert
 from mpcore.checkpoint.mxnet_dialects import DIALECTS, Dialect
@@ -23,7 +22,7 @@ from mpcore.checkpoint.values import resolve
 
 FRAMEWORK = "mxnet"
 _MAX_PARAMETERS = 1_000_000
-_SCHEDULERS = ("FactorScheduler", "MultiFactorScheduler", "PolyScheduler", "CosineScheduler")
+SCHEDULERS = ("FactorScheduler", "MultiFactorScheduler", "PolyScheduler", "CosineScheduler")
 
 
 def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, str | None]:
@@ -36,7 +35,7 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     saved: dict[str, Stored] = params[0] if params else {}
     bare = {name: re.sub(r"^(arg|aux):", "", name) for name in saved}
     live = request.live_in(FRAMEWORK)
-    now = _structural(list(bare.values()), live) if live else {}
+    now = gluon_names.structural(list(bare.values()), live) if live else {}
     now = {name: now.get(short, short) for name, short in bare.items()}
     tensors = Model.of(FRAMEWORK, {now[name]: x for name, x in saved.items()}, request, trained=bool(states))
     tensors.buffers |= set() if live else {now[name] for name in saved if name.startswith("aux:")}
@@ -46,48 +45,6 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
         trainer = _Trainer(states[0], tensors, request)
         optimizers.append(trainer.optimizer({bare[name]: now[name] for name in saved}))
     return schema.Contents(FRAMEWORK, *tensors.split(), optimizers, None, {"rounded": rounded}), None
-
-
-def _is_prefixed(saved: Sequence[str]) -> bool:
-    """Whether these are `Parameter.name`s, as `export` writes them, and not the paths of `save_parameters`."""
-    return bool(saved) and all("_" in name and "." not in name for name in saved) and any(
-        re.search(r"\d_", name) and not re.search(r"[ih]2[hr]_", name) for name in saved
-    )  # fmt: skip
-
-
-def _structural(saved: Sequence[str], live: Live) -> dict[str, str]:
-    """The live names of prefixed ones. The net's own prefix counts the nets of a process, so it may differ."""
-    if live.prefixed.keys() >= set(saved):
-        return {name: live.prefixed[name] for name in saved}
-
-    def without_prefix(every: Sequence[str]) -> dict[str, str]:
-        start = os.path.commonprefix(list(every)).rfind("_") + 1  # noqa: RUF071
-        return {name[start:]: name for name in every}
-
-    theirs, ours = without_prefix(saved), without_prefix(list(live.prefixed))
-    fits = _is_prefixed(saved) and theirs.keys() == ours.keys()
-    return {name: live.prefixed[ours[short]] for short, name in theirs.items()} if fits else {}
-
-
-def usual_order(shapes: Mapping[str, tuple[int, ...]], embeddings: Sequence[str] = ()) -> list[str]:
-    """The order of a trainer of a flat net of standard layers, which sorts `batchnorm0_beta`, `dense0_bias` and so on.
-
-    `shapes` has the structural names in the net's order.
-    """
-    if _is_prefixed(list(shapes)):
-        return sorted(shapes)
-    layers: dict[str, dict[str, str]] = {}
-    for name in shapes:
-        layers.setdefault(names.split(name)[0], {})[names.split(name)[1]] = name
-    counts: Counter[str] = Counter()
-    prefixed = {}
-    for leaves in layers.values():
-        weight = leaves.get("weight", "")
-        kind = "embedding" if weight in embeddings else "conv" if len(shapes.get(weight, ())) > 2 else "dense"
-        kind = "batchnorm" if "running_mean" in leaves else "layernorm" if "gamma" in leaves else kind
-        prefixed |= {f"{kind}{counts[kind]}_{leaf}": name for leaf, name in leaves.items()}
-        counts[kind] += 1
-    return [prefixed[key] for key in sorted(prefixed)]
 
 
 class _Trainer:
@@ -103,7 +60,7 @@ class _Trainer:
         request.note(
             "lost", "The .states file holds no optimizer: no hyperparameters, and the step counts start from 0."
         )
-        hinted = next((name for name in DIALECTS if name.lower() == (request.hints.optimizer or "").lower()), None)
+        hinted = next((name for name in DIALECTS if name.lower() == request.hints.rule), None)
         name = self._live.optimizers[0][0].optimizer if self._live else hinted
         if name is None and not request.tolerant:
             raise CheckpointError(
@@ -149,7 +106,7 @@ class _Trainer:
         known = {name: first[now] for name, now in spelled.items()}
         if (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
             yield Order([known.get(numbered.get(k)) for k in range(len(numbered))], "the names in the file")
-        if _is_prefixed(list(spelled)):
+        if gluon_names.is_prefixed(list(spelled)):
             yield Order([known[name] for name in sorted(spelled)], "the sorted names, as Gluon orders them")
         if self._live:
             saved = model.saved_names(self._live, self._model.entries)
@@ -158,11 +115,11 @@ class _Trainer:
             shapes = {name: entry.tensor.shape for name, entry in self._model.entries.items()}
             lone = [name for name in shapes if names.join(names.split(name)[0], "bias") not in shapes]
             for embeddings in ((), lone):  # A weight without a bias may be either, and the shapes tell which.
-                yield Order(usual_order(shapes, embeddings), "Gluon's usual order")
+                yield Order(gluon_names.usual_order(shapes, embeddings), "Gluon's usual order")
 
     def _note_doubt(self, unproven: Sequence[str], spelled: Mapping[str, str]) -> None:
         """Gluon's names count all the layers of a process, and `dense10` sorts before `dense9`."""
-        prefixed = list(self._live.prefixed) if self._live and not _is_prefixed(list(spelled)) else []
+        prefixed = list(self._live.prefixed) if self._live and not gluon_names.is_prefixed(list(spelled)) else []
         shapes = Counter(tensor.shape for tensor in self._model.weights.values())
         doubtful = [x for x in unproven if x in self._model.entries and shapes[self._model.entries[x].tensor.shape] > 1]
         numbers = {int(digits) for name in prefixed for digits in re.findall(r"(\d+)_[a-z_]+$", name)}
@@ -213,7 +170,7 @@ class _Trainer:
         attributes, scheduler = self._pickled.attributes, self._saved.scheduler
         if scheduler is None:
             return None if attributes.get("lr") is None else float(attributes["lr"])
-        if scheduler.name not in _SCHEDULERS:
+        if scheduler.name not in SCHEDULERS:
             return None
         values, done = scheduler.attributes, attributes["num_update"]
         if done >= values.get("warmup_steps", 0):

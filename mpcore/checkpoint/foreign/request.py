@@ -47,7 +47,8 @@ class Hints:
             Gluon the trainer was made from `collect_params()` of the first net of its process.
         model_key: `--model-key KEY`: the dotted key of the weights, where a file holds several models. Several keys,
             with commas between them, become the prefixes of one model.
-        optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several.
+        optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several. For `--to`,
+            it may have options that the file lacks, as in "adamw(lr=1e-3)".
         weights_only: `--weights-only`: leave the optimizer's state out.
         scheduled: `--scheduled`: for `--to flax`, the learning rate will be a schedule, whose state holds a count.
     """
@@ -58,6 +59,11 @@ class Hints:
     optimizer: str | None = None
     weights_only: bool = False
     scheduled: bool = False
+
+    @property
+    def rule(self) -> str:
+        """The name in `optimizer`, or nothing."""
+        return (self.optimizer or "").partition("(")[0].strip().lower()
 
 
 class Note(NamedTuple):

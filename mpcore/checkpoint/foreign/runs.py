@@ -36,7 +36,9 @@ def read(paths: Sequence[container.PathLike], request: Request) -> Run:
     with container.malformed("checkpoint"):
         contents, tool = reader.read(files, request)
         name = " + ".join(formats) + (f" ({tool})" if tool else "")
-        optimizers = [_in_fp32(saved, request) for saved in contents.optimizers]
+        for saved in contents.optimizers:
+            evidence.note_lost_moments(request, saved.state)
+        optimizers = list(map(evidence.with_wide_slots, contents.optimizers))
         contents = replace(contents, optimizers=optimizers, native=contents.native | {settling.IMPORTED: name})
         schema.flatten(contents)  # Whatever cannot be written is refused here, alike for every use.
     if not request.live and any(
@@ -54,14 +56,6 @@ def _is_flax(file: Parsed) -> bool:
     """A safetensors file is any framework's, and only Flax has names of its own."""
     leaves = {names.split(name)[1] for name in file.tree}
     return not leaves.isdisjoint(("kernel", "embedding")) and "weight" not in leaves
-
-
-def _in_fp32(saved: schema.Optimizer, request: Request) -> schema.Optimizer:
-    evidence.note_lost_moments(request, saved.state)
-    slots = {
-        name: {slot: evidence.widened(x) for slot, x in state.slots.items()} for name, state in saved.state.items()
-    }
-    return replace(saved, state={name: replace(state, slots=slots[name]) for name, state in saved.state.items()})
 
 
 def _tensors(tree: Any) -> Iterator[Stored]:

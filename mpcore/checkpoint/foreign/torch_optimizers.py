@@ -150,7 +150,7 @@ class Saved:
         decays = any(_number(group.get("weight_decay", 0)) for group in self.groups)
         for group, entries in zip(self.groups, members, strict=True):
             native = {key: value for key, value in group.items() if key not in ("params", _RECORD)}
-            optimizer, dialect = _identified(native, entries, request.hints.optimizer)
+            optimizer, dialect = _identified(native, entries, request.hints.rule)
             own = next((live[name] for name in entries if name in live), None)
             if own and not own.rule and (own.optimizer == optimizer or own.optimizer not in _STANDARD):
                 optimizer, dialect = own.optimizer, None  # A class of the user's takes the state as it is.
@@ -158,7 +158,7 @@ class Saved:
                 request.note("approximate", _DIFFERENCES[optimizer])
             rule, options = _rule(dialect, native) if dialect else (None, {})
             if optimizer in (EITHER_ADAM, FUSED_ADAM) and dialect:
-                hinted = (request.hints.optimizer or "").lower()
+                hinted = request.hints.rule
                 rule = hinted if hinted in ("adam", "adamw") else None if decays else rule
                 optimizer = {"adam": "Adam", "adamw": "AdamW"}.get(hinted, optimizer)
             last_lr = group.get(_RECORD, {}).get("last_lr")
@@ -179,7 +179,7 @@ def _shape(entry: Any) -> tuple[int, ...] | None:
 def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str | None) -> tuple[str, Dialect | None]:
     name = next((name for name, keys in _SIGNATURES.items() if {*keys.split()} <= group.keys()), UNKNOWN)
     if name == UNKNOWN and hint:
-        name = next((known for known in _DIALECTS if known.lower() == hint.lower()), hint)
+        name = next((known for known in _DIALECTS if known.lower() == hint), hint)
     if name == EITHER_ADAM and DECOUPLED in group:
         name = "AdamW" if group[DECOUPLED] else "Adam"
     dialect = _DIALECTS.get(name)

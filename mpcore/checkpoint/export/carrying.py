@@ -1,0 +1,132 @@
+"""A checkpoint under another framework's names, layouts and conventions, where there is no live model to ask."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mpcore._errors import CheckpointError, ConfigError, listing, show
+from mpcore.checkpoint import conventions, layouts, matching, names
+from mpcore.checkpoint.conventions import Target, _builtin
+from mpcore.checkpoint.fitting import Fit, counterparts
+from mpcore.checkpoint.foreign import settling
+from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.matching import Guide
+from mpcore.checkpoint.schema import Contents, Entry, Group, Optimizer
+
+ALONE = "Pass --weights-only to write the weights alone."
+
+
+def renamed(contents: Contents, framework: str, guide: Guide, request: Request) -> Contents:
+    """`contents` with the names and the layouts of the standard layers of `framework`."""
+    saved, frameworks = contents.weights | contents.buffers, (contents.framework, framework)
+    now = {name: matching.renamed(name, guide.rename) for name in saved}
+    if "jax" in frameworks and frameworks[0] != "jax":
+        saved = _with_axes(saved, now, request)
+    aliases = {name: tuple(matching.renamed(alias, guide.rename) for alias in x.aliases) for name, x in saved.items()}
+    found = counterparts({now[name]: replace(x, aliases=aliases[name]) for name, x in saved.items()}, frameworks)
+    live = []
+    for name in (name for name in saved if now[name] in found):
+        tensor = found[now[name]]._replace(shape=None)
+        is_linen = framework == "jax" != contents.framework and now[name] == name
+        live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
+    guide.check_layout(name for tensor in live for name in tensor.names)
+    fit = Fit(saved, live, guide, frameworks)
+    weights, buffers = {}, {}
+    for tensor in live:
+        name, *others = tensor.names
+        entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))
+        (buffers if fit.sources[name][0] in contents.buffers else weights)[name] = entry
+    return replace(contents, weights=weights, buffers=buffers, optimizers=list(map(fit.optimizer, contents.optimizers)))
+
+
+def _as_linen(name: str) -> str:
+    """Linen calls the members of a list `blocks_0`, and those of a Sequential `layers_0`."""
+    return re.sub(r"\.([0-9]+)(?=\.)", r"_\1", re.sub(r"^(?=[0-9]+\.)", "layers.", name))
+
+
+def _with_axes(saved: Mapping[str, Entry], now: Mapping[str, str], request: Request) -> dict[str, Entry]:
+    """An old file does not say which layer a `weight` belongs to. Renaming it to a leaf of Flax's does."""
+    unknown = {name: x for name, x in saved.items() if x.axes is None and names.split(name)[1] == "weight"}
+    unknown = {name: entry for name, entry in unknown.items() if 2 <= len(entry.tensor.shape) <= 5}
+    leaves = {name: names.split(now[name])[1] for name in unknown}
+    untold = [name for name, leaf in leaves.items() if leaf == "weight"]
+    lone = [x for x in untold if len(saved[x].tensor.shape) == 2 and names.join(names.split(x)[0], "bias") not in saved]
+    if lone and len(untold) == len(unknown):
+        module = names.split(lone[0])[0]
+        raise CheckpointError(
+            f"the file does not say whether {listing(lone)} are embeddings or dense layers, which Flax lays out "
+            f"differently. Pass --rename {show(f'{lone[0]}={module}.embedding')} for each embedding, or if there is "
+            f"none, --rename {show(f'{lone[0]}={module}.kernel')}. The others then are dense."
+        )
+    if untold:
+        request.note(
+            "approximate",
+            f"The file has no axes for {listing(untold, 3)}, which are written as those of dense layers and "
+            "convolutions. For another layer, such as a transposed convolution, pass --layout.",
+        )
+    usual = {name: layouts.usual_axes("torch", len(entry.tensor.shape)) for name, entry in unknown.items()}
+    axes = usual | {name: ("index", "feature") for name, leaf in leaves.items() if leaf == "embedding"}
+    return {name: replace(entry, axes=axes.get(name, entry.axes)) for name, entry in saved.items()}
+
+
+def with_rule(group: Group, framework: str, request: Request) -> Group:
+    """`group` with a built-in rule and all its options. What the file lacks of them, `--optimizer` gives."""
+    hints = request.hints
+    if group.rule is None and settling.is_undecided(group) and hints.rule not in ("adam", "adamw"):
+        raise CheckpointError("the file does not say which Adam it was. Pass --optimizer adam or --optimizer adamw.")
+    if not group.rule and framework != "jax" and not group.options:
+        raise CheckpointError(
+            f"the optimizer {show(group.optimizer)} is no known rule, so its state cannot move. {ALONE}"
+        )
+    known = _builtin(group.rule or hints.rule)
+    if group.rule and known is None:
+        raise CheckpointError(f"no plain framework has the rule {show(group.rule)}. {ALONE}")
+    given = _options(hints.optimizer or "")
+    if known is None or "lr" not in group.options | given:
+        raise CheckpointError(
+            "the file has the optimizer's state, but not its hyperparameters. Pass them, as in --optimizer "
+            f"'{group.rule or 'adamw'}(lr=1e-3, weight_decay=0.01)'. {ALONE}"
+        )
+    options = dict(group.options)
+    if framework == "jax" and not group.rule:
+        options = conventions._options(group, framework, known.name)
+    options = dict(known(**options | given).options)
+    if not group.options:
+        request.note("approximate", f"The file has no hyperparameters. They are taken to be {show(options, 400)}.")
+    return replace(group, rule=known.name, options=options)
+
+
+def _options(typed: str) -> dict[str, Any]:
+    """Those of `adamw(lr=1e-3, amsgrad=true)`."""
+    options: dict[str, Any] = {}
+    for item in filter(None, "".join(typed.lower().split()).partition("(")[2].removesuffix(")").split(",")):
+        key, _, text = item.partition("=")
+        try:
+            options[key] = text == "true" if text in ("true", "false") else float(text)
+        except ValueError:
+            raise ConfigError(f"--optimizer: expected OPTION=NUMBER, true or false, found {show(item)}.") from None
+    return options
+
+
+def converted(
+    saved: Optimizer, frameworks: tuple[str, str], target: Callable[[Group], Target], request: Request
+) -> Optimizer:
+    """`saved`, whose groups have their rules, with the state of the optimizer that `target` gives for each."""
+    targets = {name: found for group in saved.groups for found in [target(group)] for name in group.names}
+    result = conventions.convert(saved, frameworks, targets, strict=False)
+    if saved.progress.policy.dtype == "fp16" and frameworks[1] != "torch":
+        request.note("exact", "The files are fp32, so the loss scale is left out.")
+    return result
+
+
+def in_order(default: Sequence[str], request: Request) -> list[str]:
+    """The names in the order of `--order`, or as they are."""
+    if not (given := request.hints.order):
+        return list(default)
+    if sorted(given) != sorted(default):
+        raise CheckpointError(
+            f"--order: expected each of the output's {len(default)} parameters once. Missing: "
+            f"{listing(sorted({*default} - {*given}))}. Unknown: {listing(sorted({*given} - {*default}))}."
+        )
+    return list(given)

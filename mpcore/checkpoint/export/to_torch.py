@@ -1,0 +1,138 @@
+"""A file for `torch.load`, with the state dicts of a model, an optimizer and a GradScaler."""
+
+import math
+from collections import OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mpcore._errors import CheckpointError, listing, show
+from mpcore._policy import scale_settings
+from mpcore.checkpoint import names
+from mpcore.checkpoint.conventions import Target
+from mpcore.checkpoint.export import carrying
+from mpcore.checkpoint.export.output import Output, Raw, instructions, named, pickled
+from mpcore.checkpoint.foreign import settling
+from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.foreign.torch_files import STORAGES
+from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
+from mpcore.checkpoint.tensor import Stored, from_numpy
+from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS
+from mpcore.checkpoint.values import untagged
+
+FRAMEWORK = "torch"
+SUFFIXES = ("",)
+_CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
+_IMPLEMENTATION = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
+
+
+def outputs(contents: Contents, request: Request) -> list[Output]:
+    is_native = contents.framework == FRAMEWORK
+    order = list(contents.weights)
+    if not is_native:
+        keeps_order = contents.framework == "mxnet" and settling.IMPORTED in contents.native
+        order = carrying.in_order(order if keeps_order else sorted(order, key=_as_torch_orders), request)
+    entries = {name: contents.weights[name] for name in order} | contents.buffers
+    model: dict[str, Any] = {alias: x.tensor for name, x in entries.items() for alias in (name, *x.aliases)}
+    if is_native:
+        model |= contents.native.get("modules", {})
+    for name in () if is_native else (name for name in entries if names.role(name) == "running_mean"):
+        model[names.join(names.split(name)[0], "num_batches_tracked")] = np.zeros((), np.int64)
+    top: dict[Any, Any] = {"model": OrderedDict(model)}
+    made = [_state_dict(saved, contents.framework, order, request) for saved in contents.optimizers]
+    if made:
+        top |= {"optimizers": made} if made[1:] else {"optimizer": made[0]}
+        top |= _scaler(contents.optimizers[0])
+    if contents.extra is not None:
+        fits = isinstance(contents.extra, dict) and top.keys().isdisjoint(contents.extra)
+        top |= contents.extra if fits else {"extra": contents.extra}
+    return [_archive(untagged(top))]
+
+
+def _as_torch_orders(name: str) -> Any:
+    return names.natural(names.split(name)[0]), names.role(name) != "weight", name
+
+
+def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Request) -> dict[str, Any]:
+    classes = {group.optimizer for group in saved.groups}
+    if len(classes) > 1 and framework == FRAMEWORK:
+        raise CheckpointError(f"expected one optimizer's state, found {listing(sorted(classes))}. {carrying.ALONE}")
+    undecided = any(map(settling.is_undecided, saved.groups))
+    if framework != FRAMEWORK or "RuleOptimizer" in classes or (undecided and request.hints.rule):
+        saved = replace(saved, groups=[carrying.with_rule(group, framework, request) for group in saved.groups])
+        saved = carrying.converted(saved, (framework, FRAMEWORK), _target, request)
+        groups = [replace(x, optimizer=_CLASSES[x.rule or ""], native=_hyperparameters(x)) for x in saved.groups]
+        saved = replace(saved, groups=groups, native=None)
+    rank = {name: k for k, name in enumerate(order)}
+    state, packed, first = {}, [], 0
+    for group in saved.groups:
+        members = list(group.names) if framework == FRAMEWORK else sorted(group.names, key=rank.__getitem__)
+        places = range(first, first := first + len(members))
+        packed.append(group.native | {"params": list(places), "param_names": members})
+        entries = {k: _entry(group, saved.state[x]) for k, x in zip(places, members, strict=True) if x in saved.state}
+        state |= {place: entry for place, entry in entries.items() if entry}
+    if framework != FRAMEWORK:
+        request.note(
+            "exact" if request.hints.order else "approximate",
+            f"torch matches state by position. Build torch.optim.{saved.groups[0].optimizer} over the parameters in "
+            f"the order of each group's `param_names`: {'; '.join(listing(x['param_names']) for x in packed[:3])}. "
+            "If model.parameters() has another, pass that as --order FILE.",
+        )
+    rest = (saved.native or [{}])[0]
+    return dict(rest.get("whole") or rest.get("top", {}) | {"state": state, "param_groups": packed})
+
+
+def _hyperparameters(group: Group) -> dict[str, Any]:
+    if group.rule not in _CLASSES:
+        raise CheckpointError(f"torch has no optimizer for the rule {show(group.rule)}. {carrying.ALONE}")
+    dialect = DIALECTS[_CLASSES[group.rule]]
+    scheduled = {key: group.native[key] for key in ("initial_lr", "max_lr", "min_lr") if key in group.native}
+    decoupled = {DECOUPLED: group.rule == "adamw"} if dialect.adam else {}
+    values = dialect.group(group.options | {"momentum": group.options.get("momentum") or 0.0})
+    return values | decoupled | _IMPLEMENTATION | scheduled
+
+
+def _target(group: Group) -> Target:
+    values, name = _hyperparameters(group), _CLASSES[group.rule or ""]
+    return Target.of(name, DIALECTS[name].rule(values))
+
+
+def _entry(group: Group, state: State) -> Any:
+    if None in state.native:
+        return state.native[None]
+    if not group.options or not state.slots:  # The slots of an unknown class have its own names.
+        return state.native | state.slots
+    keys = DIALECTS[_CLASSES.get(group.rule or "", "Adam")].slots
+    step = {} if state.step is None or group.rule == "sgd" else {"step": np.array(state.step, np.float32)}
+    return step | {keys[slot]: tensor for slot, tensor in state.slots.items()} | state.native
+
+
+def _scaler(saved: Optimizer) -> dict[str, Any]:
+    policy, state = saved.progress.policy, saved.progress.scaler
+    if policy.dtype != "fp16":
+        return {}
+    settings = {
+        key: getattr(scale_settings(policy), key) for key in ("growth_factor", "backoff_factor", "growth_interval")
+    }
+    return {"scaler": {"scale": state.scale, **settings, "_growth_tracker": state.clean}}
+
+
+def _archive(top: Any) -> Output:
+    keys: dict[Stored, str] = {}  # Tied tensors share a storage.
+    kinds = {dtype: kind for kind, dtype in reversed(STORAGES.items())}
+
+    def tensor(stored: Stored) -> Inert:
+        if stored.dtype not in kinds:  # Such as a random key of JAX's.
+            stored = from_numpy(stored.numpy().astype(np.int64)) if stored.dtype[0] == "U" else stored
+        if stored.dtype not in kinds:
+            raise CheckpointError(f"a tensor has the dtype {stored.dtype}, which cannot be written for torch.")
+        kind, key = Raw([named(f"torch.{kinds[stored.dtype]}")]), keys.setdefault(stored, str(len(keys)))
+        storage = Raw([*instructions(("storage", kind, key, "cpu", math.prod(stored.shape)), tensor), b"Q"])
+        strides = tuple(math.prod(stored.shape[k + 1 :]) for k in range(len(stored.shape)))
+        return Inert("torch._utils._rebuild_tensor_v2", (storage, 0, stored.shape, strides, False, OrderedDict()))
+
+    pickle = b"".join(part for part in pickled(top, 2, tensor) if isinstance(part, bytes))
+    records = {"data.pkl": pickle, "byteorder": b"little", **{f"data/{key}": x for x, key in keys.items()}}
+    return Output(records={f"archive/{name}": part for name, part in (records | {"version": b"3\n"}).items()})

@@ -1,0 +1,51 @@
+"""Gluon's two kinds of names: the paths of `save_parameters`, and the prefixed ones by which a trainer sorts."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from mpcore.checkpoint import names
+from mpcore.checkpoint.foreign.request import Live
+
+
+def is_prefixed(saved: Sequence[str]) -> bool:
+    """Whether these are `Parameter.name`s, as `export` writes them, and not the paths of `save_parameters`."""
+    return bool(saved) and all("_" in name and "." not in name for name in saved) and any(
+        re.search(r"\d_", name) and not re.search(r"[ih]2[hr]_", name) for name in saved
+    )  # fmt: skip
+
+
+def structural(saved: Sequence[str], live: Live) -> dict[str, str]:
+    """The live names of prefixed ones. The net's own prefix counts the nets of a process, so it may differ."""
+    if live.prefixed.keys() >= set(saved):
+        return {name: live.prefixed[name] for name in saved}
+
+    def without_prefix(every: Sequence[str]) -> dict[str, str]:
+        start = os.path.commonprefix(list(every)).rfind("_") + 1  # noqa: RUF071
+        return {name[start:]: name for name in every}
+
+    theirs, ours = without_prefix(saved), without_prefix(list(live.prefixed))
+    fits = is_prefixed(saved) and theirs.keys() == ours.keys()
+    return {name: live.prefixed[ours[short]] for short, name in theirs.items()} if fits else {}
+
+
+def usual_order(shapes: Mapping[str, tuple[int, ...]], embeddings: Sequence[str] = ()) -> list[str]:
+    """The order of a trainer of a flat net of standard layers, which sorts `batchnorm0_beta`, `dense0_bias` and so on.
+
+    `shapes` has the structural names in the net's order.
+    """
+    if is_prefixed(list(shapes)):
+        return sorted(shapes)
+    layers: dict[str, dict[str, str]] = {}
+    for name in shapes:
+        layers.setdefault(names.split(name)[0], {})[names.split(name)[1]] = name
+    counts: Counter[str] = Counter()
+    prefixed = {}
+    for leaves in layers.values():
+        weight = leaves.get("weight", "")
+        kind = "embedding" if weight in embeddings else "conv" if len(shapes.get(weight, ())) > 2 else "dense"
+        kind = "batchnorm" if "running_mean" in leaves else "layernorm" if "gamma" in leaves else kind
+        prefixed |= {f"{kind}{counts[kind]}_{leaf}": name for leaf, name in leaves.items()}
+        counts[kind] += 1
+    return [prefixed[key] for key in sorted(prefixed)]
