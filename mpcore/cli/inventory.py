@@ -58,7 +58,12 @@ def leaves(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     if isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             bare = isinstance(key, str) and key.isidentifier()
-            yield from leaves(item, f"{path}.{key}".lstrip(".") if bare else f"{path}[{key!r}]")
+            yield from leaves(
+                item,
+                f"{path}.{key}".lstrip(".")
+                if bare
+                else f"{path}[{describe(key) if isinstance(key, int) else repr(key)}]",
+            )
     elif isinstance(value, np.ndarray):
         yield path, from_numpy(value)
     elif isinstance(value, set | frozenset):

@@ -21,7 +21,7 @@ Order = Annotated[
     Option(metavar="FILE", help="The optimizer's parameters in its order, a name on each line.", rich_help_panel=_OLD),
 ]
 Rule = Annotated[
-    str | None, Option(metavar="NAME", help="The rule, such as adamw, if the state fits several.", rich_help_panel=_OLD)
+    str | None, Option(metavar="NAME", help="The rule, such as adamw, or 'adamw(lr=1e-3)'.", rich_help_panel=_OLD)
 ]
 WeightsOnly = Annotated[bool, Option("--weights-only", help="Take the weights and buffers alone.")]
 UsualOrder = Annotated[
@@ -30,8 +30,8 @@ UsualOrder = Annotated[
 
 
 def hints(model_key: str | None, order: str | None, usual_order: bool, optimizer: str | None, **flags: bool) -> Hints:
-    names, rule = () if order is None else _names(order), optimizer and optimizer.strip().lower()
-    return Hints(order=names, usual_order=usual_order, model_key=model_key, optimizer=rule, **flags)
+    names = () if order is None else _names(order)
+    return Hints(order=names, usual_order=usual_order, model_key=model_key, optimizer=optimizer, **flags)
 
 
 def pairs(flag: str, values: list[str] | None) -> dict[str, str]:

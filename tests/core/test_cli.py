@@ -201,6 +201,15 @@ def test_convert_overwrites_only_when_forced(run):
     assert Path("out").read_bytes() == Path("a").read_bytes()
 
 
+def test_convert_renames_and_rearranges_for_another_framework(run):
+    weight = np.arange(6, dtype=np.float32).reshape(2, 3)
+    save("a", {"fc.weight": weight})
+    save("expected", {"head.kernel": weight.T[::-1]}, framework="jax")
+    words = ["--to", "Flax", "--rename", "fc=head", "--layout", "head.kernel=transpose.flip(0)"]
+    (output,) = run("convert", "a", "-o", "out", *words, "--json").json["outputs"]
+    assert run("diff", output, "expected", "--weights-only").code == 0
+
+
 def test_a_layout_is_a_chain_of_numpys_rearrangements():
     array = np.arange(24).reshape(2, 12)
     found = rearranging.parse("Reshape(2, 3, 4).transpose(2,1,0).flip(0,).reshape(-1,2).transpose")(array)
