@@ -33,16 +33,17 @@ WAY_OUT = "Use an earlier checkpoint, or copy this one again."
 
 
 @contextmanager
-def about(path: PathLike, verb: str) -> Iterator[None]:
+def about(path: PathLike, verb: str, *others: PathLike) -> Iterator[None]:
     """Say which file an error is about."""
     if not isinstance(path, str | os.PathLike) or "\0" in os.fsdecode(path):
         raise CheckpointError(f"Cannot {verb}: expected a path as the first argument, found {show(path)}.")
+    files = " with ".join(map(show_path, (path, *others)))
     try:
         yield
     except CheckpointError as error:
-        raise CheckpointError(f"Cannot {verb} {show_path(path)}: {error}") from error.__cause__
+        raise CheckpointError(f"Cannot {verb} {files}: {error}") from error.__cause__
     except OSError as error:
-        raise CheckpointError(f"Cannot {verb} {show_path(path)}: {error.strerror or error}.") from error
+        raise CheckpointError(f"Cannot {verb} {files}: {error.strerror or error}.") from error
 
 
 def counter(progress: OnProgress | None, total: int) -> Callable[[int], None]:
@@ -184,7 +185,7 @@ class Reader:
         if metadata.get("format") != "mpcore":
             raise CheckpointError(
                 f"expected format 'mpcore' in its metadata, found {show(metadata.get('format'))}. "
-                "Read a plain safetensors file with the safetensors library."
+                "A plain safetensors file goes to `load` or to `mpcore convert`."
             )
         if metadata["version"] != str(VERSION):  # Before the checksum, which a later version may redefine.
             raise CheckpointError(
@@ -219,7 +220,7 @@ class Reader:
         if start[8:] != b"{":
             raise CheckpointError(
                 f"expected a safetensors file written by mpcore's `save`, found one that starts with {start!r}. "
-                "If a framework wrote it, read it with that framework's own loader."
+                "If a framework wrote it, use `load`, `mpcore convert` or that framework's own loader."
             )
         (length,) = struct.unpack_from("<Q", start)
         if not 2 <= length <= min(size - 8, MAX_HEADER):

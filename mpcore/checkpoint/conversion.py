@@ -69,6 +69,8 @@ def convert(
                     raise CheckpointError(
                         f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"
                     )
+                if writer and not all(saved.groups for saved in contents.optimizers):
+                    raise CheckpointError(f"its optimizer has no parameters. {carrying.ALONE}")
                 outputs = writer.outputs(_in_fp32(contents), request) if writer else []
         # Tensors are read as they are written, so an error here may be about either file.
         with sources.about(source, "convert"), _writing(paths):

@@ -170,7 +170,7 @@ class _Machine:
                 return dict(pairs(self._marked()))
             case "FROZENSET":
                 return Inert("builtins.frozenset", (self._marked(),))
-            case "BINPERSID" if self._persistent:
+            case "BINPERSID" if self._persistent is not None:
                 return self._persistent(self.stack.pop())
             case "GLOBAL":
                 return Inert(argument[:400].replace(" ", "."))

@@ -44,7 +44,8 @@ class Found:
 @contextmanager
 def about(source: Source, verb: str) -> Iterator[None]:
     """Say which files an error is about. No other function here does: wrap them in this."""
-    with container.about(_paths(source, verb)[0], verb):
+    first, *others = _paths(source, verb)
+    with container.about(first, verb, *others):
         yield
 
 

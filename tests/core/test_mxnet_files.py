@@ -1,7 +1,6 @@
 """The reader of MXNet's files, with no MXNet."""
 
 import pickle
-import random
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -12,21 +11,9 @@ import pytest
 import mpcore
 from mpcore.checkpoint import inert_pickle, mxnet_files
 from mpcore.checkpoint.values import resolve
+from tests.fuzzing import mutations
 
 DATA = Path(__file__).parents[1] / "data" / "mxnet"
-
-
-def mutations(data, count):
-    """Seeded damage: bytes changed, spans dropped or repeated, and the end cut."""
-    draw = random.Random(len(data))
-    for _ in range(count):
-        damaged = bytearray(data)
-        for _ in range(draw.choice([1, 1, 1, 4])):
-            at, length = draw.randrange(len(damaged) + 1), draw.choice([1, 1, 1, 4, 8, 60])
-            span = damaged[at : at + length]
-            choices = [draw.randbytes(length), b"\xff" * length, b"\0" * length, b"", span * 2]
-            damaged[at : at + length] = draw.choice(choices)
-        yield bytes(damaged[: draw.randrange(len(damaged))] if draw.random() < 0.05 else damaged)
 
 
 def test_the_file_that_mxnet_cannot_load_is_read():

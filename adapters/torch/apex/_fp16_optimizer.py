@@ -111,9 +111,7 @@ class FP16_Optimizer(Optimizer):
             "overflow": self.overflow,
             "first_closure_call_this_step": True,
             "optimizer_state_dict": self.optimizer.state_dict(),
-            "fp32_from_fp16": [
-                [master.detach() for master in group] for group in self.fp32_from_fp16_groups
-            ],
+            "fp32_from_fp16": [[master.detach() for master in group] for group in self.fp32_from_fp16_groups],
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

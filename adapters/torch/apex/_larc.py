@@ -9,7 +9,9 @@ from torch.optim import Optimizer
 class LARC:
     """Scales each gradient by `trust_coefficient * |w| / |g|`. With `clip`, only where that lowers the rate."""
 
-    def __init__(self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8) -> None:
+    def __init__(
+        self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8
+    ) -> None:
         self.optim, self.trust_coefficient, self.clip, self.eps = optimizer, trust_coefficient, clip, eps
 
     def __getattr__(self, name: str) -> Any:

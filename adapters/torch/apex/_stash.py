@@ -34,7 +34,9 @@ class Stash:
         if hasattr(optimizer, "_amp_stash"):
             raise AmpError("This optimizer has been through amp.initialize or FP16_Optimizer. Do that only once.")
         self.optimizer, self._placement, self.master_weights = optimizer, placement, master_weights
-        self.engine = FusedEngine(placement, optimizer) if is_fused(optimizer) else Engine(placement, optimizer, fused=fused)
+        self.engine = (
+            FusedEngine(placement, optimizer) if is_fused(optimizer) else Engine(placement, optimizer, fused=fused)
+        )
         self._masters, self.gradients = Masters(self.engine, shown=master_weights), Gradients()
         self._own = {name: vars(optimizer).get(name) for name in _METHODS}
         self._zero_grad = optimizer.zero_grad

@@ -131,7 +131,9 @@ class DynamicLossScaler(LossScaler):
         factors = {"growth_factor": self.scale_factor, "backoff_factor": 1 / self.scale_factor}
         settings = LossScale.like("apex.fp16_utils", growth_interval=self.scale_window, **factors)
         clean = (self.cur_iter - self.last_overflow_iter - 1) % self.scale_window
-        self.cur_scale = advance(settings, start(settings)._replace(scale=self.cur_scale, clean=clean), not overflow).scale
+        self.cur_scale = advance(
+            settings, start(settings)._replace(scale=self.cur_scale, clean=clean), not overflow
+        ).scale
         self.last_overflow_iter = self.cur_iter if overflow else self.last_overflow_iter
         self.cur_iter += 1
 

@@ -64,11 +64,15 @@ class Reducer:
 
     def reduce(self) -> None:
         source = self._source
-        tensors = [p.grad for p in source.parameters() if p.grad is not None] if isinstance(source, nn.Module) else source
+        tensors = (
+            [p.grad for p in source.parameters() if p.grad is not None] if isinstance(source, nn.Module) else source
+        )
         flat_dist_call(tensors, dist.all_reduce)
 
 
-def flat_dist_call(tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None) -> None:
+def flat_dist_call(
+    tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
+) -> None:
     """One collective for each dtype, in place. `all_reduce` averages."""
     buckets = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list)
     for tensor in tensors:

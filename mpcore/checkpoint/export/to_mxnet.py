@@ -26,7 +26,7 @@ _CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "Adam", "lamb": "LAMB", "rmsp
 # A pickle sets attributes and calls no constructor, so it must have all that MXNet 1.9 would have set.
 _COMMON: dict[str, Any] = {
     "rescale_grad": 1.0, "lr_mult": {}, "wd_mult": {}, "begin_num_update": 0, "clip_gradient": None,
-    "multi_precision": False, "aggregate_num": 0, "idx2name": {}, "sym_info": (), "allow_np_array": False,
+    "multi_precision": False, "idx2name": {}, "sym_info": (), "allow_np_array": False,
     "lazy_update": True, "clip_weights": None,
 }  # fmt: skip
 _MOMENTS = {"beta1": "beta1", "beta2": "beta2", "epsilon": "eps"}
@@ -38,6 +38,7 @@ _OPTIONS = {  # The option that each attribute stands for.
     "RMSProp": {"gamma1": "beta2", "gamma2": "momentum", "centered": "centered", "epsilon": "eps"},
     "AdaGrad": {"float_stable_eps": "eps"},
 }
+_AGGREGATED = {"SGD": 4, "LAMB": 45}  # They update so many tensors at once, and fail on fewer than one.
 _DEVICES = 16  # MXNet counts updates under the number of each device.
 
 
@@ -94,7 +95,7 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
     if any("layout" in state.native for state in saved.state.values()) and contents.framework == FRAMEWORK:
         request.note(
             "approximate",
-            f"{show(saved.groups[0].optimizer)} is not a class of MXNet, so the .states file has its state alone. Give "
+            f"{show(saved.groups[0].optimizer)} is not one of MXNet's, so the .states file has its state alone. Give "
             f"it its hyperparameters, and begin_num_update={conventions.steps(saved)}.",
         )
         return {places[name]: _nested(state) for name, state in saved.state.items()}
@@ -127,6 +128,7 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
     saved = carrying.converted(saved, (contents.framework, FRAMEWORK), target, request)
     counts = {places[each]: state.step or 0 for each, state in saved.state.items()}
     attributes |= {"lr_scheduler": scheduler, "num_update": conventions.steps(saved), "_index_update_count": counts}
+    attributes["aggregate_num"] = _AGGREGATED.get(name, 0)
     attributes["_all_index_update_counts"] = dict.fromkeys(range(_DEVICES), counts)
     states = {places[each]: _state(name, state) for each, state in saved.state.items()}
     return states, _instance(f"mxnet.optimizer.optimizer.{name}", attributes)

@@ -117,9 +117,9 @@ def _models(nodes: Mapping[Path, Any], root: Path | None, request: Request) -> d
     if request.hints.model_key is not None:
         return outside
     found = {path: arrays for path, arrays in outside.items() if trained and trained <= arrays.keys()}
-    found = found or {path: arrays for path, arrays in outside.items() if path[-1:] == ("params",)}
     if not found and (live := request.live_in(FRAMEWORK)):
         found = {path: arrays for path, arrays in outside.items() if arrays.keys() >= live.shapes.keys()}
+    found = found or {path: arrays for path, arrays in outside.items() if path[-1:] == ("params",)}
     # A whole tree of weights may have a module called `model`, but then no numbers of a run lie beside it.
     is_run = root is not None or any(not isinstance(x, dict) for x in nodes[()].values())
     found = found or {path: x for path, x in outside.items() if is_run and len(path) == 1 and path[0] in _USUAL}

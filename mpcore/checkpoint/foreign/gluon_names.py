@@ -16,6 +16,11 @@ def is_prefixed(saved: Sequence[str]) -> bool:
     )  # fmt: skip
 
 
+def is_sorted(live: Live) -> bool:
+    """Whether the live trainer holds the whole net in Gluon's own order, as `collect_params()` gives it."""
+    return list(live.optimizers[0][0].names) == [live.prefixed[name] for name in sorted(live.prefixed)]
+
+
 def structural(saved: Sequence[str], live: Live) -> dict[str, str]:
     """The live names of prefixed ones. The net's own prefix counts the nets of a process, so it may differ."""
     if live.prefixed.keys() >= set(saved):

@@ -3,10 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
-from mpcore._errors import CheckpointError, listing, show
+from mpcore._errors import CheckpointError, listing
 from mpcore.checkpoint import names, schema
 from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
@@ -78,16 +77,18 @@ class _Trainer:
             raise ValueError(f"expected at most {_MAX_PARAMETERS:,} parameters")
         # Running statistics have a place in the trainer, but no state, so only the places with state need names.
         places = [Place(0, _shape(master, state), master) for master, state in split.values()]
-        if given := request.hints.order:
-            request.hints = replace(request.hints, order=tuple(_at(given, split, size, "--order")))
+        if 0 < len(given := request.hints.order) < size:
+            raise CheckpointError(
+                f"--order: expected at least {size} names, with the running statistics, found {len(given)}."
+            )
+        given = tuple(given[index] for index in split) if given else ()
         orders = [Order([x.names[k] for k in split], x.source) for x in orders if len(x.names) >= size]
         naming = Naming(places, tensors.weights, request)
         advice = "--usual-order if the net is flat and its trainer was made from collect_params(); or "
-        found = dict(zip(split, naming.solve(orders, follows_model=False, advice=advice), strict=True))
+        found = dict(zip(split, naming.solve(orders, given, follows_model=False, advice=advice), strict=True))
         self._note_doubt([name for index, name in found.items() if not split[index][0]], spelled)
-        for name, others in naming.tied.items():
-            first = next((other for other in others if other in found.values()), name)
-            tensors.tie(first, [other for other in (name, *others) if other != first])
+        for name, others in naming.ties.items():
+            tensors.tie(name, others)
         precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype == "F16")
         tensors.take_masters({found[k]: master for k, (master, _) in split.items() if master}, request)
         tensors.note_lost_masters(set(found.values()), request)
@@ -106,8 +107,11 @@ class _Trainer:
         known = {name: first[now] for name, now in spelled.items()}
         if (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
             yield Order([known.get(numbered.get(k)) for k in range(len(numbered))], "the names in the file")
-        if gluon_names.is_prefixed(list(spelled)):
-            yield Order([known[name] for name in sorted(spelled)], "the sorted names, as Gluon orders them")
+        if gluon_names.is_prefixed(list(spelled)) and (not self._live or gluon_names.is_sorted(self._live)):
+            order = [known[name] for name in sorted(spelled)]
+            # Otherwise the trainer may have held only some of the net.
+            if self._model.buffers.issuperset(order[max(self._saved.states, default=-1) + 1 :]):
+                yield Order(order, "the sorted names, as Gluon orders them")
         if self._live:
             saved = model.saved_names(self._live, self._model.entries)
             yield Order([saved.get(name) for name in self._live.optimizers[0][0].names], "the live trainer")
@@ -198,14 +202,6 @@ class _Trainer:
         return schema.Group(
             tuple(dict.fromkeys([*members, *states])), self._pickled.name, rule, options, last_lr, native
         )
-
-
-def _at(order: Sequence[str], indices: Mapping[int, Any], size: int, flag: str) -> list[str]:
-    if len(order) < size:
-        raise CheckpointError(
-            f"{flag}: expected at least {size} names, with the running statistics, found {len(order)}: {show(order)}."
-        )
-    return [order[index] for index in indices]
 
 
 def _leaves(state: Any) -> list[Any]:

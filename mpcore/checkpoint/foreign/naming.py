@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mpcore._errors import CheckpointError, listing, show
@@ -38,7 +38,6 @@ class Naming:
     places: Sequence[Place]
     weights: Mapping[str, Stored]
     request: Request
-    tied: dict[str, list[str]] = field(default_factory=dict)  # The names that a master shows to be one tensor.
 
     def __post_init__(self) -> None:
         shaped: dict[tuple[int, ...] | None, list[str]] = {None: list(self.weights)}
@@ -46,19 +45,21 @@ class Naming:
             shaped.setdefault(tensor.shape, []).append(name)
         rounding = evidence.Weights(self.weights)
         self._rounded = {k: rounding.rounded_from(place.master) for k, place in enumerate(self.places) if place.master}
+        self._tied: dict[str, list[str]] = {}  # One master for several weights that are not constant.
         claims = Counter(name for names in self._rounded.values() for name in names)
         for k, names in self._rounded.items():
-            if names[1:] and claims[names[0]] == 1 and not evidence.is_constant(self.weights[names[0]]):
-                self.tied[names[0]], self._rounded[k] = names[1:], names[:1]
+            if names[1:] and all(claims[x] == 1 for x in names) and not evidence.is_constant(self.weights[names[0]]):
+                self._tied[names[0]], self._rounded[k] = names[1:], names[:1]
         self._options = [self._rounded.get(k) or shaped.get(place.shape, []) for k, place in enumerate(self.places)]
         self._names: dict[int, str] = {}
 
-    def solve(self, orders: Sequence[Order], *, follows_model: bool, advice: str) -> list[str]:
+    def solve(self, orders: Sequence[Order], given: Sequence[str], *, follows_model: bool, advice: str) -> list[str]:
         """The names. The first of `orders` that agrees with the data is taken, and then what the data proves.
 
+        An order that the user has `given` must agree.
         `follows_model` is whether each group is known to keep the model's order. `advice` ends a refusal.
         """
-        if given := self.request.hints.order:
+        if given:
             if conflict := self._conflict(given, complete=True):
                 raise CheckpointError(f"--order does not fit the file: {conflict}.")
             orders = [Order(given, "--order")]
@@ -85,6 +86,13 @@ class Naming:
         return [self._names.get(k, f"{UNNAMED}{k}") for k in range(len(self.places))]
 
     @property
+    def ties(self) -> dict[str, list[str]]:
+        """After `solve`: the other names of each weight that a master shows to be tied."""
+        named = set(self._names.values())
+        every = [(name, *others) for name, others in self._tied.items()]
+        return {x: [other for other in names if other != x] for names in every for x in names if x in named}
+
+    @property
     def _open(self) -> list[int]:
         return [k for k in range(len(self.places)) if k not in self._names]
 
@@ -100,7 +108,7 @@ class Naming:
                 return f"expected names such as {listing(self.weights, 3)}, found {show(name)}"
             if place.shape not in (None, shape := self.weights[name].shape):
                 return f"state {k} has the shape {place.shape}, and {show(name)} has {shape}"
-            if (proven := self._rounded.get(k)) and name not in (*proven, *self.tied.get(proven[0], ())):
+            if (proven := self._rounded.get(k)) and name not in (*proven, *self._tied.get(proven[0], ())):
                 return f"master {k} rounds to {show(proven[0])}, not to {show(name)}"
         return None
 
@@ -116,7 +124,7 @@ class Naming:
 
     def _free(self) -> dict[int, list[str]]:
         """The choices of each open place. Places of one shape share their list, so it is sifted once."""
-        taken = {each for name in self._names.values() for each in (name, *self.tied.get(name, ()))}
+        taken = {each for name in self._names.values() for each in (name, *self._tied.get(name, ()))}
         lists = {id(self._options[k]): self._options[k] for k in self._open}
         sifted = {key: [name for name in names if name not in taken] for key, names in lists.items()}
         return {k: sifted[id(self._options[k])] for k in self._open}

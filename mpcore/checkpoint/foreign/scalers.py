@@ -1,5 +1,6 @@
 """The loss scalers that old files hold, as the progress of a run."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,8 @@ def is_scaler(value: Any) -> bool:
     """Whether this is the state dict of a GradScaler or of apex's amp."""
     if not isinstance(value, dict) or not value:
         return False
-    return {"scale", "_growth_tracker"} <= value.keys() or all(str(key).startswith("loss_scaler") for key in value)
+    is_amp = all(re.fullmatch(r"loss_scaler[0-9]+", str(key)) for key in value)
+    return is_amp or {"scale", "_growth_tracker"} <= value.keys()
 
 
 def read(saved: Mapping[str, Any], precision: str | None, request: Request) -> Progress:

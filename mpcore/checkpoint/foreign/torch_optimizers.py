@@ -13,12 +13,12 @@ from mpcore.checkpoint.foreign.naming import Place
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.schema import Group, State
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS, Dialect
 
 UNKNOWN, EITHER_ADAM, FUSED_ADAM = "unknown", "Adam or AdamW", "FusedAdam"
 _RECORD, _MASTER = "mpcore", "mpcore_master"  # What a wrapped optimizer adds to its state dict.
 _INNER = ("optimizer_state_dict", "optimizer")  # Where FP16_Optimizer and its copies keep the real one.
-_FP32 = ("fp32_from_fp16", "fp32_from_fp16_params")
+_FP32 = ("fp32_from_fp16", "fp32_from_fp16_params", "fp32_groups")
 
 # The keys that a class's groups have had in every release, the more telling ones first.
 _SIGNATURES = {
@@ -193,9 +193,9 @@ def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str 
 
 def _rule(dialect: Dialect, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Older releases lack some keys, and a learning rate may be a tensor."""
-    given = {key: value for key, value in group.items() if key in dialect.keys and key not in IMPLEMENTATION_KEYS}
+    given = {key: value for key, value in group.items() if key in dialect.keys}
     given = {key: tuple(map(_number, x)) if key == "betas" else _number(x) for key, x in given.items()}
-    rule = dialect.rule(dialect.group(dialect.definition.defaults) | given)
+    rule = dialect.rule(dialect.group(dialect.definition.defaults) | given | {"lr": given["lr"]})
     return rule.name, dict(rule.definition(**rule.options).options)
 
 
@@ -222,4 +222,6 @@ def _state(entry: Any, shape: tuple[int, ...], dialect: Dialect | None, group_st
     wrong = [key for key, value in native.items() if key != "step" and value is not None]
     if wrong or any(tensor.dtype not in (*evidence.FLOATS, "C64") for tensor in slots.values()):
         raise ValueError(f"expected floating slots of the shape {shape}")
+    if dialect.definition is not rules.sgd and (step is None or (dialect.adam and not slots.keys() >= {"m", "v"})):
+        raise ValueError("expected a step count and all the moments in a parameter's state")
     return State(step, slots)

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore._stats import Progress
-from mpcore.checkpoint import matching, schema
+from mpcore.checkpoint import container, matching, schema
 from mpcore.checkpoint.foreign import evidence, model, scalers
 from mpcore.checkpoint.foreign.detection import SAFETENSORS, Parsed
 from mpcore.checkpoint.foreign.model import Model, Path
@@ -22,6 +22,8 @@ _USUAL = ("model", "state_dict", "model_state_dict", "model_state", "model_dict"
 _MASTERS = re.compile(r"(amp[ _])?master[ _](param|weight)s", re.IGNORECASE)
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 _EXTRA_STATE = "_extra_state"
+_USUAL_ORDER = "--usual-order if each group follows model.parameters(); or "
+_MODEL_ORDER = "--usual-order with --order FILE that lists model.named_parameters(); or only "
 _DEPTH = 4  # How deep the parts may lie.
 
 
@@ -79,6 +81,10 @@ class _Parts:
         self.scalers: dict[Path, Any] = {}
         self.masters: dict[Path, list[Stored]] = {}
         self._search(top, ())
+        # Metrics are often tensors too.
+        self.models = {
+            k: x for k, x in self.models.items() if any(getattr(t, "shape", ()) for t in x.values())
+        } or self.models
 
     def _search(self, value: Any, path: Path) -> None:
         if is_state_dict(value):
@@ -125,7 +131,10 @@ class _Run:
         self, parts: _Parts, tensors: Model, request: Request, files: Sequence[Parsed], dropped: list[str]
     ) -> None:
         self._parts, self._model, self._request = parts, tensors, request
-        self._saved = [Saved.of(model.plain(value, dropped, path)) for path, value in parts.optimizers.items()]
+        self._saved: list[Saved] = []
+        with nullcontext() if request.wants_state else suppress(CheckpointError), container.malformed("optimizer"):
+            found = parts.optimizers.items()
+            self._saved = [Saved.of(model.plain(x, dropped if request.wants_state else [], path)) for path, x in found]
         self._live = request.live_in(FRAMEWORK)
         self._saved_names = model.saved_names(self._live, tensors.entries) if self._live else {}
         self._is_trainer = any(file.key == "trainer_state" for file in files)
@@ -136,31 +145,38 @@ class _Run:
         saved = self._own_optimizers()
         self._place_masters(saved)
         lives = self._live.optimizers if self._live else ()
-        free, made = self._weights(), []
+        free, made, given = self._weights(), [], () if self._lists_model else self._request.hints.order
         for index, each in enumerate(saved):
+            own, given = (given, ()) if each is saved[-1] else (given[: len(each.places)], given[len(each.places) :])
             naming = Naming(each.places, free, self._request)
             names = naming.solve(
-                list(self._orders(each, lives[index:] + lives[:index], free)),
+                list(self._orders(each, lives[index:] + lives[:index])),
+                own,
                 follows_model=self._has_order and (self._is_trainer or self._request.hints.usual_order),
-                advice="--usual-order if each group follows model.parameters(); or " if self._has_order else "",
+                advice=_USUAL_ORDER if self._has_order else _MODEL_ORDER,
             )
-            for name, others in naming.tied.items():
-                first = next((other for other in others if other in names), name)
-                self._model.tie(first, [other for other in (name, *others) if other != first])
+            for name, others in naming.ties.items():
+                self._model.tie(name, others)
             made.append(self._optimizer(each, names, index))
-            if len(saved) > 1 and (hints := self._request.hints).order:
-                self._request.hints = replace(hints, order=hints.order[len(names) :])
-            free = {name: x for name, x in free.items() if name in self._model.entries and (lives or name not in names)}
+            taken = set() if lives else set(names)
+            free = {name: x for name, x in free.items() if name in self._model.entries and name not in taken}
         return made
+
+    @property
+    def _lists_model(self) -> bool:
+        """With --usual-order, --order gives the model's order, not the optimizer's."""
+        return self._request.hints.usual_order and bool(self._request.hints.order)
 
     @property
     def _has_order(self) -> bool:
         """Whether the model's order is known. A safetensors file sorts its names."""
-        return bool(self._live) or not self._is_sorted
+        return bool(self._live) or self._lists_model or not self._is_sorted
 
     def _weights(self) -> dict[str, Stored]:
         weights = self._model.weights
-        first = self._saved_names.values() if self._is_sorted else ()
+        first = (
+            self._request.hints.order if self._lists_model else self._saved_names.values() if self._is_sorted else ()
+        )
         return {name: weights[name] for name in (*first, *weights) if name in weights}
 
     def _own_optimizers(self) -> list[Saved]:
@@ -194,7 +210,7 @@ class _Run:
                 found.setdefault(name, {})[id(master)] = master
         self._model.take_masters({name: x.popitem()[1] for name, x in found.items() if len(x) == 1}, self._request)
 
-    def _orders(self, saved: Saved, lives: Sequence[Sequence[LiveGroup]], free: Mapping[str, Any]) -> Iterator[Order]:
+    def _orders(self, saved: Saved, lives: Sequence[Sequence[LiveGroup]]) -> Iterator[Order]:
         if saved.names and None not in saved.names:
             known = {alias: name for name, x in self._model.entries.items() for alias in (name, *x.aliases)}
             bare = list(_unwrapped(dict.fromkeys(map(str, saved.names)), self._request))

@@ -1,0 +1,208 @@
+"""What MXNet saved goes on here, and what is converted for MXNet goes on without us."""
+
+import mpcore.mxnet as mp
+
+# isort: split
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import pytest
+import torch
+from mxnet import gluon
+
+import mpcore.torch
+from examples.lamb2 import lamb2
+from mpcore import Checkpoint, CheckpointError
+from mpcore.checkpoint.conversion import convert
+from mpcore.checkpoint.foreign.request import Hints
+from tests import fuzzing
+
+DATA = Path(__file__).parents[1] / "data" / "mxnet"
+LAMB2 = [DATA / "lamb2_amp.params", DATA / "lamb2_amp.states"]
+OPTIMIZERS = {
+    "sgd": {"momentum": 0.9, "wd": 0.1},
+    "nag": {"momentum": 0.9},
+    "adam": {"clip_gradient": 0.5},
+    "lamb": {"upper_bound": 1.0},
+    "rmsprop": {"centered": True},
+    "adagrad": {},
+    "adadelta": {},
+}
+
+
+def run(optimizer, dtype="float32", **options):
+    net = gluon.nn.HybridSequential()
+    with net.name_scope():
+        net.add(gluon.nn.Conv2D(3, 1, in_channels=3), gluon.nn.BatchNorm(in_channels=3))
+        net.add(gluon.nn.Dense(3, in_units=3), gluon.nn.Dense(3, in_units=3))
+    net.initialize(mx.init.Normal(1))
+    net.cast(dtype)
+    settings = {"learning_rate": 0.1, "multi_precision": dtype == "float16"} | OPTIMIZERS[optimizer] | options
+    return net, gluon.Trainer(net.collect_params(), optimizer, settings)
+
+
+def gradient(name, shape, seed):
+    return np.random.default_rng([seed, *name.encode()]).standard_normal(shape).astype(np.float16).astype(np.float32)
+
+
+def train(net, trainer, seeds=(1, 2, 3)):
+    parameters = net._collect_params_with_prefix()
+    for seed in seeds:
+        for name, p in parameters.items():
+            if p.grad_req != "null":
+                p.grad()[:] = gradient(name, p.shape, seed)
+                p.data()._fresh_grad = True
+        trainer.step(1)
+    return {name: p.data().asnumpy() for name, p in parameters.items()}
+
+
+def saved(net, trainer, folder):
+    net.save_parameters(str(folder / "a.params"))
+    trainer.save_states(str(folder / "a.states"))
+    return [folder / "a.params", folder / "a.states"]
+
+
+def resumed(outputs, net, trainer):
+    net.load_parameters(outputs[0])
+    trainer.load_states(outputs[1])
+    return net, trainer
+
+
+def load(*arguments):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*no loss scale|.*saved in fp16")
+        mp.load(*arguments)
+
+
+@pytest.mark.parametrize("converted", [False, True])
+def test_the_run_that_mxnet_cannot_load_continues_to_its_recorded_weights(converted, path):
+    net = gluon.nn.Sequential()
+    with net.name_scope():
+        net.add(gluon.nn.Dense(10, in_units=10), gluon.nn.Dense(10, in_units=10))
+    net.initialize()
+    trainer = mp.wrap(net, gluon.Trainer(net.collect_params(), mp.from_rule(lamb2())), precision="fp32")
+    if converted:
+        convert(LAMB2, path, hints=Hints(usual_order=True))
+    load(path if converted else LAMB2, net, trainer)
+    recorded = np.load(DATA / "lamb2_amp_next5.npz")
+    for step in range(5):
+        for name, p in net._collect_params_with_prefix().items():
+            p.grad()[:] = recorded[f"grad/{name}"][step]
+            p.data()._fresh_grad = True
+        trainer.step(1)
+    for name, master in trainer.masters().items():
+        np.testing.assert_allclose(master.asnumpy(), recorded[f"weight/{name}"], rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_plain_run_goes_on_directly_and_converted(optimizer, dtype, tmp_path, path):
+    def build():
+        return run(optimizer, dtype, lr_scheduler=mx.lr_scheduler.FactorScheduler(2, 0.5))
+
+    train(*(one := build()))
+    files = saved(*one, tmp_path)
+    convert(files, path, hints=Hints(usual_order=True))
+    expected = train(*one, [4, 5])
+    for source in (files, path):
+        load(source, *(other := build()))
+        np.testing.assert_equal(train(*other, [4, 5]), expected)
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_a_run_of_ours_goes_on_in_plain_mxnet(optimizer, tmp_path, path):
+    schedule = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.5)} if optimizer != "adadelta" else {}
+    train(*(one := run(optimizer, **schedule)))
+    mp.save(path, *one)
+    other = resumed(convert(path, tmp_path / "plain", to="mxnet").outputs, *run(optimizer))
+    torch.testing.assert_close(train(*other, [4, 5]), train(*one, [4, 5]), rtol=0, atol=1e-6)
+
+
+def test_masters_name_a_trainer_of_any_order_and_prefixed_names_a_sorted_one(tmp_path, path):
+    net, _ = run("adam", "float16")
+    members = [p for name, p in net.collect_params().items() if "batchnorm" not in name][::-1]
+    train(net, trainer := gluon.Trainer(members, "adam", {"multi_precision": True}))
+    convert(saved(net, trainer, tmp_path), path)
+    master, (mean, _) = trainer._updaters[0].states[1]
+    found = Checkpoint.read(path)
+    np.testing.assert_equal(
+        [found.weights["3.weight"], found.slots["3.weight"]["m"]], [master.asnumpy(), mean.asnumpy()]
+    )
+
+    train(*(one := run("adam")))
+    files = saved(*one, tmp_path)
+    with pytest.raises(CheckpointError, match="no names"):
+        convert(files, tmp_path / "out")
+    kinds = {name: "aux" if p.grad_req == "null" else "arg" for name, p in one[0].collect_params().items()}
+    mx.nd.save(str(files[0]), {f"{kinds[name]}:{name}": p.data() for name, p in one[0].collect_params().items()})
+    convert(files, tmp_path / "out")
+    expected = train(*one, [4])
+    for source in (files, tmp_path / "out"):
+        load(source, *(other := run("adam")))
+        np.testing.assert_equal(train(*other, [4]), expected)
+
+
+def test_states_without_their_optimizer(tmp_path, path):
+    train(*(one := run("sgd")))
+    files = saved(*one, tmp_path)
+    files[1].write_bytes(one[1]._updaters[0].get_states(False))
+    with pytest.raises(CheckpointError, match="--optimizer"):
+        convert(files, path, hints=Hints(usual_order=True))
+    convert(files, path, hints=Hints(usual_order=True, optimizer="sgd"))
+    with pytest.warns(UserWarning, match="holds no optimizer"):
+        mp.load(files, *(other := run("sgd")))
+    mp.load(path, *(third := run("sgd")))
+    np.testing.assert_equal([train(*other, [4]), train(*third, [4])], [train(*one, [4])] * 2)
+
+
+def torch_run(make):
+    layers = torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3), torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+    return (model := torch.nn.Sequential(*layers)), make(model.parameters())
+
+
+def torch_train(model, opt, seeds):
+    names = {name: name for name, _ in model.named_parameters()} | {"1.weight": "1.gamma", "1.bias": "1.beta"}
+    for seed in seeds:
+        for name, p in model.named_parameters():
+            p.grad = torch.tensor(gradient(names[name], tuple(p.shape), seed))
+        opt.step()
+    return {names[name]: p.detach().numpy() for name, p in model.named_parameters()}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adagrad"])
+def test_a_torch_run_goes_on_in_plain_mxnet_and_back_in_plain_torch(optimizer, tmp_path, path):
+    def make(members):
+        classes = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adagrad": torch.optim.Adagrad}
+        return classes[optimizer](members, lr=0.01, **({"momentum": 0.9} if optimizer == "sgd" else {}))
+
+    torch_train(*(one := torch_run(make)), [1, 2])
+    mpcore.torch.save(path, *one)
+    done = convert(path, tmp_path / "out.params", to="mxnet")
+    assert any("epsilon" in note.text for note in done.notes) == (optimizer != "sgd")
+    train(*(gluons := resumed(done.outputs, *run(optimizer))), [3, 4])
+    convert(saved(*gluons, tmp_path), tmp_path / "back", to="torch", hints=Hints(usual_order=True))
+    back, (model, opt) = torch.load(tmp_path / "back", weights_only=True), torch_run(make)
+    model.load_state_dict(back["model"])
+    opt.load_state_dict(back["optimizer"])
+    torch.testing.assert_close(torch_train(model, opt, [5]), torch_train(*one, [3, 4, 5]), rtol=0, atol=1e-5)
+
+
+def test_mxnet_has_no_adamw(tmp_path, path):
+    mpcore.torch.save(path, *torch_run(torch.optim.AdamW))
+    with pytest.raises(CheckpointError, match="no AdamW"):
+        convert(path, tmp_path / "out", to="mxnet")
+    done = convert(path, tmp_path / "out", to="mxnet", hints=Hints(optimizer="adam"))
+    assert any(note.kind == "approximate" and "decoupled" in note.text for note in done.notes)
+
+
+def test_damaged_states_raise_only_our_own_error(tmp_path):
+    train(*(one := run("sgd", "float16", lr_scheduler=mx.lr_scheduler.FactorScheduler(2, 0.5))))
+    files = saved(*one, tmp_path)
+    for turn, data in enumerate(fuzzing.mutations(files[1].read_bytes(), 150)):
+        files[1].write_bytes(data)
+        fuzzing.use(files, tmp_path / "out", turn)
+        with warnings.catch_warnings(action="ignore"), suppress(CheckpointError):
+            mp.load(files, *one)
