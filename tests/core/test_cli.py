@@ -205,7 +205,7 @@ def test_convert_renames_and_rearranges_for_another_framework(run):
     weight = np.arange(6, dtype=np.float32).reshape(2, 3)
     save("a", {"fc.weight": weight})
     save("expected", {"head.kernel": weight.T[::-1]}, framework="jax")
-    words = ["--to", "Flax", "--rename", "fc=head", "--layout", "head.kernel=transpose.flip(0)"]
+    words = ["--to", "Flax", "--rename", "fc.weight=head.kernel", "--layout", "head.kernel=transpose.flip(0)"]
     (output,) = run("convert", "a", "-o", "out", *words, "--json").json["outputs"]
     assert run("diff", output, "expected", "--weights-only").code == 0
 
