@@ -13,6 +13,10 @@ import pytest
 import mpcore
 
 ROOT = Path(__file__).parents[1]
+APEX = ("amp", "fp16_utils", "multi_tensor_apply", "normalization", "optimizers", "parallel")
+TORCH_MODULES = [
+    f"mpcore.torch.{name}" for name in ("accelerate", "lightning", "transformers", "apex", *(f"apex.{x}" for x in APEX))
+]
 
 
 def signature(value):
@@ -31,7 +35,7 @@ def members(cls):
 def surface(module):
     for name in module.__all__:
         value = getattr(module, name)
-        if inspect.ismodule(value):
+        if not callable(value) or not hasattr(value, "__name__"):
             yield name
         elif isinstance(value, type) and issubclass(value, Exception):
             yield f"{name}({', '.join(base.__name__ for base in value.__bases__)})"
@@ -46,7 +50,7 @@ def assert_pinned(module_name, more=()):
     assert found == (ROOT / "tests" / "data" / "api" / f"{module_name}.txt").read_text().splitlines()
 
 
-@pytest.mark.parametrize("module", ["mpcore", "mpcore.rules"])
+@pytest.mark.parametrize("module", ["mpcore", "mpcore.rules", "mpcore.jax", *TORCH_MODULES])
 def test_the_public_surface_is_pinned(module):
     assert_pinned(module, [f"Stats{signature(mpcore._stats.Stats)}"] if module == "mpcore" else [])
 
@@ -57,12 +61,8 @@ def test_the_torch_surface_is_pinned():
     assert_pinned("mpcore.torch", members(MixedOptimizer))
 
 
-def test_the_jax_surface_is_pinned():
-    assert_pinned("mpcore.jax")
-
-
 def test_the_core_imports_no_framework_and_no_compiler():
-    code = "import sys, mpcore; print({'torch', 'jax', 'mxnet', 'numba', 'triton'} & set(sys.modules))"
+    code = "import sys, mpcore; print({'torch', 'jax', 'mxnet', 'numba', 'triton', 'rich', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
