@@ -54,8 +54,8 @@ class Axes:
             axes = tuple(axis for axis in jax.sharding.get_abstract_mesh().axis_names if axis in varying)
         else:
             axes = self.names if self.shards(name, weight) == self.devices else ()
-        index = lax.axis_index(axes) if axes else 0
-        return jnp.uint32(index) * np.uint32(weight.size % 2**32)
+        index: Array = jnp.uint32(lax.axis_index(axes) if axes else 0)
+        return index * np.uint32(weight.size % 2**32)
 
     def total(self, rows: Array, shards: Sequence[int]) -> Array:
         """Each row over all the shards of its weight, by one collective. Replicas count once, so they are averaged."""

@@ -40,7 +40,7 @@ def _following(leaf: Any, weight: Any) -> Any:
         return _placed(leaf, sharding)
     if isinstance(weight, jax.core.Tracer) and not jax.sharding.get_abstract_mesh().manual_axes:
         # Under `jit` shardings spread along operations, and zeros depend on no weight. The barrier keeps the link.
-        return jnp.where(lax.optimization_barrier(False), weight.astype(leaf.dtype), leaf)
+        return jnp.where(lax.optimization_barrier(False) & (weight == 0), jnp.zeros((), leaf.dtype), leaf)
     return leaf
 
 

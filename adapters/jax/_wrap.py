@@ -77,9 +77,6 @@ class _Mixed:
     axes: tuple[Hashable, ...]
 
     def init(self, params: Tree) -> MixedState:
-        if spans_processes(params):
-            with together(True, ConfigError):
-                agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes))
         weights, trained = arrays(params), arrays(_trained(params))
         for name, weight in weights.items():
             if is_key(weight) or (is_inexact(weight) and weight.dtype.itemsize < 2):
@@ -106,6 +103,9 @@ class _Mixed:
         )
         for mapped in states_being_mapped(params, MixedState):
             return template(state, mapped, params)
+        if spans_processes(params) and not is_traced(state):
+            with together(True, ConfigError):
+                agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes))
         result: MixedState = replicated_beside(state, params)
         return result
 
@@ -150,7 +150,7 @@ class _Mixed:
                     target = dithered(master, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
             changes[name] = _change(weight, changes[name], target, applies)
 
-        result = MixedState(inner, filled(state.masters, kept), window, *after, setup.to_node())
+        result = MixedState(inner, filled(state.masters, kept), window, setup=setup.to_node(), **after._asdict())
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
