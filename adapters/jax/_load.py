@@ -12,8 +12,10 @@ from mpcore.checkpoint.fitting import Fit
 from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
-from mpcore.jax._load_state import check_kind, read, restored_state
+from mpcore.jax._load_state import check_kind, read, read_weights, restored_state
+from mpcore.jax._processes import agree, spans_processes, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
+from mpcore.jax._sharding import replicated_beside, sharded_like
 from mpcore.jax._tensors import stored_shape, to_numpy
 from mpcore.jax._trees import Tree, arrays, named, replaced
 from mpcore.rules._rule import Rule
@@ -42,11 +44,15 @@ def load(
         rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
-    guide = Guide.of(strict, rename, layout)
-    with sources.about(path, "load"):
+    is_shared = spans_processes((params, state, buffers))
+    with together(is_shared), sources.about(path, "load"):
+        guide = Guide.of(strict, rename, layout)
+        state = replicated_beside(sharded_like(state, params), params)
         run, others = Run(params, state, rule), arrays(buffers)
         guide.check_layout([*run.weights, *others])
         with sources.loading(path, run.describe(others, guide.plain_rename)) as contents:
+            if is_shared:  # Each reads the file for itself, and one may see an older one.
+                agree("the file that they read", (list(contents.weights), [x.progress for x in contents.optimizers]))
             # Other frameworks draw the line between weights and buffers elsewhere.
             spare = {} if contents.framework == FRAMEWORK else contents.buffers
             fit = _fit(contents.weights | spare, run.weights, guide, contents.framework, spare)
@@ -54,7 +60,7 @@ def load(
                 if state is not None:
                     state = restored_state(run, contents, fit, guide.strict)
                 extra = _extra(contents, fit, buffers, guide)
-            return _restored(params, read(fit, run.weights)), state, extra
+            return _restored(params, read_weights(run, fit)), state, extra
 
 
 def _fit(

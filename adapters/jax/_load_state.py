@@ -12,6 +12,7 @@ from mpcore.checkpoint import conventions, matching, schema
 from mpcore.checkpoint.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
+from mpcore.jax._masters import parts
 from mpcore.jax._run import FRAMEWORK, Run
 from mpcore.jax._state import MixedState, Window, setup_of
 from mpcore.jax._tensors import is_inexact, placed_like, stored_shape, to_numpy
@@ -43,8 +44,8 @@ def restored_state(run: Run, contents: schema.Contents, fit: Fit, strict: bool) 
         calls, sums = 0, {}
     if run.mixed is None:
         return inner
-    masters = replaced(run.mixed.masters, read(fit, run.copies))
-    return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=masters)
+    kept = {name: placed_like(x, _parts(run, fit, name)[1]) for name, x in run.copies.items() if name in fit.tensors}
+    return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=replaced(run.mixed.masters, kept))
 
 
 def _converted(
@@ -158,6 +159,19 @@ def check_kind(name: str, stored: Stored, template: Any) -> None:
     floating = stored.dtype[0] in "FBC" and stored.dtype != "BOOL"
     if (floating and not is_inexact(template)) or (stored.dtype == "C64" and template.dtype.kind != "c"):
         raise CheckpointError(f"{show(name)}: expected {template.dtype}, as in the model, found {stored.dtype}.")
+
+
+def read_weights(run: Run, fit: Fit) -> dict[str, Any]:
+    return {name: placed_like(x, _parts(run, fit, name)[0]) for name, x in run.weights.items() if name in fit.tensors}
+
+
+def _parts(run: Run, fit: Fit, name: str) -> tuple[Any, Any]:
+    """A saved master as the live policy holds it: the weight's value, and what is kept beside that."""
+    saved = to_numpy(fit.tensors[name])
+    if name not in run.copies or run.copies[name].dtype != jnp.int16:
+        return saved, saved
+    weight, remainder = parts("split", saved.astype(np.float32, copy=False).reshape(-1), np)
+    return weight.reshape(saved.shape), remainder.reshape(saved.shape)
 
 
 def read(fit: Fit, live: Mapping[str, Any]) -> dict[str, Any]:

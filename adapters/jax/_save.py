@@ -14,12 +14,13 @@ from mpcore._scaler import start
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.layouts import flax_axes
-from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of
+from mpcore.jax._processes import agree, spans_processes, to_host, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
-from mpcore.jax._state import progress
-from mpcore.jax._tensors import is_inexact, is_key, store
+from mpcore.jax._state import progress, setup_of
+from mpcore.jax._tensors import is_inexact, is_key, store, to_numpy
 from mpcore.jax._trees import Tree, arrays, named
 from mpcore.rules._rule import Rule
 
@@ -35,6 +36,8 @@ def save(
 ) -> None:
     """Write the run to one safetensors file, which is replaced whole or not at all.
 
+    Where the arrays span several processes, all of them call this, and the first one writes.
+
     Args:
         path: The file.
         params: The weights. Those that have masters are saved as their masters.
@@ -43,7 +46,8 @@ def save(
         buffers: A tree of the model's other arrays, such as batch statistics.
         rule: The rule that an Optax transformation equals, to be recorded. `from_rule` records its own.
     """
-    with container.about(path, "save"):
+    is_shared = spans_processes((params, state, buffers))
+    with together(is_shared), container.about(path, "save"):
         run, others = Run(params, state, rule), arrays(buffers)
         if others and extra is not None and (not isinstance(extra, Mapping) or BUFFERS in extra):
             raise ConfigError(
@@ -65,7 +69,14 @@ def save(
             extra,
             {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
         )
-        schema.write(path, contents, convert)
+        tensors, manifest = schema.flatten(contents, convert)
+        if is_shared:
+            agree("the run that they save", ([*run.weights, *others], [x.progress for x in contents.optimizers]))
+        if not is_shared or jax.process_index() == 0:
+            container.write(path, tensors, manifest)
+        else:  # The others join each gathering, in the order of the file.
+            for key in sorted(tensors, key=lambda key: (-CARRIERS[tensors[key].dtype].itemsize, key)):
+                tensors[key].fetch()
     schema.warn_of_spoiled([name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()])
 
 
@@ -85,10 +96,11 @@ def _stored(name: str, leaf: Any) -> Stored:
 
 def _weight(run: Run, name: str) -> Stored:
     stored = _stored(name, run.weights[name])
-    if name not in run.copies:
+    if not (run.mixed and name in setup_of(run.mixed).halves):
         return stored
-    master = _stored(name, run.copies[name])
-    return replace(master, fetch=lambda: np.asarray(master_of(run.trained[name], run.copies[name])))
+    if name in run.copies:
+        _stored(name, run.copies[name])  # It may have been donated.
+    return replace(stored, dtype="F32", fetch=lambda: to_host(master_of(run.trained[name], run.copies.get(name))))
 
 
 def _optimizer(run: Run) -> schema.Optimizer:
@@ -107,7 +119,7 @@ def _optimizer(run: Run) -> schema.Optimizer:
         elif place.slot is None:
             states[place.name].native[place.key] = stored
         else:
-            states[place.name].slots[place.slot] = _negated(stored, place.leaf) if place.negated else stored
+            states[place.name].slots[place.slot] = _negated(stored) if place.negated else stored
     window = None
     if run.mixed and run.mixed.window and (calls := int(jax.tree.leaves(run.mixed.window.calls)[0])):
         window = {"calls": calls, "sums": {name: _stored(name, x) for name, x in named(run.mixed.window.sums).items()}}
@@ -122,5 +134,5 @@ def _count(slots: Iterable[Place], steps: int) -> int:
     return int(next(iter(jax.tree.leaves(counts)), steps))
 
 
-def _negated(stored: Stored, leaf: Any) -> Stored:
-    return replace(stored, fetch=lambda: _stored("", -np.asarray(leaf)).fetch())
+def _negated(stored: Stored) -> Stored:
+    return replace(stored, fetch=lambda: np.asarray(-to_numpy(stored)).view(CARRIERS[stored.dtype]))

@@ -72,7 +72,7 @@ def fail_alone(rank, path, run):
         mp.save(path, *run, extra=object() if rank == 1 else None)
     with pytest.raises(mpcore.CheckpointError, match="No such file"):
         mp.save(path.parent / "nowhere" / "run", *run)
-    midway = mock.patch.object(container, "_pieces", side_effect=[[], [], OSError(28, "No space left on device")])
+    midway = mock.patch.object(container, "pieces", side_effect=[[], [], OSError(28, "No space left on device")])
     with midway, pytest.raises(mpcore.CheckpointError, match="No space left"):
         mp.save(path, *run)
     with pytest.raises(mpcore.CheckpointError, match="No such file"):
