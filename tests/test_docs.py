@@ -9,11 +9,13 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL))
+def code_of(page, *, mxnet=False):
+    """The README has a block for MXNet among the others. That one, like MXNet's page, runs in on_mxnet."""
+    blocks = re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+    return "\n".join(block for block in blocks if page.name != "README.md" or ("mxnet" in block) == mxnet)
 
 
-RUN_HERE = [page for page in PAGES if code_of(page) and page.name != "mxnet.md"]  # That one runs in on_mxnet.
+RUN_HERE = [page for page in PAGES if code_of(page) and page.name != "mxnet.md"]
 
 
 @pytest.mark.parametrize("page", RUN_HERE, ids=lambda page: page.name)
