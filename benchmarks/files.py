@@ -1,6 +1,6 @@
 """Converting and verifying a 1.5 GB checkpoint, against a synced copy of it. It needs 12 GB of free disk.
 
-python -m benchmarks.files [FOLDER]
+python benchmarks/files.py [FOLDER]
 """
 
 import os
@@ -14,16 +14,15 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from measure import SHAPES, extra_memory, processor
 
-from benchmarks import measure
 from mpcore import Policy, rules
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema, sources
 from mpcore.checkpoint.conversion import TARGETS, convert
-from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.tensor import Stored
 
-SHAPES = measure.SHAPES["GPT-2, 124M parameters"]
+GPT2 = SHAPES["GPT-2, 124M parameters"]
 ROUNDS = 5
 
 
@@ -34,7 +33,7 @@ def write_run(path: Path) -> None:
     def tensor(shape: tuple[int, ...]) -> Stored:
         return Stored("F32", shape, lambda: random.random(shape, np.float32))
 
-    shapes = {f"{k}.{'weight' if shape[1:] else 'bias'}": shape for k, shape in enumerate(SHAPES)}
+    shapes = {f"{k}.{'weight' if shape[1:] else 'bias'}": shape for k, shape in enumerate(GPT2)}
     weights = {name: schema.Entry(tensor(x), ("out", "in")[: len(x)]) for name, x in shapes.items()}
     state = {name: schema.State(9, {"m": tensor(x), "v": tensor(x)}) for name, x in shapes.items()}
     group = schema.Group(tuple(shapes), "RuleOptimizer", "adam", dict(rules.adam().options), 1e-3, {})
@@ -54,7 +53,7 @@ def verify(source: sources.Source) -> None:
 
 
 def main(folder: Path) -> None:
-    ours, out, order = folder / "run.safetensors", folder / "out" / "run", Hints(usual_order=True)
+    ours, out = folder / "run.safetensors", folder / "out" / "run"
     write_run(ours)
     theirs = {to: convert(ours, folder / to, to=to).outputs for to in TARGETS}
     contenders: dict[str, Callable[[], object]] = {
@@ -63,7 +62,7 @@ def main(folder: Path) -> None:
         "convert ours": partial(convert, ours, out),
         **{f"convert --to {to}": partial(convert, ours, out, to=to) for to in TARGETS},
         **{f"verify {to}": partial(verify, files) for to, files in theirs.items()},
-        **{f"convert from {to}": partial(convert, files, out, hints=order) for to, files in theirs.items()},
+        **{f"convert from {to}": partial(convert, files, out) for to, files in theirs.items()},
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
     memory = dict.fromkeys(contenders, 0)
@@ -71,12 +70,12 @@ def main(folder: Path) -> None:
         for name, work in contenders.items():
             out.parent.mkdir()
             start = time.perf_counter()
-            memory[name] = max(memory[name], measure.extra_memory(work))
+            memory[name] = max(memory[name], extra_memory(work))
             times[name].append(time.perf_counter() - start)
             shutil.rmtree(out.parent)
             os.sync()
-    copy, largest = statistics.median(times["synced copy"]), 4 * max(map(np.prod, SHAPES))
-    print(f"{ours.stat().st_size / 1e9:.2f} GB, largest tensor {largest / 1e6:.0f} MB, {measure.processor()}")
+    copy, largest = statistics.median(times["synced copy"]), 4 * max(map(np.prod, GPT2))
+    print(f"{ours.stat().st_size / 1e9:.2f} GB, largest tensor {largest / 1e6:.0f} MB, {processor()}")
     print(f"Targets: at most 2.00 copies, and for our own format at most {largest / 1e6 + 100:.0f} MB")
     for name, each in times.items():
         seconds = statistics.median(each)

@@ -6,12 +6,15 @@ import re
 import secrets
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 if sys.platform != "win32":
     import fcntl
+
+_SYNC_PAUSE = 0.1  # Seconds.
 
 
 @contextlib.contextmanager
@@ -29,7 +32,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             if target.exists():
                 with contextlib.suppress(OSError):  # Some file systems have no modes.
                     shutil.copymode(target, partial)
-            yield file
+            with _syncing(file):
+                yield file
             file.flush()
             os.fsync(file.fileno())
             if sys.platform == "win32":  # It cannot rename an open file. Elsewhere the lock holds to the end.
@@ -44,6 +48,31 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+@contextlib.contextmanager
+def _syncing(file: BinaryIO) -> Iterator[None]:
+    """Keeps the disk busy while a large file is written, so that little is left for the last sync."""
+    done, errors, descriptor = threading.Event(), list[OSError](), file.fileno()
+
+    def sync() -> None:
+        try:
+            while not done.wait(_SYNC_PAUSE):
+                os.fsync(descriptor)
+        except OSError as error:  # The system reports it only once.
+            errors.append(error)
+
+    thread = threading.Thread(target=sync, daemon=True)
+    with contextlib.suppress(RuntimeError):  # A save at exit can start no thread, and needs none.
+        thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        if thread.is_alive():
+            thread.join()
+    if errors:
+        raise errors[0]
 
 
 def _lock(file: BinaryIO) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema
@@ -85,7 +85,7 @@ def _checked(found: Found) -> schema.Contents:
 
 
 def _paths(source: Source, verb: str = "read") -> list[PathLike]:
-    paths = list(source) if isinstance(source, list | tuple) else [source]
+    paths: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     if not paths or not all(isinstance(path, str | os.PathLike) and "\0" not in os.fsdecode(path) for path in paths):
         raise CheckpointError(f"Cannot {verb}: expected a path as the first argument, found {show(source)}.")
     return paths

@@ -139,14 +139,20 @@ def torch_steps(model, opt, seeds):
 
 PAIRS = {
     "sgd(lr=0.1, momentum=0.9)": (lambda p: torch.optim.SGD(p, 0.1, 0.9), optax.sgd(0.1, 0.9)),
-    "adamw(lr=0.1, weight_decay=0.2)": (lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.2), optax.adamw(0.1, weight_decay=0.2)),
-    "rmsprop(lr=0.1, momentum=0.5)": (lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5), optax.rmsprop(0.1, 0.99, momentum=0.5)),
+    "adamw(lr=0.1, weight_decay=0.2)": (
+        lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.2),
+        optax.adamw(0.1, weight_decay=0.2),
+    ),
+    "rmsprop(lr=0.1, momentum=0.5)": (
+        lambda p: torch.optim.RMSprop(p, 0.1, momentum=0.5),
+        optax.rmsprop(0.1, 0.99, momentum=0.5),
+    ),
     "adagrad(lr=0.1)": (lambda p: torch.optim.Adagrad(p, 0.1), optax.adagrad(0.1, 0, 1e-10)),
     "adam(lr=0.1, weight_decay=0.2)": (
         lambda p: torch.optim.Adam(p, 0.1, weight_decay=0.2),
         optax.chain(optax.add_decayed_weights(0.2), optax.adam(0.1)),
     ),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("rule", PAIRS)

@@ -113,7 +113,8 @@ def test_a_plain_run_goes_on_directly_and_through_both_conversions(name, zipped,
     convert(path, tmp_path / "ours", hints=Hints(order=order))
     convert(tmp_path / "ours", tmp_path / "back", to="torch")
     for source in (path, tmp_path / "ours"):
-        assert mp.load(source, *(other := run(OPTIMIZERS[name], 1))) == {"epoch": 2}
+        other = run(OPTIMIZERS[name], 1)
+        assert mp.load(source, *other) == {"epoch": 2}
         assert_go_on_alike(copy.deepcopy((model, opt)), other)
     back, other = torch.load(tmp_path / "back", weights_only=True), run(OPTIMIZERS[name], 1)
     other[0].load_state_dict(back["model"])
@@ -275,7 +276,8 @@ def test_several_models(path, tmp_path):
     for key in parts:
         assert_go_on_alike(parts[key], other[key])
     torch.save({"ema": net(1).state_dict(), "model": saved["G"]}, path)
-    assert list(mp.load(path, model := net(2))) == ["ema"]
+    model = net(2)
+    assert list(mp.load(path, model)) == ["ema"]
     torch.testing.assert_close(model.state_dict(), saved["G"])
 
 
@@ -357,6 +359,9 @@ def test_a_folder_of_the_hugging_face_trainer(tmp_path):
         trainer.train()
     with pytest.raises(CheckpointError, match="no names"):  # Its weights are sorted, so the model's order is lost.
         convert(tmp_path / "checkpoint-2", tmp_path / "out")
+    names = tuple(dict(model.named_parameters()))
+    convert(tmp_path / "checkpoint-2", tmp_path / "out", hints=Hints(order=names, usual_order=True))
+    assert_moments(tmp_path / "out", model, trainer.optimizer.optimizer)
     other = transformers.GPT2LMHeadModel(config)
     opt = optim.AdamW(other.parameters(), lr=arguments.learning_rate, weight_decay=0)
     with pytest.warns(UserWarning, match="saved in several"):

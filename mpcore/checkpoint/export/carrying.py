@@ -32,7 +32,7 @@ def renamed(contents: Contents, framework: str, guide: Guide, request: Request) 
         live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
     guide.check_layout(name for tensor in live for name in tensor.names)
     fit = Fit(saved, live, guide, frameworks)
-    weights, buffers = {}, {}
+    weights, buffers = dict[str, Entry](), dict[str, Entry]()
     for tensor in live:
         name, *others = tensor.names
         entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))

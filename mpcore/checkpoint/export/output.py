@@ -40,8 +40,8 @@ def _write(file: IO[bytes], parts: Iterable[Part], advance: Callable[[int], None
         if isinstance(part, bytes):
             file.write(part)
         else:
-            for piece in container.pieces(np.ascontiguousarray(part.fetch())):
-                advance(file.write(piece))
+            for size in map(file.write, container.pieces(np.ascontiguousarray(part.fetch()))):
+                advance(size)
 
 
 class Raw(NamedTuple):

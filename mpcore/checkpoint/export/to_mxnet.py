@@ -26,7 +26,7 @@ _CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "Adam", "lamb": "LAMB", "rmsp
 # A pickle sets attributes and calls no constructor, so it must have all that MXNet 1.9 would have set.
 _COMMON: dict[str, Any] = {
     "rescale_grad": 1.0, "lr_mult": {}, "wd_mult": {}, "begin_num_update": 0, "clip_gradient": None,
-    "multi_precision": False, "idx2name": {}, "sym_info": (), "allow_np_array": False,
+    "multi_precision": False, "sym_info": (), "allow_np_array": False,
     "lazy_update": True, "clip_weights": None,
 }  # fmt: skip
 _MOMENTS = {"beta1": "beta1", "beta2": "beta2", "epsilon": "eps"}
@@ -126,9 +126,9 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
         return Target.of(name, DIALECTS[name].rule(values, values["lr"], values["wd"]))
 
     saved = carrying.converted(saved, (contents.framework, FRAMEWORK), target, request)
-    counts = {places[each]: state.step or 0 for each, state in saved.state.items()}
+    counts = {places[each]: int(state.step or 0) for each, state in saved.state.items()}
     attributes |= {"lr_scheduler": scheduler, "num_update": conventions.steps(saved), "_index_update_count": counts}
-    attributes["aggregate_num"] = _AGGREGATED.get(name, 0)
+    attributes |= {"aggregate_num": _AGGREGATED.get(name, 0), "idx2name": dict(enumerate(order))}
     attributes["_all_index_update_counts"] = dict.fromkeys(range(_DEVICES), counts)
     states = {places[each]: _state(name, state) for each, state in saved.state.items()}
     return states, _instance(f"mxnet.optimizer.optimizer.{name}", attributes)

@@ -12,7 +12,7 @@ from mpcore._policy import scale_settings
 from mpcore.checkpoint import names
 from mpcore.checkpoint.conventions import Target
 from mpcore.checkpoint.export import carrying
-from mpcore.checkpoint.export.output import Output, Raw, instructions, named, pickled
+from mpcore.checkpoint.export.output import Output, Part, Raw, instructions, named, pickled
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.foreign.torch_files import STORAGES
@@ -66,7 +66,7 @@ def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Req
         groups = [replace(x, optimizer=_CLASSES[x.rule or ""], native=_hyperparameters(x)) for x in saved.groups]
         saved = replace(saved, groups=groups, native=None)
     rank = {name: k for k, name in enumerate(order)}
-    state, packed, first = {}, [], 0
+    state, packed, first = dict[int, Any](), list[dict[str, Any]](), 0
     for group in saved.groups:
         members = list(group.names) if framework == FRAMEWORK else sorted(group.names, key=rank.__getitem__)
         places = range(first, first := first + len(members))
@@ -134,5 +134,9 @@ def _archive(top: Any) -> Output:
         return Inert("torch._utils._rebuild_tensor_v2", (storage, 0, stored.shape, strides, False, OrderedDict()))
 
     pickle = b"".join(part for part in pickled(top, 2, tensor) if isinstance(part, bytes))
-    records = {"data.pkl": pickle, "byteorder": b"little", **{f"data/{key}": x for x, key in keys.items()}}
+    records: dict[str, Part] = {
+        "data.pkl": pickle,
+        "byteorder": b"little",
+        **{f"data/{key}": x for x, key in keys.items()},
+    }
     return Output(records={f"archive/{name}": part for name, part in (records | {"version": b"3\n"}).items()})

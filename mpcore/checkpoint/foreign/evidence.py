@@ -45,7 +45,7 @@ def _roundings(values: Array) -> Iterator[Array]:
 
 
 def _digest(values: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(values)).digest()
+    return hashlib.sha256(np.ascontiguousarray(values).data).digest()
 
 
 def rounds_to(master: Stored, weight: Stored) -> bool:
@@ -98,7 +98,7 @@ def precision_of(weights: Iterable[Stored]) -> str | None:
     floating = [tensor for tensor in weights if tensor.dtype in FLOATS]
     if found := next((HALF[tensor.dtype] for tensor in floating if tensor.dtype in HALF), None):
         return found
-    matrices = [head(tensor) for tensor in floating if len(tensor.shape) > 1 and math.prod(tensor.shape)][:8]
+    matrices = [head(tensor) for tensor in floating if len(tensor.shape) > 1 and tensor.nbytes][:8]
     values = np.concatenate([np.zeros(0, np.float32), *matrices])
     values = values[np.abs(values) < 2**15]
     if len(np.unique(values[values * 64 % 1 != 0])) < 4:  # Round numbers fit in 16 bits anyway.

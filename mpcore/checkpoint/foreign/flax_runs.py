@@ -42,7 +42,7 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     if not chosen:
         raise CheckpointError("expected a model's weights, found none. Pass the file that has them as well.")
     arrays, taken = model.joined(candidates, chosen), {*chosen, *(() if root is None else (root,))}
-    statistics = {}
+    statistics: dict[str, Stored] = {}
     for path in (path for path in chosen if path and (*path[:-1], "batch_stats") in nodes):
         statistics |= _arrays(nodes[beside := (*path[:-1], "batch_stats")])
         taken.add(beside)

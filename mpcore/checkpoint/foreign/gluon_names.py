@@ -46,7 +46,7 @@ def usual_order(shapes: Mapping[str, tuple[int, ...]], embeddings: Sequence[str]
     for name in shapes:
         layers.setdefault(names.split(name)[0], {})[names.split(name)[1]] = name
     counts: Counter[str] = Counter()
-    prefixed = {}
+    prefixed: dict[str, str] = {}
     for leaves in layers.values():
         weight = leaves.get("weight", "")
         kind = "embedding" if weight in embeddings else "conv" if len(shapes.get(weight, ())) > 2 else "dense"

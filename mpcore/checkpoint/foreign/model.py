@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import matching, names
 from mpcore.checkpoint.binary import Located
@@ -191,8 +192,13 @@ def joined(candidates: Mapping[Path, Mapping[str, Any]], chosen: Sequence[Path])
 
 
 def negated(tensor: Stored) -> Stored:
-    if tensor.dtype == "BF16":
-        return Stored("BF16", tensor.shape, lambda: np.asarray(tensor.fetch() ^ np.uint16(0x8000)))
     if tensor.dtype not in evidence.FLOATS:
         raise TypeError(f"expected a floating momentum, found {tensor.dtype}")
-    return Stored(tensor.dtype, tensor.shape, lambda: np.asarray(-tensor.fetch()))
+
+    def fetch() -> Array:
+        values = tensor.fetch()  # From a file, so it is new.
+        if tensor.dtype == "BF16":
+            return np.bitwise_xor(values, np.uint16(0x8000), out=values)
+        return np.negative(values, out=values)
+
+    return Stored(tensor.dtype, tensor.shape, fetch)

@@ -190,7 +190,7 @@ class _Trainer:
             members = [name for name in members if name in held]
         else:
             self._request.note("lost", "MXNet does not save `lr_mult` and `wd_mult`, so they are taken to be 1.")
-        rule, options = self._dialect and self._dialect.definition.name, {}
+        rule, options = self._dialect.definition.name if self._dialect else None, {}
         if self._dialect and self._saved.optimizer:
             options = dict(self._dialect.rule(attributes, last_lr or 0.0, attributes["wd"]).options)
             self._dialect.definition(**options)  # The rule knows the range of its options.
@@ -215,7 +215,7 @@ def _shape(master: Stored | None, state: Any) -> tuple[int, ...] | None:
 
 
 def _plain(pickled: Pickled | None) -> dict[str, Any] | None:
-    return pickled and {"name": pickled.name, "attributes": model.plain(pickled.attributes, [])}
+    return {"name": pickled.name, "attributes": model.plain(pickled.attributes, [])} if pickled else None
 
 
 def signed(slots: Mapping[str, Stored], dialect: Dialect) -> dict[str, Stored]:

@@ -60,7 +60,7 @@ class Naming:
         `follows_model` is whether each group is known to keep the model's order. `advice` ends a refusal.
         """
         if given:
-            if conflict := self._conflict(given, complete=True):
+            if conflict := self._conflict(given):
                 raise CheckpointError(f"--order does not fit the file: {conflict}.")
             orders = [Order(given, "--order")]
         conflicts = {order.source: self._conflict(order.names) for order in orders}
@@ -96,13 +96,13 @@ class Naming:
     def _open(self) -> list[int]:
         return [k for k in range(len(self.places)) if k not in self._names]
 
-    def _conflict(self, names: Sequence[str | None], *, complete: bool = False) -> str | None:
+    def _conflict(self, names: Sequence[str | None]) -> str | None:
         if len(names) != len(self.places):
             return f"expected {len(self.places)} parameters, as the optimizer had, found {len(names)}"
         if twice := [name for name, count in Counter(names).items() if name is not None and count > 1]:
             return f"it has {listing(twice)} twice"
         for k, (name, place) in enumerate(zip(names, self.places, strict=True)):
-            if name is None and not complete:
+            if name is None:
                 continue
             if name not in self.weights:
                 return f"expected names such as {listing(self.weights, 3)}, found {show(name)}"

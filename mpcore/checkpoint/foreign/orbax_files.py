@@ -102,13 +102,13 @@ class _Arrays:
         spec = {"driver": self._driver, "kvstore": store, "fill_missing_data_reads": self.sparse}
         array = self._open(spec, open=True, read=True, context=self._context).result()
         dtype, shape = msgpack_files.dtype_named(array.dtype.name), checked_shape(array.shape)
-        chunk = checked_shape(array.chunk_layout.read_chunk.shape or ())
+        chunk = checked_shape([n or 0 for n in array.chunk_layout.read_chunk.shape or ()])
         self._budget -= max(math.prod(shape), math.prod(chunk)) * CARRIERS[dtype].itemsize
         if self._budget < 0:
             raise ValueError("it unfolds to far more than a folder of its size can hold")
 
         def fetch() -> Array:
             with container.malformed(f"array {show(name)}"):
-                return np.asarray(array.read().result()).view(CARRIERS[dtype])
+                return np.require(array.read().result(), requirements=["C", "W"]).view(CARRIERS[dtype])
 
         return Stored(dtype, shape, fetch)
