@@ -17,6 +17,7 @@ from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 MAX_RANK, MAX_ELEMENTS = 32, 2**36
+_WINDOW = 4096
 HEAD = 4096  # Elements: enough to tell tensors apart, and cheap to read from each.
 
 
@@ -93,6 +94,7 @@ class Cursor:
 
     def __init__(self, span: Span) -> None:
         self._span, self.position = span, 0
+        self._window, self._window_start = b"", 0  # Parsers read a few bytes at a time.
 
     def take(self, size: int) -> Span:
         taken = self._span.cut(self.position, size)
@@ -100,7 +102,12 @@ class Cursor:
         return taken
 
     def read(self, size: int) -> bytes:
-        return self.take(size).read()
+        start = self.position - self._window_start
+        if not 0 <= size <= len(self._window) - start:
+            ahead = max(size, min(_WINDOW, self._span.size - self.position)) if size >= 0 else size
+            self._window, self._window_start, start = self._span.cut(self.position, ahead).read(), self.position, 0
+        self.position += size
+        return self._window[start : start + size]
 
     def readline(self) -> bytes:
         span = self._span

@@ -172,6 +172,28 @@ def test_the_live_optimizer_must_fit(path):
         mp.load(path, *run(OPTIMIZERS["sgd"]))
     mp.load(path, other := net(1))
     torch.testing.assert_close(other.state_dict(), model.state_dict())
+    torch.save({"model": model.state_dict(), "optimizer": train(*run(optim.Adamax))[1].state_dict()}, path)
+    with pytest.raises(CheckpointError, match="'Adadelta'"):
+        mp.load(path, *run(optim.Adadelta))
+
+
+def test_renamed_modules_a_subclass_and_a_parameter_outside_the_model(path):
+    class Own(optim.AdamW):
+        pass
+
+    def build(seed):
+        return run(Own, seed, lambda model: [*model.parameters(), nn.Parameter(torch.ones(()))])
+
+    model, opt = build(0)
+    opt.param_groups[0]["params"][-1].grad = torch.ones(())
+    train(model, opt)
+    torch.save({"net": nn.Sequential(model).state_dict(), "optim": opt.state_dict()}, path)
+    other = build(1)
+    with pytest.raises(CheckpointError, match="rename="):
+        mp.load(path, *other)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        mp.load(path, *other, rename={"0": ""}, strict=False)
+    assert_go_on_alike((model, opt), other)
 
 
 def test_unique_shapes_and_saved_names_need_no_order(path, tmp_path):

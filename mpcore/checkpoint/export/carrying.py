@@ -115,6 +115,10 @@ def converted(
     """`saved`, whose groups have their rules, with the state of the optimizer that `target` gives for each."""
     targets = {name: found for group in saved.groups for found in [target(group)] for name in group.names}
     result = conventions.convert(saved, frameworks, targets, strict=False)
+    if frameworks[0] == "mxnet" != frameworks[1] and (
+        clip := saved.native["optimizer"]["attributes"].get("clip_gradient")
+    ):
+        request.note("approximate", f"MXNet clipped each gradient's elements to {show(clip)}. Do so before each step.")
     if saved.progress.policy.dtype == "fp16" and frameworks[1] != "torch":
         request.note("exact", "The files are fp32, so the loss scale is left out.")
     return result

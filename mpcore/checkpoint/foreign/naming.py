@@ -79,7 +79,10 @@ class Naming:
                 f"{len(tied)} masters are equal, so their state is named by the model's order, which all others keep.",
             )
         self._share_out_stateless()
-        if self._open:
+        if self._open and order and self.request.live and not any(self._free().values()):
+            outside = f"{len(self._open)} of the optimizer's parameters"
+            self.request.note("lost", f"The file's model lacks {outside}, so their state starts afresh.")
+        elif self._open:
             self._give_up([f"{key.capitalize()} does not fit: {x}. " for key, x in conflicts.items() if x], advice)
         elif self.places:
             self.request.note("exact", f"The optimizer's state is named by {source}.")
@@ -170,6 +173,8 @@ class Naming:
         choice = f"fits {listing(free[k], 3)}" if free[k] else "fits no weight"
         why = f"nothing proves whose {len(free)} of its {len(self.places)} entries are: number {k}{shape} {choice}"
         if not self.request.tolerant:
+            if (live := self.request.live) and not live.rename and live.shapes.keys().isdisjoint(self.weights):
+                conflicts = ["The model's names differ too: a load without the optimizer proposes a rename=. "]
             raise CheckpointError(
                 f"the optimizer's state has no names, and {why}. {''.join(conflicts)}Load it into the model and the "
                 f"optimizer that saved it, built as they were. Or convert it with `mpcore convert`, and pass {advice}"

@@ -6,9 +6,8 @@ from typing import Any
 
 from mpcore.checkpoint.foreign import gluon_names, model
 from mpcore.checkpoint.foreign.request import Live, LiveGroup, Request
-from mpcore.checkpoint.foreign.torch_optimizers import EITHER_ADAM, FUSED_ADAM, UNKNOWN
+from mpcore.checkpoint.foreign.torch_optimizers import EITHER_ADAM, FUSED_ADAM, RECOGNISED, UNKNOWN
 from mpcore.checkpoint.schema import Contents, Group
-from mpcore.checkpoint.torch_dialects import DIALECTS
 
 IMPORTED = "imported"  # The key of `Contents.native` that has the format which a checkpoint was read from.
 _APEX = {(FUSED_ADAM, FUSED_ADAM), ("FusedLAMB", "FusedLAMB"), ("SGD", "FusedSGD")}  # They have rules of their own.
@@ -65,6 +64,6 @@ def _settled(saved: Group, live: LiveGroup, request: Request, same_framework: bo
                 f"The file does not say whether Adam's weight decay was decoupled. It is taken to be that of {rule!r}.",
             )
         return replace(saved, rule=rule)
-    if saved.optimizer == UNKNOWN and same_framework and live.optimizer not in DIALECTS:
+    if saved.optimizer == UNKNOWN and same_framework and live.optimizer not in RECOGNISED:
         return replace(saved, optimizer=live.optimizer)
     return saved

@@ -53,7 +53,8 @@ _DIFFERENCES = {
     "transformers.AdamW": "The AdamW of transformers adds epsilon before the bias correction, and torch's after it. "
     "For the former, use from_rule(rules.adamw(eps_before_correction=True)).",
 }
-_STANDARD = {*DIALECTS, *_SIGNATURES, "Adamax", "SparseAdam", "RuleOptimizer"}
+RECOGNISED = {*DIALECTS, *_SIGNATURES}
+_STANDARD = {*RECOGNISED, "Adamax", "SparseAdam", "RuleOptimizer"}
 
 
 def is_state_dict(value: Any) -> bool:
