@@ -16,6 +16,7 @@ from mpcore.checkpoint.binary import Cursor, Span
 from mpcore.checkpoint.values import MAX_DEPTH
 
 MAX_VALUES = 2_000_000  # Arrays count as one each, so this is far beyond any real model.
+_MAX_INSTRUCTIONS = 4 * MAX_VALUES  # A tensor takes about 30.
 
 _LITERALS = (
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE "
@@ -55,7 +56,7 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
     `persistent` gives the value that an identifier stands for, where the pickle refers to data outside it.
     """
     machine = _Machine(persistent)
-    for _ in range(10 * MAX_VALUES):
+    for _ in range(_MAX_INSTRUCTIONS):
         if (opcode := _OPCODES.get(code := cursor.read(1))) is None:
             raise ValueError(f"expected an instruction, found {code!r}")
         if opcode.name == "STOP":
@@ -65,7 +66,7 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
             machine.stack.append(cursor.take(*cursor.unpack(_BLOBS[opcode.name])))
         else:
             machine.execute(opcode.name, opcode.arg and opcode.arg.reader(cursor))  # type: ignore[arg-type]
-    raise ValueError(f"expected at most {10 * MAX_VALUES:,} instructions")
+    raise ValueError(f"expected at most {_MAX_INSTRUCTIONS:,} instructions")
 
 
 def blob(value: Any) -> Span:

@@ -28,7 +28,7 @@ def renamed(contents: Contents, framework: str, guide: Guide, request: Request) 
     live = []
     for name in (name for name in saved if now[name] in found):
         tensor = found[now[name]]._replace(shape=None)
-        is_linen = framework == "jax" != contents.framework and now[name] == name
+        is_linen = framework == "jax" != contents.framework and names.split(now[name])[0] == names.split(name)[0]
         live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
     guide.check_layout(name for tensor in live for name in tensor.names)
     fit = Fit(saved, live, guide, frameworks)

@@ -65,6 +65,8 @@ def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Req
         saved = carrying.converted(saved, (framework, FRAMEWORK), _target, request)
         groups = [replace(x, optimizer=_CLASSES[x.rule or ""], native=_hyperparameters(x)) for x in saved.groups]
         saved = replace(saved, groups=groups, native=None)
+    elif foreign := [x.optimizer for x in saved.groups if x.optimizer.startswith(("Fused", "unknown"))]:
+        request.note("exact", f"The state is written as the optimizer {show(foreign[0])} had it, for that class.")
     rank = {name: k for k, name in enumerate(order)}
     state, packed, first = dict[int, Any](), list[dict[str, Any]](), 0
     for group in saved.groups:

@@ -99,7 +99,8 @@ def _optimizer_root(nodes: Mapping[Path, Mapping[str, Any]]) -> Path | None:
             while path[1:] and (path[-1].isdigit() or path[-1].startswith("inner")):
                 path = path[:-1]
             roots.append(path)
-    outermost = [path for path in dict.fromkeys(roots) if not any(path[:k] in roots for k in range(len(path)))]
+    found = set(roots)
+    outermost = [path for path in found if not any(path[:k] in found for k in range(len(path)))]
     return outermost[0] if len(outermost) == 1 else None
 
 

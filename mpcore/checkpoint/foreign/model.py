@@ -19,6 +19,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged
 
 Path = tuple[Any, ...]
+MAX_PARTS = 100  # Models or optimizers in one run.
 
 
 @dataclass
@@ -172,12 +173,12 @@ def choose(candidates: Mapping[Path, Mapping[str, Any]], usual: Sequence[str], r
             renamed = {matching.renamed(dotted((*prefix, name)), live.rename) for name in candidates[path]}
             return bool(renamed & live.shapes.keys() if prefix else renamed >= live.shapes.keys())
 
-        if (parts := [path for path in candidates if fits(path, path[-1:])])[1:]:
+        if (parts := [path for path in candidates if fits(path, path[-1:])])[1:] and len(parts) <= MAX_PARTS:
             return parts
         candidates = {path: x for path, x in candidates.items() if fits(path, ())} or candidates
     named = [path for path in candidates if all(str(key).lower() in usual for key in path[-1:])]
     named = [path for path in named if not any("ema" in str(key).lower() for key in path)]
-    if len(found := named or list(candidates)) == 1 or request.tolerant:
+    if len(found := named or list(candidates)) == 1 or (request.tolerant and len(found) <= MAX_PARTS):
         return found
     raise CheckpointError(
         f"expected one model, found weights under {listing(map(dotted, found), 20)}. Convert it with `mpcore convert`, "

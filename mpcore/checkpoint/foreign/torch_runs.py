@@ -81,6 +81,8 @@ class _Parts:
         self.scalers: dict[Path, Any] = {}
         self.masters: dict[Path, list[Stored]] = {}
         self._search(top, ())
+        if len(self.optimizers) + len(self.scalers) + len(self.masters) > 3 * model.MAX_PARTS:
+            raise ValueError(f"expected at most {model.MAX_PARTS} optimizers")
         # Metrics are often tensors too.
         self.models = {
             k: x for k, x in self.models.items() if any(getattr(t, "shape", ()) for t in x.values())
