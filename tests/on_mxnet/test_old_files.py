@@ -145,6 +145,13 @@ def test_masters_name_a_trainer_of_any_order_and_prefixed_names_a_sorted_one(tmp
         np.testing.assert_equal(train(*other, [4]), expected)
 
 
+def test_sgd_without_momentum_needs_no_order(tmp_path, path):
+    train(*(one := run("sgd", momentum=0)))
+    convert(saved(*one, tmp_path), path)
+    mp.load(path, *(other := run("sgd", momentum=0, learning_rate=9)))
+    np.testing.assert_equal(train(*other, [4]), train(*one, [4]))
+
+
 def test_states_without_their_optimizer(tmp_path, path):
     train(*(one := run("sgd")))
     files = saved(*one, tmp_path)

@@ -76,7 +76,7 @@ class _Trainer:
         if (size := max(split, default=-1) + 1) > _MAX_PARAMETERS:
             raise ValueError(f"expected at most {_MAX_PARAMETERS:,} parameters")
         # Running statistics have a place in the trainer, but no state, so only the places with state need names.
-        places = [Place(0, _shape(master, state), master) for master, state in split.values()]
+        places = [Place(0, _shape(master, state), master, state is not None) for master, state in split.values()]
         if 0 < len(given := request.hints.order) < size:
             raise CheckpointError(
                 f"--order: expected at least {size} names, with the running statistics, found {len(given)}."
