@@ -247,8 +247,10 @@ def test_which_adam_it_was_stays_open_until_it_is_loaded(fused, path, tmp_path):
 def test_apex_s_optimizers_take_their_state(name, path):
     from mpcore.torch.apex import optimizers
 
+    cls = type(name, (getattr(optimizers, name),), {})  # torch gives a class a `step` of its own when it is first used.
+
     def make(members):
-        return getattr(optimizers, name)(members, lr=0.01, **({"momentum": 0.9} if name == "FusedSGD" else {}))
+        return cls(members, lr=0.01, **({"momentum": 0.9} if name == "FusedSGD" else {}))
 
     model, opt = train(*run(make))
     torch.save({"model": model.state_dict(), "optimizer": opt.state_dict()}, path)
