@@ -28,11 +28,11 @@ def renamed(contents: Contents, framework: str, guide: Guide, request: Request) 
     live = []
     for name in (name for name in saved if now[name] in found):
         tensor = found[now[name]]._replace(shape=None)
-        is_linen = framework == "jax" != contents.framework and now[name] == name
+        is_linen = framework == "jax" != contents.framework and names.split(now[name])[0] == names.split(name)[0]
         live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
     guide.check_layout(name for tensor in live for name in tensor.names)
     fit = Fit(saved, live, guide, frameworks)
-    weights, buffers = {}, {}
+    weights, buffers = dict[str, Entry](), dict[str, Entry]()
     for tensor in live:
         name, *others = tensor.names
         entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))
@@ -115,6 +115,10 @@ def converted(
     """`saved`, whose groups have their rules, with the state of the optimizer that `target` gives for each."""
     targets = {name: found for group in saved.groups for found in [target(group)] for name in group.names}
     result = conventions.convert(saved, frameworks, targets, strict=False)
+    if frameworks[0] == "mxnet" != frameworks[1] and (
+        clip := saved.native["optimizer"]["attributes"].get("clip_gradient")
+    ):
+        request.note("approximate", f"MXNet clipped each gradient's elements to {show(clip)}. Do so before each step.")
     if saved.progress.policy.dtype == "fp16" and frameworks[1] != "torch":
         request.note("exact", "The files are fp32, so the loss scale is left out.")
     return result

@@ -76,7 +76,7 @@ class _Trainer:
         if (size := max(split, default=-1) + 1) > _MAX_PARAMETERS:
             raise ValueError(f"expected at most {_MAX_PARAMETERS:,} parameters")
         # Running statistics have a place in the trainer, but no state, so only the places with state need names.
-        places = [Place(0, _shape(master, state), master) for master, state in split.values()]
+        places = [Place(0, _shape(master, state), master, state is not None) for master, state in split.values()]
         if 0 < len(given := request.hints.order) < size:
             raise CheckpointError(
                 f"--order: expected at least {size} names, with the running statistics, found {len(given)}."
@@ -190,7 +190,7 @@ class _Trainer:
             members = [name for name in members if name in held]
         else:
             self._request.note("lost", "MXNet does not save `lr_mult` and `wd_mult`, so they are taken to be 1.")
-        rule, options = self._dialect and self._dialect.definition.name, {}
+        rule, options = self._dialect.definition.name if self._dialect else None, {}
         if self._dialect and self._saved.optimizer:
             options = dict(self._dialect.rule(attributes, last_lr or 0.0, attributes["wd"]).options)
             self._dialect.definition(**options)  # The rule knows the range of its options.
@@ -215,7 +215,7 @@ def _shape(master: Stored | None, state: Any) -> tuple[int, ...] | None:
 
 
 def _plain(pickled: Pickled | None) -> dict[str, Any] | None:
-    return pickled and {"name": pickled.name, "attributes": model.plain(pickled.attributes, [])}
+    return {"name": pickled.name, "attributes": model.plain(pickled.attributes, [])} if pickled else None
 
 
 def signed(slots: Mapping[str, Stored], dialect: Dialect) -> dict[str, Stored]:
