@@ -80,7 +80,7 @@ def convert(
             pair.compare(report)
             if state.slots or not target.slots:
                 # PyTorch's own SGD counts nothing, but its first step differs from the others.
-                step = max(done, bool(state.slots)) if state.step is None else state.step
+                step = max(done, int(bool(state.slots))) if state.step is None else state.step
                 states[name] = State(step, pair.slots(report))
             if target.scheduled and state.slots and state.step is None and not done:
                 report.remarks["The saved optimizer counted no steps, so the live schedule starts over."] = None
@@ -105,18 +105,18 @@ class _Pair:
         if not theirs and target.rule == group.optimizer.lower() and len(state.slots) == len(target.slots):
             # A user's MXNet class, which numbers its slots, is now written as a rule of its name.
             numbered = all(slot.startswith("state") for slot in state.slots)
-            theirs = ours if numbered and _builtin(target.rule) is None else ()
+            theirs = ours if numbered and builtin(target.rule) is None else ()
             self._slots = dict(zip(target.slots, state.slots.values(), strict=True))
         shared = [(rule, rule) for rule in theirs if rule in ours]
         shared += [(a, b) for a in theirs for b in ours if {a, b} == {"adam", "adamw"}]
-        definition = _builtin(shared[0][0]) if shared else None
+        definition = builtin(shared[0][0]) if shared else None
         allowed = definition.slots if definition else target.slots
         changed = not definition and self._slots and {*self._slots} != {*target.slots}
         if not shared or changed or not {*self._slots, *target.slots} <= {*allowed}:
             raise self._refusal(name, theirs)
         self._rules = shared[0]
-        self._saved = _options(group, frameworks[0], self._rules[0])
-        self._live = _options(target, frameworks[1], self._rules[1])
+        self._saved = known_options(group, frameworks[0], self._rules[0])
+        self._live = known_options(target, frameworks[1], self._rules[1])
 
     def _refusal(self, name: str, theirs: tuple[str, ...]) -> CheckpointError:
         group, target = self._group, self._target
@@ -201,7 +201,7 @@ def _candidates(side: Group | Target, framework: str, *, has_state: bool) -> tup
     return ("sgd",) if side.optimizer == "sgd" else _FAMILIES.get(family, (family,))
 
 
-def _options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
+def known_options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
     """What is known of an optimizer's options. In JAX the state's structure shows what a momentum holds."""
     options = dict(side.options if side.rule else _OPTAX.get(rule, {}))
     if framework == "jax" and rule in ("sgd", "rmsprop"):
@@ -209,14 +209,14 @@ def _options(side: Group | Target, framework: str, rule: str) -> dict[str, Any]:
     return options
 
 
-def _builtin(name: str | None) -> Definition | None:
+def builtin(name: str | None) -> Definition | None:
     found = getattr(rules, name or "", None)
     return found if isinstance(found, Definition) else None
 
 
 def _typed(name: str, options: Mapping[str, Any], *, partly: bool = False) -> str:
     """A rule as its user would write it."""
-    definition = _builtin(name)
+    definition = builtin(name)
     defaults = definition.defaults if definition else {}
     given = [f"{key}={x!r}" for key, x in options.items() if key == "lr" or key not in defaults or x != defaults[key]]
     return show(f"{'rules.' if definition else ''}{name}({', '.join(given + ['...'] * partly)})", 1000)[1:-1]

@@ -1,6 +1,7 @@
 """Rearranging a saved tensor for the live layer: by the meaning of its axes, or as the user says."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -93,6 +94,11 @@ def _unknown(saved: Side, live: Side, why: str) -> CheckpointError:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class Transposed(Stored):
+    view: Callable[[], Array]  # The same values, not yet copied into their new order.
+
+
 class Move:
     """Makes a live tensor of saved ones. The same move serves a weight and each of its slots."""
 
@@ -107,11 +113,10 @@ class Move:
         if tensor.shape == self.shape and list(self._axes or ()) == sorted(self._axes or ()):
             return tensor
 
-        def fetch() -> Array:
-            array = tensor.fetch() if self._axes is None else tensor.fetch().transpose(self._axes)
-            return np.asarray(array, order="C").reshape(self.shape)
+        def view() -> Array:
+            return tensor.fetch() if self._axes is None else tensor.fetch().transpose(self._axes)
 
-        return Stored(tensor.dtype, self.shape, fetch)
+        return Transposed(tensor.dtype, self.shape, lambda: np.asarray(view(), order="C").reshape(self.shape), view)
 
     def slot(self, tensors: Sequence[Stored]) -> Stored:
         return self.weight(tensors)

@@ -7,7 +7,7 @@ from typing import Any
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import conventions, layouts, matching, names
-from mpcore.checkpoint.conventions import Target, _builtin
+from mpcore.checkpoint.conventions import Target, builtin
 from mpcore.checkpoint.fitting import Fit, counterparts
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
@@ -79,7 +79,7 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
         raise CheckpointError(
             f"the optimizer {show(group.optimizer)} is no known rule, so its state cannot move. {ALONE}"
         )
-    known = _builtin(group.rule or hints.rule)
+    known = builtin(group.rule or hints.rule)
     if group.rule and known is None:
         raise CheckpointError(f"no plain framework has the rule {show(group.rule)}. {ALONE}")
     given = _options(hints.optimizer or "")
@@ -90,7 +90,7 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
         )
     options = dict(group.options)
     if framework == "jax" and not group.rule:
-        options = conventions._options(group, framework, known.name)
+        options = conventions.known_options(group, framework, known.name)
     options = dict(known(**options | given).options)
     if not group.options:
         request.note("approximate", f"The file has no hyperparameters. They are taken to be {show(options, 400)}.")

@@ -11,6 +11,7 @@ import numpy as np
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
 from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.layouts import Transposed
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 Part: TypeAlias = bytes | Stored
@@ -40,8 +41,19 @@ def _write(file: IO[bytes], parts: Iterable[Part], advance: Callable[[int], None
         if isinstance(part, bytes):
             file.write(part)
         else:
-            for size in map(file.write, container.pieces(np.ascontiguousarray(part.fetch()))):
+            for size in map(file.write, _pieces(part)):
                 advance(size)
+
+
+def _pieces(tensor: Stored) -> Iterator[memoryview]:
+    """A transposed tensor is copied some rows at a time, so that it is never in memory twice."""
+    if not isinstance(tensor, Transposed) or not tensor.nbytes:
+        yield from container.pieces(np.ascontiguousarray(tensor.fetch()))
+        return
+    view = np.atleast_1d(tensor.view())
+    step = max(1, 16 * container.PIECE * len(view) // view.nbytes)
+    for start in range(0, len(view), step):
+        yield from container.pieces(np.ascontiguousarray(view[start : start + step]))
 
 
 class Raw(NamedTuple):

@@ -117,7 +117,7 @@ def _with_rule(saved: Optimizer, group: Group, framework: str, request: Request)
 
 
 def _target(group: Group) -> Target:
-    known, rule = conventions._builtin(group.rule), group.rule or ""
+    known, rule = conventions.builtin(group.rule), group.rule or ""
     assert known
     options = {key: x for key, x in (group.options or group.native).items() if key in known.defaults}
     family = "adam" if rule in ("adamw", "lamb") else rule
