@@ -15,6 +15,8 @@ from jax.extend.core import Jaxpr
 
 from mpcore._errors import ConfigError, show, warn
 
+OVER_SHARDS = "rule_over_shards"  # The scope of our own sums, which need no warning and excuse no others.
+
 
 @dataclass(frozen=True)
 class Axes:
@@ -62,7 +64,10 @@ class Axes:
         if not self.names:
             return rows
         shares = np.array(shards, np.float32) / np.float32(self.devices)
-        total: Array = lax.psum(rows * shares[:, None].astype(rows.dtype), self.names)
+        rows = rows * shares[:, None].astype(rows.dtype)
+        if varying_axes(rows) and (others := tuple(axis for axis in self.names if axis not in varying_axes(rows))):
+            rows = jnp.where(lax.axis_index(others) >= 0, rows, 0)  # `psum` needs them to vary along all axes, or none.
+        total: Array = lax.psum(rows, self.names)
         return total
 
     @contextmanager
@@ -110,6 +115,8 @@ def warn_of_local_sums(update: Jaxpr) -> None:
 
 def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
     for equation in jaxpr.eqns:
+        if OVER_SHARDS in str(equation.source_info.name_stack):
+            continue
         yield equation.primitive.name
         for inner in jax.tree.leaves(dict(equation.params)):
             if hasattr(inner, "eqns"):

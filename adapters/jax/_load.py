@@ -13,7 +13,7 @@ from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._load_state import check_kind, read, read_weights, restored_state
-from mpcore.jax._processes import agree, spans_processes, together
+from mpcore.jax._processes import agree, needs_others, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._sharding import replicated_beside, sharded_like
 from mpcore.jax._tensors import stored_shape, to_numpy
@@ -44,7 +44,7 @@ def load(
         rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
-    is_shared = spans_processes((params, state, buffers))
+    is_shared = needs_others((params, state, buffers))
     with together(is_shared), sources.about(path, "load"):
         guide = Guide.of(strict, rename, layout)
         state = replicated_beside(sharded_like(state, params), params)

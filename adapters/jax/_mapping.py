@@ -1,7 +1,9 @@
 """What `optax.tree_map_params` needs.
 
 It calls `init` on a tree without leaves, and expects the structure of the state that it maps. But ours depends on the
-weights: it holds their names, and masters for 16-bit ones alone. So that call of `init` looks the state up.
+weights: it holds their names, and masters for 16-bit ones alone. So that call of `init` looks the state up,
+by the documented names of Optax's arguments. Its placeholder cannot stand in: it would pair the None of an fp32 weight
+with a leaf of another tree, which JAX refuses. Should the look-up ever fail, Optax raises; it cannot map wrongly.
 """
 
 import inspect

@@ -1,4 +1,6 @@
-"""Several processes that hold one run, and must all fail if one does.
+"""Several processes that each hold a part of one run, and must all fail if one does.
+
+Replicated arrays are no such case: a process may save or load them alone, so nothing may wait for the others.
 
 Each collective comes after an `agree`, and so does the end. A process that fails sends its error in the place of its
 next `agree`. So the others hear of it wherever they have got to, and nobody waits for good.
@@ -15,6 +17,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 
 from mpcore._errors import CheckpointError, Error, show
+from mpcore.jax._sharding import sharding_of
 from mpcore.jax._trees import Tree
 
 _MESSAGE_BYTES = 1024
@@ -25,14 +28,12 @@ class _Apart(Exception):
     """The processes did not agree, and all know it."""
 
 
-def spans_processes(tree: Tree) -> bool:
-    return any(map(_spans, jax.tree.leaves(tree)))
-
-
-def _spans(leaf: Any) -> bool:
-    sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
-    return isinstance(sharding, jax.sharding.Sharding) and not is_abstract and not sharding.is_fully_addressable
+def needs_others(tree: Tree) -> bool:
+    """Whether some array has a part that only other processes hold."""
+    return any(
+        not (sharding.is_fully_addressable or sharding.is_fully_replicated)
+        for sharding in filter(None, map(sharding_of, jax.tree.leaves(tree)))
+    )
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import optax
 from jax import Array
 
 from mpcore._errors import ConfigError, listing, show
-from mpcore.jax._axes import entered_axes
+from mpcore.jax._axes import OVER_SHARDS, entered_axes
 from mpcore.jax._mapping import states_being_mapped
 from mpcore.jax._operations import OPERATIONS, Inputs, evaluate_shards
 from mpcore.jax._sharding import replicated_beside, sharded_like
@@ -179,7 +179,7 @@ def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array
     """The change of each weight, and its new slots."""
     axes, results = entered_axes(), {}
     shards = {name: count for name, each in inputs.items() if (count := axes.shards(name, each.elements[0])) > 1}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), jax.named_scope(OVER_SHARDS if shards else "rule"):
         together = evaluate_shards(graph, [inputs[k] for k in shards], partial(axes.total, shards=[*shards.values()]))
         outputs = dict(zip(shards, together, strict=True))
         for name, (elements, numbers) in inputs.items():

@@ -17,11 +17,11 @@ from mpcore.checkpoint.layouts import flax_axes
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of
-from mpcore.jax._processes import agree, spans_processes, to_host, together
+from mpcore.jax._processes import agree, needs_others, to_host, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._state import progress, setup_of
-from mpcore.jax._tensors import is_inexact, is_key, store, to_numpy
-from mpcore.jax._trees import Tree, arrays, named
+from mpcore.jax._tensors import is_inexact, store, to_numpy
+from mpcore.jax._trees import Tree, arrays, is_key, named
 from mpcore.rules._rule import Rule
 
 
@@ -36,7 +36,7 @@ def save(
 ) -> None:
     """Write the run to one safetensors file, which is replaced whole or not at all.
 
-    Where the arrays span several processes, all of them call this, and the first one writes.
+    Where an array is sharded over several processes, all of them call this, and the first one writes.
 
     Args:
         path: The file.
@@ -46,7 +46,7 @@ def save(
         buffers: A tree of the model's other arrays, such as batch statistics.
         rule: The rule that an Optax transformation equals, to be recorded. `from_rule` records its own.
     """
-    is_shared = spans_processes((params, state, buffers))
+    is_shared = needs_others((params, state, buffers))
     with together(is_shared), container.about(path, "save"):
         run, others = Run(params, state, rule), arrays(buffers)
         if others and extra is not None and (not isinstance(extra, Mapping) or BUFFERS in extra):
@@ -55,10 +55,13 @@ def save(
                 f"found {show(extra)}."
             )
         keys: list[str | None] = []  # For each array of `extra` in turn, its kind of random key.
+        gathered: list[Stored] = []  # Those of them that other processes hold a part of.
 
         def convert(value: Any) -> Stored | None:
             if stored := store(value):
                 keys.append(_key_kind(value))
+                if needs_others(value):
+                    gathered.append(stored)
             return stored
 
         contents = schema.Contents(
@@ -70,8 +73,12 @@ def save(
             {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
         )
         tensors, manifest = schema.flatten(contents, convert)
+    is_shared = is_shared or bool(gathered)
+    with together(is_shared), container.about(path, "save"):
         if is_shared:
             agree("the run that they save", ([*run.weights, *others], [x.progress for x in contents.optimizers]))
+            # Places decide the order of gathering, in which the shards of two arrays could otherwise be joined.
+            agree("the places of sharded arrays in `extra`", [key for key, x in tensors.items() if x in gathered])
         if not is_shared or jax.process_index() == 0:
             container.write(path, tensors, manifest)
         else:  # The others join each gathering, in the order of the file.

@@ -1,14 +1,42 @@
-"""Laying a state out over devices as its parameters are."""
+"""Where arrays lie, and laying a state out over devices as its parameters are."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
-from mpcore.jax._tensors import is_key, sharding_of, spread
-from mpcore.jax._trees import Tree, arrays, is_array, paths, walk
+from mpcore.jax._trees import Tree, arrays, is_array, is_key, paths, walk
+
+
+def sharding_of(x: Any) -> Sharding | None:
+    """Where `x` was put. An array that was never placed has no such place, and is free to follow the others."""
+    if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", True):
+        return None
+    sharding: Sharding | None = getattr(x, "sharding", None)
+    if not isinstance(sharding, NamedSharding) or isinstance(sharding.mesh, jax.sharding.Mesh):
+        return sharding if isinstance(sharding, Sharding) else None
+    # `eval_shape` forgets the devices, which `set_mesh` may still know, and all of a layout but its explicit axes.
+    if not sharding.mesh.are_all_axes_explicit or sharding.mesh != jax.sharding.get_abstract_mesh():
+        return None
+    devices = jax.sharding.get_mesh() if hasattr(jax.sharding, "get_mesh") else None  # JAX 0.7 has none.
+    return sharding.update(mesh=devices) if devices and not devices.empty else None
+
+
+def spread(values: Any, sharding: Sharding) -> Array:
+    """Values that every process has, on their devices. No process waits for another, as in `device_put`."""
+    if sharding.is_fully_addressable:
+        array: Array = jax.device_put(values, sharding)
+    elif is_key(values):
+        array = jax.random.wrap_key_data(
+            spread(jax.random.key_data(values), sharding), impl=jax.random.key_impl(values)
+        )
+    else:
+        host = np.asarray(values)  # Each shard is copied out, as a view would keep the whole alive.
+        array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]), host.dtype)
+    return array
 
 
 def sharded_like(state: Tree, params: Tree) -> Tree:

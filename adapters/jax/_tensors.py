@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Sharding
 
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint.tensor import CARRIERS, NUMPY_DTYPES, Stored
 from mpcore.jax._processes import to_host
+from mpcore.jax._sharding import sharding_of, spread
+from mpcore.jax._trees import is_key
 
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}
 
@@ -28,10 +29,6 @@ def is_half(x: Any) -> bool:
 
 def is_inexact(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
-
-
-def is_key(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
 
 
 def wide_dtype(x: Any) -> Any:
@@ -83,25 +80,3 @@ def placed_like(template: Any, values: Any) -> Any:
         if is_half(template):  # A master that rounds to zero stands beside +0.0 in a run, whatever its sign.
             array[(array == 0) & (values != 0)] = 0
     return spread(array, sharding) if (sharding := sharding_of(template)) else jax.device_put(array)
-
-
-def sharding_of(x: Any) -> Sharding | None:
-    """Where `x` was put. An array that was never placed has no such place, and is free to follow the others."""
-    if isinstance(x, jax.core.Tracer) or not getattr(x, "committed", True):
-        return None
-    sharding: Sharding | None = getattr(x, "sharding", None)
-    return None if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh) else sharding
-
-
-def spread(values: Any, sharding: Sharding) -> Array:
-    """Values that every process has, on their devices. No process waits for another, as in `device_put`."""
-    if sharding.is_fully_addressable:
-        array: Array = jax.device_put(values, sharding)
-    elif is_key(values):
-        array = jax.random.wrap_key_data(
-            spread(jax.random.key_data(values), sharding), impl=jax.random.key_impl(values)
-        )
-    else:
-        host = np.asarray(values)  # Each shard is copied out, as a view would keep the whole alive.
-        array = jax.make_array_from_callback(host.shape, sharding, lambda index: np.array(host[index]), host.dtype)
-    return array

@@ -1,6 +1,7 @@
 """Tests that need four devices, which a process must ask for before JAX starts. `test_processes.py` runs them."""
 
 import re
+from functools import cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -58,8 +59,14 @@ def trained(step, params, state, place=lambda grads: grads):
     return params, state
 
 
-def assert_as_on_one_device(run, tx):
-    expected = trained(jax.jit(stepper(tx)), weights(), tx.init(weights()))
+@cache
+def on_one_device(plain, master):
+    tx = wrapped(plain, master)
+    return trained(jax.jit(stepper(tx)), weights(), tx.init(weights()))
+
+
+def assert_as_on_one_device(run, plain=LAMB, master="copy"):
+    expected = on_one_device(plain, master.replace("split", "copy"))
     stats = mp.stats(run[1])
     assert (stats.steps, stats.skips, stats.scale, stats.overflowed) == (2, 1, 4, ("rows",))
     assert stats.grad_norm == pytest.approx(mp.stats(expected[1]).grad_norm, rel=1e-5)
@@ -91,7 +98,7 @@ def test_under_jit_a_step_gathers_nothing_and_equals_one_devices(kind, master):
         run = trained(step, params, state, lambda grads: sharded(grads, on))
     assert not re.search("all-gather|all-to-all|collective-permute", step.as_text())
     assert_laid_out(run, on)
-    assert_as_on_one_device(run, tx)
+    assert_as_on_one_device(run, master=master)
 
 
 @pytest.mark.parametrize(("plain", "passes", "check_vma"), [(LAMB, 2, False), (mp.from_rule(everything()), 3, True)])
@@ -103,7 +110,7 @@ def test_under_shard_map_all_norms_are_global_at_one_collective_a_pass(plain, pa
     body = jax.shard_map(stepper(tx), mesh=mesh(), in_specs=(*specs, SPECS), out_specs=specs, check_vma=check_vma)
     step = jax.jit(body).lower(params, state, random_arrays(SHAPES, 0))
     assert step.as_text().count("all_reduce") == passes
-    assert_as_on_one_device(trained(step.compile(), params, state), wrapped(plain))
+    assert_as_on_one_device(trained(step.compile(), params, state), plain)
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -116,6 +123,19 @@ def test_under_shard_map_replicas_round_alike_and_shards_as_the_whole_would(chec
     expected, _ = jax.jit(stepper(alone))(ones, alone.init(ones), ones)
     assert bits(found) == bits(expected)
     assert all(bits(shard.data) == bits(expected["whole"]) for shard in found["whole"].addressable_shards)
+
+
+def test_under_shard_map_all_weights_may_be_replicas_along_one_of_the_axes():
+    w = random_arrays(SHAPES, 0)["rows"]
+    tx, alone = (wrapped(axis_name=axes) for axes in (("x", "y"), None))
+
+    def update(tx, w):
+        updates, state = tx.update(w, tx.init(w), w)
+        return updates, state.grad_norm
+
+    found = jax.shard_map(partial(update, tx), mesh=mesh(), in_specs=P("x"), out_specs=(P("x"), P()))
+    for each, expected in zip(jax.jit(found)(w), jax.jit(partial(update, alone))(w), strict=True):
+        np.testing.assert_allclose(each, expected, rtol=1e-5)
 
 
 def test_a_state_may_be_made_under_shard_map():
@@ -133,8 +153,9 @@ def traced(tx, **options):
 
 def test_optaxs_own_norms_over_a_shard_warn():
     traced(wrapped(optax.adamw(0.1), axis_name=("x", "y")))
-    with pytest.warns(UserWarning, match="only its own shard"):
-        traced(wrapped(optax.lamb(0.1), axis_name=("x", "y")))
+    for plain in (optax.lamb(0.1), optax.chain(optax.clip_by_block_rms(1.0), LAMB)):
+        with pytest.warns(UserWarning, match="only its own shard"):
+            traced(wrapped(plain, axis_name=("x", "y")))
 
 
 def test_an_axis_that_was_left_out_is_refused():
@@ -156,18 +177,27 @@ def test_an_overflow_on_one_replica_skips_on_all():
 
 @pytest.fixture(scope="module")
 def run():
-    params = sharded(weights(), mesh())
-    return trained(jax.jit(stepper(wrapped())), params, wrapped().init(params))
+    params, state = on_one_device(LAMB, "copy")
+    layout = jax.tree.map(lambda spec: NamedSharding(mesh(), spec), (SPECS, specs_of(wrapped(), state)))
+    return jax.device_put((params, state), layout)
 
 
 @pytest.mark.parametrize(
     ("kind", "make"), [(AxisType.Auto, jax.eval_shape), (AxisType.Explicit, lambda init, params: init(params))]
 )
-def test_a_load_shards_the_state_as_the_parameters_now_are(run, kind, make, path):
-    mp.save(path, *run)
+def test_a_load_shards_the_state_as_the_parameters_now_are(run, kind, make, tmp_path):
+    mp.save(path := tmp_path / "run", *run)
     params = sharded(weights(), other := mesh(kind, (1, 4)))
     *loaded, _ = mp.load(path, params, make(wrapped().init, params))
     assert_laid_out(loaded, other)
+    assert bits(loaded) == bits(run)
+
+
+def test_a_template_without_values_keeps_its_explicit_axes(run, tmp_path):
+    mp.save(path := tmp_path / "run", *run)
+    with jax.set_mesh(on := mesh(AxisType.Explicit)):
+        *loaded, _ = mp.load(path, *jax.eval_shape(lambda x: (x, wrapped().init(x)), sharded(weights(), on)))
+    assert_laid_out(loaded, on)
     assert bits(loaded) == bits(run)
 
 

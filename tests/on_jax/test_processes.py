@@ -4,10 +4,8 @@ import json
 import os
 import re
 import runpy
-import socket
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
@@ -17,12 +15,14 @@ import pytest
 
 import mpcore
 import mpcore.jax as mp
-from tests.on_jax import one_of_several
 from tests.on_jax.compile_for_gpu import SHAPES
 
 ROOT = Path(__file__).parents[2]
 PLUGIN = Path(sys.prefix, "cuda-plugin")  # Off the import path, where it cannot disturb any other use of JAX.
-QUICK = "--xla_backend_optimization_level=0"  # Compiling is most of a short run.
+# Compiling is most of a short run.
+QUICK = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 SIZE = sum(rows * columns for rows, columns in SHAPES.values())
 
 
@@ -35,31 +35,19 @@ def python(*arguments, path=(), **variables):
 
 
 def test_on_four_devices():
-    python("-m", "pytest", "-q", "tests/on_jax/on_four_devices.py", JAX_NUM_CPU_DEVICES="4", XLA_FLAGS=QUICK)
-
-
-def on_processes(count, task, folder):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-
-    def run(rank):
-        python("-m", "tests.on_jax.one_of_several", *map(str, (task, rank, count, port, folder)), XLA_FLAGS=QUICK)
-
-    with ThreadPoolExecutor(count) as pool:
-        list(pool.map(run, range(count)))
+    variables = {"JAX_NUM_CPU_DEVICES": "4", "XLA_FLAGS": QUICK, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    python("-m", "pytest", "-q", "--noconftest", "tests/on_jax/on_four_devices.py", **variables)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX has gloo there")
 def test_a_run_saved_by_two_processes_resumes_on_one_and_on_three(tmp_path):
-    on_processes(2, "begin", tmp_path)
-    on_processes(3, "resume", tmp_path)
-    one_of_several.resume(0, tmp_path)
-    unbroken = one_of_several.train(one_of_several.start(0), range(1, 6))
+    python("-m", "tests.on_jax.on_several_processes", tmp_path, XLA_FLAGS=QUICK)
+    unbroken = mpcore.Checkpoint.read(tmp_path / "unbroken")
     for count in (1, 3):
         assert (tmp_path / f"again on {count}").read_bytes() == (tmp_path / "begun").read_bytes()
         ended = mpcore.Checkpoint.read(tmp_path / f"ended on {count}")
         assert (ended.scaler["steps"], ended.scaler["skips"]) == (4, 1)
-        for name, master in mp.masters(*unbroken).items():
+        for name, master in unbroken.weights.items():
             np.testing.assert_allclose(ended.weights[name], master, rtol=1e-5, atol=1e-6)
 
 

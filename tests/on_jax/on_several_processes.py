@@ -1,14 +1,19 @@
-"""One process of several, with one device each: python -m tests.on_jax.one_of_several TASK RANK COUNT PORT FOLDER"""
+"""A run on two, three and one processes, with one device each: python -m tests.on_jax.on_several_processes FOLDER"""
 
+import multiprocessing
+import socket
 import sys
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, NamedSharding
 
 import mpcore
 import mpcore.jax as mp
@@ -38,12 +43,14 @@ def everywhere(tree):
 
 def start(seed):
     drawn = random_arrays(SHAPES, seed)
-    params = everywhere({name: x if name == "full" else x.astype(jax.numpy.bfloat16) for name, x in drawn.items()})
+    params = everywhere({name: x if name == "full" else x.astype(jnp.bfloat16) for name, x in drawn.items()})
     return params, wrapped().init(params)
 
 
+step = jax.jit(stepper(wrapped()))
+
+
 def train(run, steps):
-    step = jax.jit(stepper(wrapped()))
     for seed in steps:
         grads = random_arrays(SHAPES, seed)
         grads["a"][-1, -1] = np.inf if seed == 2 else 1  # In the last process's shard.
@@ -63,6 +70,27 @@ def begin(rank, folder):
     assert write.call_count == (rank == 0)
     assert local(mp.load(path, *start(9))[:2]) == local(run)
     fail_alone(rank, path, train(run, [4]))
+    replicas_need_no_others(rank, folder, run[0]["full"])
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(AxisType.Explicit,))):
+        params = {"w": jnp.arange(4.0, out_sharding=jax.P("x"))}
+        mp.save(folder / "explicit", params)
+        assert local(mp.load(folder / "explicit", jax.eval_shape(lambda x: x, params))[0]) == local(params)
+
+
+def replicas_need_no_others(rank, folder, sharded):
+    params = everywhere({"whole": np.arange(5).astype(jnp.bfloat16)})
+    alone = folder / f"of {rank} alone"
+    with mock.patch.object(multihost_utils, "process_allgather", side_effect=AssertionError("This would wait.")):
+        for turn in range(1 + rank):  # So the calls of the two cannot be paired.
+            run = params, wrapped().init(params)
+            mp.save(alone, *run, extra=turn)
+            assert local(mp.load(alone, *run)[:2]) == local(run)
+        for _ in range(5):  # All write one file at once.
+            mp.save(folder / "of all", *run)
+            assert local(mp.load(folder / "of all", *run)[:2]) == local(run)
+    mp.save(folder / "with a sharded extra", *run, extra=sharded)
+    whole = mp.load(folder / "with a sharded extra", *run)[2]
+    assert bits(whole[sharded.addressable_shards[0].index]) == local(sharded)
 
 
 def fail_alone(rank, path, run):
@@ -70,6 +98,8 @@ def fail_alone(rank, path, run):
     whole = path.read_bytes()
     with pytest.raises(mpcore.CheckpointError, match="Nothing is pickled"):
         mp.save(path, *run, extra=object() if rank == 1 else None)
+    with pytest.raises(mpcore.CheckpointError, match="differ in the places of sharded arrays"):
+        mp.save(path, *run, extra=[np.ones(1)] * rank + [run[0]["a"], run[0]["b"]] * 6)
     with pytest.raises(mpcore.CheckpointError, match="No such file"):
         mp.save(path.parent / "nowhere" / "run", *run)
     midway = mock.patch.object(container, "pieces", side_effect=[[], [], OSError(28, "No space left on device")])
@@ -93,11 +123,34 @@ def resume(rank, folder):
     mp.save(folder / f"ended on {jax.process_count()}", *train(run, [4, 5]))
 
 
-if __name__ == "__main__":
-    task, rank, count, port, folder = sys.argv[1:]
+def as_one_of(count, rank, address, task, folder):
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
-    address = f"127.0.0.1:{port}"
     jax.distributed.initialize(
-        address, int(count), int(rank), coordinator_bind_address=address, cluster_detection_method="deactivate"
+        address, count, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    {"begin": begin, "resume": resume}[task](int(rank), Path(folder))
+    task(rank, folder)
+    jax.distributed.shutdown()
+
+
+def on_processes(count, task, folder):
+    """They are forked, which spares their imports. So this process must not have started JAX yet."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+    fork = partial(multiprocessing.get_context("fork").Process, target=as_one_of, daemon=True)
+    processes = [fork(args=(count, rank, address, task, folder)) for rank in range(count)]
+    for process in processes:
+        process.start()
+    try:
+        for process in processes:
+            process.join(120)
+            assert process.exitcode == 0
+    finally:
+        for process in processes:
+            process.kill()  # JAX takes a request to end for a notice of preemption.
+
+
+if __name__ == "__main__":
+    on_processes(2, begin, folder := Path(sys.argv[1]))
+    on_processes(3, resume, folder)
+    resume(0, folder)
+    mp.save(folder / "unbroken", *train(start(0), range(1, 6)))
