@@ -60,8 +60,8 @@ def lion(w: list[Tensor], g: list[Tensor], m: list[Tensor]) -> None:
 def optimizers(rule: str, device: str) -> dict[str, Build]:
     """The fastest forms of a rule that PyTorch has on `device`."""
     if rule in ("lamb", "lars", "lion"):
-        update, slots = {"lamb": (lamb, 2), "lars": (lars, 1), "lion": (lion, 1)}[rule]
-        return {"foreach": partial(Foreach, update, slots)}
+        updates: dict[str, Callable[..., None]] = {"lamb": lamb, "lars": lars, "lion": lion}
+        return {"foreach": partial(Foreach, updates[rule], 2 if rule == "lamb" else 1)}
     classes = {"adam": optim.Adam, "adamw": optim.AdamW, "rmsprop": optim.RMSprop, "adagrad": optim.Adagrad}
     build: Any = partial(optim.SGD, momentum=0.9) if rule == "sgd" else classes[rule]
     if rule == "rmsprop" or (rule == "adagrad" and device != "cpu"):
