@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ class Located(Stored):
 
     head: Callable[[], Array]  # Its first `HEAD` elements, flat and unchecked.
     place: Hashable  # Equal for tensors that shared their memory.
+
+
+class Check(NamedTuple):
+    """Reads a part of a file, and raises at damage."""
+
+    size: int
+    run: Callable[[], object]
 
 
 class File:

@@ -209,6 +209,18 @@ def known_options(side: Group | Target, framework: str, rule: str) -> dict[str, 
     return options
 
 
+def without_rate(saved: Optimizer, framework: str) -> Optimizer:
+    """`saved` with the learning rate divided out of each momentum that holds a known one."""
+    states = dict(saved.state)
+    for group in saved.groups:
+        options = known_options(group, framework, group.rule or group.optimizer.removesuffix(HOLDS_RATE))
+        if options.get("lr_in_momentum") and isinstance(rate := group.last_lr or options.get("lr"), float) and rate:
+            for name in (name for name in group.names if name in states and "velocity" in states[name].slots):
+                slots = states[name].slots
+                states[name] = replace(states[name], slots=slots | {"velocity": _scaled(slots["velocity"], 1 / rate)})
+    return replace(saved, state=states)
+
+
 def builtin(name: str | None) -> Definition | None:
     found = getattr(rules, name or "", None)
     return found if isinstance(found, Definition) else None

@@ -61,7 +61,7 @@ def convert(
             has_list = found.format != detection.OURS and found.contents.framework != "jax"
             request = Request(hints=replace(hints, order=()) if has_list else hints, notes=list(found.notes))
             contents = found.contents
-            with _warnings_as_notes(request), container.malformed("checkpoint"):
+            with _warnings_as_notes(request), _blaming_the_file():
                 if writer or rename or layout:
                     framework = writer.FRAMEWORK if writer else contents.framework
                     contents = carrying.renamed(contents, framework, guide, request)
@@ -105,6 +105,18 @@ def _warnings_as_notes(request: Request) -> Iterator[None]:
     for warning in caught:
         text = str(warning.message).replace("layout=", "--layout").replace("The live optimizer's", "The output's")
         request.note("approximate", text)
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """For a wrong structure, but not for a wrong option."""
+    try:
+        with container.malformed("checkpoint"):
+            yield
+    except CheckpointError as error:
+        if isinstance(error.__cause__, ConfigError):
+            raise error.__cause__ from None
+        raise
 
 
 @contextmanager

@@ -11,19 +11,21 @@ from typing import Any
 
 import numpy as np
 
-from mpcore._errors import show
+from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint.binary import Cursor, Span
 from mpcore.checkpoint.values import MAX_DEPTH
 
 MAX_VALUES = 2_000_000  # Arrays count as one each, so this is far beyond any real model.
-_MAX_INSTRUCTIONS = 4 * MAX_VALUES  # A tensor takes about 30.
+_MAX_INSTRUCTIONS = 2 * MAX_VALUES  # A tensor takes about 30.
 
 _LITERALS = (
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE "
     "SHORT_BINUNICODE BINUNICODE8 SHORT_BINBYTES"
 )
 _BLOBS = {"BINBYTES": "<I", "BINBYTES8": "<Q", "BYTEARRAY8": "<Q"}  # They stay in the file, as a `Span`.
-_OPCODES = {opcode.code.encode("latin-1"): opcode for opcode in pickletools.opcodes}
+_OPCODES: dict[bytes, tuple[str, Any]] = {
+    opcode.code.encode("latin-1"): (opcode.name, opcode.arg and opcode.arg.reader) for opcode in pickletools.opcodes
+}
 _LITERAL = frozenset(_LITERALS.split())
 _FRESH: dict[str, Callable[[], Any]] = {
     "NONE": lambda: None,
@@ -59,14 +61,24 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
     for _ in range(_MAX_INSTRUCTIONS):
         if (opcode := _OPCODES.get(code := cursor.read(1))) is None:
             raise ValueError(f"expected an instruction, found {code!r}")
-        if opcode.name == "STOP":
+        name, reader = opcode
+        if name in _FRESH:
+            machine.stack.append(_FRESH[name]())
+        elif name in _BLOBS:
+            machine.stack.append(cursor.take(*cursor.unpack(_BLOBS[name])))
+        elif name in _LITERAL:
+            if type(value := reader(cursor)) is int and value.bit_length() > 4096:
+                raise ValueError("expected a number of at most 4,096 bits")
+            machine.stack.append(value)
+        elif name != "STOP":
+            machine.execute(name, reader and reader(cursor))
+        else:
             (value,) = machine.stack
             return value
-        if opcode.name in _BLOBS:
-            machine.stack.append(cursor.take(*cursor.unpack(_BLOBS[opcode.name])))
-        else:
-            machine.execute(opcode.name, opcode.arg and opcode.arg.reader(cursor))  # type: ignore[arg-type]
-    raise ValueError(f"expected at most {_MAX_INSTRUCTIONS:,} instructions")
+    raise CheckpointError(
+        f"expected a pickle of at most {_MAX_INSTRUCTIONS:,} instructions, found a longer one. "
+        "Save long lists of numbers as tensors."
+    )
 
 
 def blob(value: Any) -> Span:
@@ -184,12 +196,6 @@ class _Machine:
                 if function.name.endswith("reg._reconstructor"):  # How the oldest protocols make an object.
                     return Inert(args[0].name)
                 return Inert(function.name, args)
-        if isinstance(argument, int) and argument.bit_length() > 4096:
-            raise ValueError("expected a number of at most 4,096 bits")
-        if opcode in _LITERAL:
-            return argument
-        if opcode in _FRESH:
-            return _FRESH[opcode]()
         raise ValueError(f"the instruction {opcode} is not one that holds data")
 
     def _take(self, count: int) -> list[Any]:

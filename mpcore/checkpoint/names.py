@@ -36,6 +36,12 @@ def role(name: str) -> str:
     return _ROLES.get(leaf, leaf)
 
 
+def unbiased(shapes: Mapping[str, Shape]) -> list[str]:
+    """The matrices called `weight` that have no bias beside them. Each may be an embedding or a dense layer."""
+    matrices = (name for name, shape in shapes.items() if split(name)[1] == "weight" and len(shape) == 2)
+    return [name for name in matrices if join(split(name)[0], "bias") not in shapes]
+
+
 def is_bookkeeping(name: str) -> bool:
     """Whether this is a counter or a random stream that a layer has in one framework alone."""
     return bool(_BOOKKEEPING.search(name))

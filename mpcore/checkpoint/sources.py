@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias
@@ -15,7 +15,6 @@ from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.container import OnProgress, PathLike
 from mpcore.checkpoint.foreign import detection, runs, settling
 from mpcore.checkpoint.foreign.request import Hints, Live, Note, Request
-from mpcore.checkpoint.tensor import Stored
 
 Source: TypeAlias = PathLike | Sequence[PathLike]  # A file or a folder, or several that make one run.
 
@@ -29,16 +28,13 @@ class Found:
             `Optimizer.native` may lack what the file lacks, such as random generators.
         format: "mpcore", or a few words such as "torch zip (apex)".
         notes: What is exact, what is approximate and why, and what the file had lost. Our own format has none.
-        checksummed: Whether the format has checksums. Without them `verify` proves only that all can be read.
-        verify: Reads everything, and raises `CheckpointError` at damage. It takes an optional `OnProgress`.
+        verify: Reads everything, and raises `CheckpointError` at damage.
     """
 
     contents: schema.Contents
     format: str
     notes: tuple[Note, ...]
-    checksummed: bool
-    verify: Callable[..., None]
-    close: Callable[[], object]
+    verify: Callable[[], None]
 
 
 @contextmanager
@@ -58,30 +54,45 @@ def opened(
     With `tolerant`, for looking at a file, state that cannot be named is not refused. It gets the names
     `<unnamed>.0`, `<unnamed>.1` and so on, which `contents.weights` lacks, and a note says so.
     """
-    found = _open(source, Request(live, hints or Hints(), tolerant))
-    try:
-        yield found
-    finally:
-        found.close()
+    paths, request = _paths(source), Request(live, hints or Hints(), tolerant)
+    verify: Callable[[], None]
+    with request.closing:
+        if _is_ours(paths):
+            reader = request.closing.enter_context(closing(container.Reader(paths[0])))
+            contents, name, verify = schema.read(reader), detection.OURS, reader.verify
+            contents = replace(contents, optimizers=[]) if request.hints.weights_only else contents
+        else:
+            files = [file for path in paths for file in detection.parse(path, request)]
+            contents, verify = runs.read(files, request), partial(detection.verify, files)
+            name = contents.native[settling.IMPORTED]
+        if live and settling.IMPORTED in contents.native:
+            contents = settling.settled(contents, live, request)
+        yield Found(contents, name, tuple(request.notes), verify)
 
 
 @contextmanager
 def loading(source: Source, live: Live | None = None) -> Iterator[schema.Contents]:
-    """For an adapter's `load`: as `read`, and the files are closed when the block ends."""
+    """For an adapter's `load`: the verified contents, with a warning of what is not exact."""
     with opened(source, live) as found:
-        yield _checked(found)
+        found.verify()
+        if doubts := [note.text for note in found.notes if note.kind != "exact"]:
+            warn(" ".join(doubts))
+        yield found.contents
 
 
-def read(source: Source, live: Live | None = None) -> schema.Contents:
-    """The verified contents, with a warning of what is not exact. The files stay open while it is in use."""
-    return _checked(_open(source, Request(live)))
+def verified(path: PathLike, progress: OnProgress | None = None) -> tuple[str, bool]:
+    """Read all of a file or a folder, whether or not it holds a run. Returns its format, and if that has checksums."""
+    with (request := Request()).closing:
+        if _is_ours([path]):
+            schema.read(reader := request.closing.enter_context(closing(container.Reader(path))))
+            reader.verify(progress)
+            return detection.OURS, True
+        detection.verify(files := detection.parse(path, request), progress)
+        return detection.format_name(files), all(file.format == detection.ZIP and file.checks for file in files)
 
 
-def _checked(found: Found) -> schema.Contents:
-    found.verify()
-    if doubts := [note.text for note in found.notes if note.kind != "exact"]:
-        warn(" ".join(doubts))
-    return found.contents
+def _is_ours(paths: Sequence[PathLike]) -> bool:
+    return len(paths) == 1 and detection.format_of(paths[0]) == detection.OURS
 
 
 def _paths(source: Source, verb: str = "read") -> list[PathLike]:
@@ -89,25 +100,3 @@ def _paths(source: Source, verb: str = "read") -> list[PathLike]:
     if not paths or not all(isinstance(path, str | os.PathLike) and "\0" not in os.fsdecode(path) for path in paths):
         raise CheckpointError(f"Cannot {verb}: expected a path as the first argument, found {show(source)}.")
     return paths
-
-
-def _open(source: Source, request: Request) -> Found:
-    paths = _paths(source)
-    with request.closing:  # Closes the files on an error alone, since it is emptied before the block ends.
-        if len(paths) == 1 and detection.format_of(paths[0]) == detection.OURS:
-            reader = container.Reader(paths[0])
-            request.closing.callback(reader.close)
-            contents, name, checksummed, verify = schema.read(reader), detection.OURS, True, reader.verify
-            contents = replace(contents, optimizers=[]) if request.hints.weights_only else contents
-        else:
-            contents, name, checksummed, tensors = runs.read(paths, request)
-            verify = partial(_fetch_all, tensors)
-        if request.live and settling.IMPORTED in contents.native:
-            contents = settling.settled(contents, request.live, request)
-        return Found(contents, name, tuple(request.notes), checksummed, verify, request.closing.pop_all().close)
-
-
-def _fetch_all(tensors: Sequence[Stored], progress: OnProgress | None = None) -> None:
-    advance = container.counter(progress, sum(tensor.nbytes for tensor in tensors))
-    for tensor in tensors:
-        advance(tensor.fetch().nbytes)

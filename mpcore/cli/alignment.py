@@ -4,10 +4,10 @@ import warnings
 from dataclasses import replace
 
 from mpcore._errors import CheckpointError
-from mpcore.checkpoint import names
+from mpcore.checkpoint import conventions, names
 from mpcore.checkpoint.fitting import Fit
 from mpcore.checkpoint.matching import Guide, Live
-from mpcore.checkpoint.schema import Contents, Entry
+from mpcore.checkpoint.schema import Contents, Entry, Optimizer, State
 
 
 def aligned(a: Contents, b: Contents) -> tuple[Contents, Contents, list[str]]:
@@ -16,6 +16,8 @@ def aligned(a: Contents, b: Contents) -> tuple[Contents, Contents, list[str]]:
         return a, b, []
     notes = [f"a is from {a.framework} and b from {b.framework}, so what only one framework records is left out."]
     has_rules = all(group.rule for side in (a, b) for each in side.optimizers for group in each.groups)
+    if any("velocity" in state.slots for each in a.optimizers for state in each.state.values()):
+        notes.append("A momentum that holds the learning rate is divided by it, where the file has that rate.")
     a, b = _portable(a, has_rules), _portable(b, has_rules)
     with warnings.catch_warnings(record=True, action="always") as doubts:
         try:
@@ -27,15 +29,15 @@ def aligned(a: Contents, b: Contents) -> tuple[Contents, Contents, list[str]]:
 
 
 def _portable(contents: Contents, has_rules: bool) -> Contents:
-    optimizers = [
-        replace(
-            optimizer,
-            groups=[replace(group, optimizer="", native={}) for group in optimizer.groups if has_rules],
-            state={name: replace(state, native={}) for name, state in optimizer.state.items()},
-            native=None,
+    def portable(saved: Optimizer) -> Optimizer:
+        done, states = conventions.steps(saved), conventions.without_rate(saved, contents.framework).state
+        return Optimizer(
+            saved.progress,
+            [replace(group, optimizer="", native={}) for group in saved.groups if has_rules],
+            {name: State(done if x.step is None else x.step, x.slots) for name, x in states.items()},
         )
-        for optimizer in contents.optimizers
-    ]
+
+    optimizers = list(map(portable, contents.optimizers))
     buffers = {name: entry for name, entry in contents.buffers.items() if not names.is_bookkeeping(name)}
     return replace(contents, buffers=buffers, optimizers=optimizers, native={})
 

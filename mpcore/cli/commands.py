@@ -14,7 +14,6 @@ from typer import Argument, Option
 from mpcore._errors import CheckpointError
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import conversion, sources
-from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.schema import Contents
 from mpcore.cli import comparison, inspection, options, rearranging, terminal, views
 from mpcore.cli.options import All, Json, ModelKey, Order, Rule, UsualOrder, WeightsOnly
@@ -80,24 +79,19 @@ def inspect(
 def verify(
     paths: Annotated[list[str], Argument(metavar="FILE", help="Files or folders, each checked by itself.")],
     as_json: Json = False,
-    model_key: ModelKey = None,
 ) -> None:
     """Check every checksum. Exits with 1 if a file is damaged."""
     results: list[Report] = []
     code = SUCCESS
     for path in paths:
         try:
-            with (
-                sources.about(path, "verify"),
-                sources.opened(path, hints=Hints(model_key=model_key), tolerant=True) as found,
-                terminal.progress("Verifying") as progress,
-            ):
-                found.verify(progress)
-            results.append({"file": path, "ok": True, "format": found.format, "checksummed": found.checksummed})
+            with sources.about(path, "verify"), terminal.progress("Verifying") as progress:
+                name, checksummed = sources.verified(path, progress)
+            results.append({"file": path, "ok": True, "format": name, "checksummed": checksummed})
         except CheckpointError as error:
             terminal.fail(str(error))
             results.append({"file": path, "ok": False, "error": str(error)})
-            code = max(code, FINDING if os.access(path, os.R_OK) else TROUBLE)
+            code = max(code, TROUBLE if isinstance(error.__cause__, OSError | ImportError) else FINDING)
     _finish({"ok": code == SUCCESS, "files": results}, as_json, views.verification, code)
 
 

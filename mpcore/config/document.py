@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import tomli_w
 import yaml
 
 from mpcore._errors import ConfigError, listing, show, show_path
@@ -74,6 +73,8 @@ def _parse(text: str, syntax: str) -> dict[str, Any]:
 def spell(document: dict[str, Any], suffix: str) -> bytes:
     match _SYNTAXES.get(suffix.lower()):
         case "TOML":  # It has no null.
+            import tomli_w  # Reading needs only the standard library's.
+
             text = tomli_w.dumps({key: "none" if value is None else value for key, value in document.items()})
         case "JSON":
             text = json.dumps(document, indent=2) + "\n"

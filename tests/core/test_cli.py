@@ -173,6 +173,18 @@ def test_diff_matches_names_and_layouts_between_frameworks(run):
     assert "compared as they are" in run("diff", "torch", "other").out
 
 
+def test_diff_takes_the_learning_rate_out_of_a_momentum(run):
+    for framework, velocity, step in [("torch", 8, None), ("mxnet", 2, 3), ("jax", 2, 3)]:
+        group = schema.Group(("w",), "sgd", "sgd", {"lr": 0.5, "lr_in_momentum": framework == "mxnet"}, 0.25, {})
+        progress = Progress.start(Policy("fp32"))
+        progress = progress._replace(scaler=progress.scaler._replace(steps=3))
+        saved = schema.Optimizer(progress, [group], {"w": schema.State(step, {"velocity": tensor([velocity])})})
+        schema.write(framework, schema.Contents(framework, {"w": schema.Entry(tensor([1]))}, {}, [saved]))
+    report = run("diff", "torch", "mxnet", "--json").json
+    assert (report["tensors"], [row["name"].split(".")[-1] for row in report["settings"]]) == ([], ["lr_in_momentum"])
+    assert run("diff", "mxnet", "jax", "--json").json["tensors"]
+
+
 def test_old_files_are_shown_checked_converted_and_compared(run):
     apex, mxnet = DATA / "apex" / "o2_adam_with_masters.pt", DATA / "mxnet" / "lamb2_amp"
     run_files = [mxnet.with_suffix(".params"), mxnet.with_suffix(".states")]
@@ -241,6 +253,8 @@ def test_config_shows_the_policy_and_its_notes(run):
         (["convert", "a", "-o", "b", "--to", "onnx"], "found 'onnx'"),
         (["convert", "a", "-o", "b", "--rename", "w"], "'='"),
         (["convert", "a", "-o", "b", "--rename", "w=x", "--rename", "w=y"], "twice"),
+        (["convert", "a", "-o", "b", "--rename", "v=x"], "mpcore: --rename: expected a name"),
+        (["convert", "a", "-o", "b", "--layout", "v=flip"], "mpcore: layout: expected names"),
         (["config", "a"], "a binary file"),
     ],
 )
@@ -307,6 +321,6 @@ def test_the_module_runs_in_an_ascii_locale_and_into_a_closed_pipe(tmp_path):
 def test_the_core_imports_no_parser_and_the_command_no_framework():
     code = (
         "import sys, mpcore; print({'typer', 'rich', 'yaml', 'tomllib', 'tomli_w'} & set(sys.modules)); "
-        "import mpcore.cli; print({'torch', 'jax', 'mxnet', 'numba'} & set(sys.modules))"
+        "import mpcore.cli; print({'torch', 'jax', 'mxnet', 'numba', 'tomli_w'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\nset()\n"

@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 from mpcore import Checkpoint, CheckpointError
-from mpcore.checkpoint import sources
+from mpcore.checkpoint import inert_pickle, sources
 from mpcore.checkpoint.conversion import convert
 from mpcore.checkpoint.foreign.request import Hints
 from tests import fuzzing
@@ -46,7 +46,10 @@ def test_equal_shapes_prove_nothing(source, path):
         convert(source, path)
     assert not os.listdir(path.parent)
     with sources.opened(source, tolerant=True) as found:
-        assert "<unnamed>.0" in found.contents.optimizers[0].state
+        (saved,) = found.contents.optimizers
+        assert "<unnamed>.0" in saved.state
+        assert saved.groups[0].names == tuple(saved.state)
+        assert ("masters for '0.weight', '0.bias', '2.weight' and 3 more" in notes(found, "lost")) == (source == PLAIN)
     convert(source, path, hints=Hints(weights_only=True))
     assert not Checkpoint.read(path).slots
 
@@ -133,6 +136,18 @@ def test_our_own_format_converts_to_equal_bytes_and_can_be_renamed(path):
     convert(path, path, overwrite=True, rename={"": "net"})
     before, after = Checkpoint.read(golden), Checkpoint.read(path)
     assert [f"net.{name}" for name in before.slots] == list(after.slots)
+
+
+@pytest.mark.parametrize(("layer", "doubt"), [("Conv_0", False), ("conv1", False), ("up", True), ("deconv", True)])
+def test_a_kernel_that_may_be_a_transposed_convolution_is_not_called_exact(layer, doubt, path, tmp_path):
+    safetensors.numpy.save_file({f"{layer}.kernel": np.ones((2, 2, 3, 3), np.float32)}, path)
+    assert ("transposed convolution" in notes(convert(path, tmp_path / "out", to="torch"), "approximate")) == doubt
+
+
+def test_a_pickle_past_the_limit_is_not_called_damaged(path, monkeypatch):
+    monkeypatch.setattr(inert_pickle, "_MAX_INSTRUCTIONS", 100)
+    with pytest.raises(CheckpointError, match=r"pt': expected a pickle of at most 100 instructions.*as tensors"):
+        convert(PLAIN, path)
 
 
 def header(**entry):

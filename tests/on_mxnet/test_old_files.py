@@ -145,6 +145,31 @@ def test_masters_name_a_trainer_of_any_order_and_prefixed_names_a_sorted_one(tmp
         np.testing.assert_equal(train(*other, [4]), expected)
 
 
+def test_an_embedding_sorts_after_the_dense_layers_that_follow_it(tmp_path, path):
+    net = gluon.nn.HybridSequential()
+    with net.name_scope():
+        net.add(gluon.nn.Embedding(3, 3), gluon.nn.Dense(4, in_units=3))
+        net.add(gluon.nn.Dense(5, in_units=3, use_bias=False))
+    net.initialize()
+    train(net, trainer := gluon.Trainer(net.collect_params(), "adam"))
+    done = convert(saved(net, trainer, tmp_path), path, hints=Hints(usual_order=True))
+    assert {note.kind for note in done.notes} == {"exact", "lost"}
+    for name, p in net._collect_params_with_prefix().items():
+        mean, _ = trainer._updaters[0].states[trainer._param2idx[p.name]]
+        np.testing.assert_array_equal(Checkpoint.read(path).slots[name]["m"], mean.asnumpy())
+
+
+def test_a_matrix_that_may_be_an_embedding_is_spoken_of(tmp_path, path):
+    net = gluon.nn.HybridSequential()
+    net.add(gluon.nn.Embedding(3, 3), gluon.nn.Dense(3, in_units=3, use_bias=False))
+    net.initialize()
+    train(net, trainer := gluon.Trainer(net.collect_params(), "adam"))
+    done = convert(saved(net, trainer, tmp_path), path, to="mxnet", hints=Hints(usual_order=True))
+    doubts = " ".join(note.text for note in done.notes if note.kind == "approximate")
+    assert "'0.weight', '1.weight' may be swapped" in doubts
+    assert "takes '0.weight', '1.weight' for dense layers" in doubts
+
+
 def test_sgd_without_momentum_needs_no_order(tmp_path, path):
     train(*(one := run("sgd", momentum=0)))
     convert(saved(*one, tmp_path), path)

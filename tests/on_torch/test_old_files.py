@@ -344,7 +344,45 @@ def test_views_whole_models_and_values_are_read_and_nothing_is_run(protocol, zip
 def test_what_is_no_model_is_refused(value, message, path):
     torch.save(value(), path)
     with pytest.raises(CheckpointError, match=message):
-        sources.read(path)
+        convert(path, path.with_name("out"))
+
+
+@pytest.mark.parametrize("value", [torch.ones(3), {"last_epoch": 3}, None])
+def test_a_file_without_weights_is_sound_and_can_be_looked_at(value, path):
+    torch.save(value, path)
+    assert sources.verified(path) == ("torch zip", True)
+    with sources.opened(path, tolerant=True) as found:
+        assert (found.contents.weights, found.contents.extra is None) == ({}, value is None)
+
+
+def test_verifying_reads_a_tensor_that_is_out_of_reach(path):
+    torch.save({"model": net().state_dict(), "data": torch.utils.data.TensorDataset(torch.full((9,), 7.0))}, path)
+    path.write_bytes(path.read_bytes().replace(np.float32([7] * 9).tobytes(), bytes(36)))
+    with pytest.raises(CheckpointError, match="damaged"):
+        sources.verified(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_an_optimizer_that_was_pickled_whole_names_its_own_state(zipped, path, tmp_path):
+    model, opt = train(*run(groups=lambda model: list(model.parameters())[::-1]))
+    torch.save({"model": model, "optimizer": opt}, path, _use_new_zipfile_serialization=zipped)
+    assert {note.kind for note in convert(path, tmp_path / "out").notes} == {"exact"}
+    assert_moments(tmp_path / "out", model, opt)
+    mp.load(path, *(other := run(seed=1, groups=nn.Module.parameters)))
+    assert_go_on_alike((model, opt), other)
+
+
+def test_optimizers_of_one_size_are_told_apart_by_their_shapes(path):
+    def build():
+        model = nn.Sequential(*(nn.Linear(n, n) for n in (2, 2, 3, 3)))
+        return model, [optim.Adam(model[:2].parameters()), optim.Adam(model[2:].parameters())]
+
+    model, opts = build()
+    torch.save({"optimizers": [train(model, x)[1].state_dict() for x in opts], "model": model.state_dict()}, path)
+    other, its = build()
+    mp.load(path, other, its[::-1])
+    for opt, loaded in zip(opts, its, strict=True):
+        assert_go_on_alike((model, opt), (other, loaded))
 
 
 def test_a_lightning_checkpoint(tmp_path):
@@ -381,11 +419,18 @@ def test_a_folder_of_the_hugging_face_trainer(tmp_path):
         arguments = transformers.TrainingArguments(tmp_path, weight_decay=0, **settings)
         trainer = transformers.Trainer(model := transformers.GPT2LMHeadModel(config), arguments, train_dataset=data)
         trainer.train()
-    with pytest.raises(CheckpointError, match="no names"):  # Its weights are sorted, so the model's order is lost.
-        convert(tmp_path / "checkpoint-2", tmp_path / "out")
     names = tuple(dict(model.named_parameters()))
-    convert(tmp_path / "checkpoint-2", tmp_path / "out", hints=Hints(order=names, usual_order=True))
-    assert_moments(tmp_path / "out", model, trainer.optimizer.optimizer)
+    for order, message in [
+        ((), r"no names.*Pass --order FILE with the output of print"),  # Its weights are sorted.
+        (names[:-4], "no names"),
+        ([f"gpt.{name}" for name in names], "none of the file's"),
+    ]:
+        with pytest.raises(CheckpointError, match=message):
+            convert(tmp_path, tmp_path / "out", hints=Hints(order=order))
+    owners = {p: f"module.{name}" for name, p in model.named_parameters()}
+    for order in (names, [owners[p] for group in trainer.optimizer.param_groups for p in group["params"]]):
+        convert(tmp_path, tmp_path / "out", hints=Hints(order=order), overwrite=True)
+        assert_moments(tmp_path / "out", model, trainer.optimizer.optimizer)
     other = transformers.GPT2LMHeadModel(config)
     opt = optim.AdamW(other.parameters(), lr=arguments.learning_rate, weight_decay=0)
     with pytest.warns(UserWarning, match="saved in several"):

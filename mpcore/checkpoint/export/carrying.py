@@ -15,12 +15,14 @@ from mpcore.checkpoint.matching import Guide
 from mpcore.checkpoint.schema import Contents, Entry, Group, Optimizer
 
 ALONE = "Pass --weights-only to write the weights alone."
+_CONVOLUTION = re.compile(r"(?<!de)(?<!up)(?<!up_)conv(?!_?t)[^.]*\.kernel$")
 
 
 def renamed(contents: Contents, framework: str, guide: Guide, request: Request) -> Contents:
     """`contents` with the names and the layouts of the standard layers of `framework`."""
     saved, frameworks = contents.weights | contents.buffers, (contents.framework, framework)
     now = {name: matching.renamed(name, guide.rename) for name in saved}
+    _check_rename(saved, guide)
     if "jax" in frameworks and frameworks[0] != "jax":
         saved = _with_axes(saved, now, request)
     aliases = {name: tuple(matching.renamed(alias, guide.rename) for alias in x.aliases) for name, x in saved.items()}
@@ -32,12 +34,33 @@ def renamed(contents: Contents, framework: str, guide: Guide, request: Request) 
         live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
     guide.check_layout(name for tensor in live for name in tensor.names)
     fit = Fit(saved, live, guide, frameworks)
+    if frameworks[0] == "jax" != frameworks[1]:
+        _note_kernels(
+            [fit.sources[x.names[0]][0] for x in live if len(x.axes or ()) > 2 and not guide.rearrangement(x)], request
+        )
     weights, buffers = dict[str, Entry](), dict[str, Entry]()
     for tensor in live:
         name, *others = tensor.names
         entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))
         (buffers if fit.sources[name][0] in contents.buffers else weights)[name] = entry
     return replace(contents, weights=weights, buffers=buffers, optimizers=list(map(fit.optimizer, contents.optimizers)))
+
+
+def _check_rename(saved: Mapping[str, Entry], guide: Guide) -> None:
+    """There is no model to miss a name, so a slip would go unseen."""
+    every = [f"{alias}." for name, entry in saved.items() for alias in (name, *entry.aliases)]
+    for key in guide.rename:
+        if key and not any(name.startswith(f"{key.removesuffix('.')}.") for name in every):
+            raise ConfigError(f"--rename: expected a name or a prefix of {listing(saved, 3)}, found {show(key)}.")
+
+
+def _note_kernels(convolutions: Sequence[str], request: Request) -> None:
+    """Only its layer's name tells Flax's convolution from its transposed one."""
+    if doubtful := [name for name in convolutions if not _CONVOLUTION.search(name.lower())]:
+        request.note(
+            "approximate",
+            f"{listing(doubtful, 3)} are laid out as convolutions. For a transposed convolution, pass --layout.",
+        )
 
 
 def _as_linen(name: str) -> str:
@@ -51,7 +74,7 @@ def _with_axes(saved: Mapping[str, Entry], now: Mapping[str, str], request: Requ
     unknown = {name: entry for name, entry in unknown.items() if 2 <= len(entry.tensor.shape) <= 5}
     leaves = {name: names.split(now[name])[1] for name in unknown}
     untold = [name for name, leaf in leaves.items() if leaf == "weight"]
-    lone = [x for x in untold if len(saved[x].tensor.shape) == 2 and names.join(names.split(x)[0], "bias") not in saved]
+    lone = [name for name in names.unbiased({name: x.tensor.shape for name, x in saved.items()}) if name in unknown]
     if lone and len(untold) == len(unknown):
         module = names.split(lone[0])[0]
         raise CheckpointError(

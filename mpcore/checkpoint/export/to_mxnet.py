@@ -64,6 +64,10 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
         "order of collect_params() for a flat net of standard layers. For another net, pass the trainer's order as "
         "--order FILE, or give gluon.Trainer a list in this one.",
     )
+    if not request.hints.order and (lone := [name for name in names.unbiased(shapes) if not entries[name].axes]):
+        request.note(
+            "approximate", f"That order takes {listing(lone)} for dense layers. An Embedding sorts after those."
+        )
     (saved,) = contents.optimizers
     return [params, Output(pickled(_states(saved, contents, order, request), 4, _ndarray))]
 

@@ -76,11 +76,12 @@ def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Req
         entries = {k: _entry(group, saved.state[x]) for k, x in zip(places, members, strict=True) if x in saved.state}
         state |= {place: entry for place, entry in entries.items() if entry}
     if framework != FRAMEWORK:
+        written = "; ".join(listing(group["param_names"]) for group in packed[:3])
         request.note(
             "exact" if request.hints.order else "approximate",
-            f"torch matches state by position. Build torch.optim.{saved.groups[0].optimizer} over the parameters in "
-            f"the order of each group's `param_names`: {'; '.join(listing(x['param_names']) for x in packed[:3])}. "
-            "If model.parameters() has another, pass that as --order FILE.",
+            f"torch matches state by position, and it is written for {written}. If model.parameters() has another "
+            f"order, pass that as --order FILE, or build each group of torch.optim.{saved.groups[0].optimizer} from "
+            "the saved one: [model.get_parameter(name) for name in group['param_names']].",
         )
     rest = (saved.native or [{}])[0]
     return dict(rest.get("whole") or rest.get("top", {}) | {"state": state, "param_groups": packed})

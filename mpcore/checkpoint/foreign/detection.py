@@ -2,15 +2,16 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import container, mxnet_files
-from mpcore.checkpoint.binary import Span
+from mpcore.checkpoint.binary import Check, Span
 from mpcore.checkpoint.foreign import msgpack_files, orbax_files, safetensors_files, torch_files
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.tensor import Stored
 
 OURS, ZIP, LEGACY, SAFETENSORS = "mpcore", "torch zip", "torch legacy", "safetensors"
 PARAMS, STATES, MSGPACK, ORBAX, JSON = "MXNet .params", "MXNet .states", "Flax msgpack", "Orbax", "JSON"
@@ -24,8 +25,13 @@ _READERS: dict[str, Callable[[Span], Any]] = {
     MSGPACK: msgpack_files.read,
 }
 # What the Hugging Face Trainer and accelerate call their files. Of the weights, the first that exists counts.
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-_WEIGHTS += ("flax_model.msgpack",)  # type: ignore[assignment]
+_WEIGHTS = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "flax_model.msgpack",
+)
 _BESIDE = ("optimizer.pt", "optimizer.bin", "scaler.pt", "scheduler.pt", "scheduler.bin", "rng_state.pth")
 _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file itself",
@@ -38,6 +44,7 @@ class Parsed(NamedTuple):
     format: str
     key: str  # What its content is called among that of other files.
     tree: Any
+    checks: Sequence[Check] = ()  # Together they read all of it.
     in_folder: bool = False
 
 
@@ -71,7 +78,31 @@ def parse(path: container.PathLike, request: Request) -> list[Parsed]:
         raise CheckpointError(f"{show(Path(path).name)} is a whole checkpoint of mpcore's. Pass it alone.")
     span = Span.open(path)
     request.closing.callback(span.file.close)
-    return [Parsed(found, Path(path).name.partition(".")[0], _READERS[found](span))]
+    tree = _READERS[found](span)
+    checks = torch_files.checks(span) if found == ZIP else list(_readings(tree))
+    return [Parsed(found, Path(path).name.partition(".")[0], tree, checks)]
+
+
+def format_name(files: Sequence[Parsed]) -> str:
+    return " + ".join(dict.fromkeys(file.format for file in files if file.format != JSON))
+
+
+def verify(files: Sequence[Parsed], progress: container.OnProgress | None = None) -> None:
+    checks = [check for file in files for check in file.checks]
+    advance = container.counter(progress, sum(check.size for check in checks))
+    for check in checks:
+        check.run()
+        advance(check.size)
+
+
+def _readings(tree: Any) -> Iterator[Check]:
+    if isinstance(tree, Stored):
+        yield Check(tree.nbytes, tree.fetch)
+    elif isinstance(tree, mxnet_files.States):
+        yield from _readings(tree.states)
+    elif isinstance(tree, dict | list | tuple):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from _readings(child)
 
 
 def _folder(folder: Path, request: Request, *, descend: bool = True) -> list[Parsed]:
@@ -79,7 +110,7 @@ def _folder(folder: Path, request: Request, *, descend: bool = True) -> list[Par
         if (folder / name).is_file() or (folder / f"{name}.index.json").is_file():
             return [each._replace(in_folder=True) for each in _trainer(folder, name, request)]
     if orbax_files.is_step(folder):
-        return [Parsed(ORBAX, folder.name, orbax_files.read(folder))]
+        return [Parsed(ORBAX, folder.name, tree := orbax_files.read(folder), list(_readings(tree)))]
     names = sorted(path.name for path in folder.iterdir())
     steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"(?:[a-z]+[-_])?([0-9]{1,18})", name))}
     if not steps or not descend:
@@ -110,7 +141,9 @@ def _trainer(folder: Path, weights: str, request: Request) -> list[Parsed]:
             tensors = {key: tensor for shard in shards.values() for key, tensor in shard.tree.items()}
             if missing := index.keys() - tensors.keys():
                 raise ValueError(f"its shards lack {listing(sorted(missing))}")
-            model = shards[min(shards)]._replace(tree=tensors)
+            model = shards[min(shards)]._replace(
+                tree=tensors, checks=[x for each in shards.values() for x in each.checks]
+            )
         if model.format == MSGPACK:
             return [model]
         beside = [parsed(name) for name in _BESIDE if (folder / name).is_file()]

@@ -10,7 +10,7 @@ from mpcore.checkpoint import names, schema
 from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
 from mpcore.checkpoint.foreign.model import Model
-from mpcore.checkpoint.foreign.naming import Naming, Order, Place
+from mpcore.checkpoint.foreign.naming import OWN_ORDER, UNNAMED, Naming, Order, Place
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.foreign.torch_optimizers import UNKNOWN
 from mpcore.checkpoint.inert_pickle import Inert
@@ -20,7 +20,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 
 FRAMEWORK = "mxnet"
-_MAX_PARAMETERS = 1_000_000
+_MAX_PARAMETERS, _MAX_EMBEDDINGS = 1_000_000, 8
 SCHEDULERS = ("FactorScheduler", "MultiFactorScheduler", "PolyScheduler", "CosineScheduler")
 
 
@@ -82,16 +82,16 @@ class _Trainer:
                 f"--order: expected at least {size} names, with the running statistics, found {len(given)}."
             )
         given = tuple(given[index] for index in split) if given else ()
-        orders = [Order([x.names[k] for k in split], x.source) for x in orders if len(x.names) >= size]
+        orders = [x._replace(names=[x.names[k] for k in split]) for x in orders if len(x.names) >= size]
         naming = Naming(places, tensors.weights, request)
-        advice = "--usual-order if the net is flat and its trainer was made from collect_params(); or "
+        advice = f"--usual-order if the net is flat and its trainer was made from collect_params(), or {OWN_ORDER}"
         found = dict(zip(split, naming.solve(orders, given, follows_model=False, advice=advice), strict=True))
         self._note_doubt([name for index, name in found.items() if not split[index][0]], spelled)
         for name, others in naming.ties.items():
             tensors.tie(name, others)
         precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype == "F16")
         tensors.take_masters({found[k]: master for k, (master, _) in split.items() if master}, request)
-        tensors.note_lost_masters(set(found.values()), request)
+        tensors.note_lost_masters(naming.maybe_trained, request)
         states = {
             found[k]: self._state(state, saved.counts.get(k), _shape(*split[k])) for k, (_, state) in split.items()
         }
@@ -117,9 +117,10 @@ class _Trainer:
             yield Order([saved.get(name) for name in self._live.optimizers[0][0].names], "the live trainer")
         if self._request.hints.usual_order:
             shapes = {name: entry.tensor.shape for name, entry in self._model.entries.items()}
-            lone = [name for name in shapes if names.join(names.split(name)[0], "bias") not in shapes]
-            for embeddings in ((), lone):  # A weight without a bias may be either, and the shapes tell which.
-                yield Order(gluon_names.usual_order(shapes, embeddings), "Gluon's usual order")
+            lone = names.unbiased(shapes)
+            # Such a weight may be an embedding, which sorts elsewhere. Those come early in a net.
+            for count in sorted({*range(min(len(lone), _MAX_EMBEDDINGS) + 1), len(lone)}):
+                yield Order(gluon_names.usual_order(shapes, lone[:count]), "Gluon's usual order", is_likely=True)
 
     def _note_doubt(self, unproven: Sequence[str], spelled: Mapping[str, str]) -> None:
         """Gluon's names count all the layers of a process, and `dense10` sorts before `dense9`."""
@@ -183,7 +184,8 @@ class _Trainer:
         return float(values["warmup_begin_lr"] + share * (values["warmup_final_lr"] - values["warmup_begin_lr"]))
 
     def _group(self, states: Mapping[str, schema.State], last_lr: float | None) -> schema.Group:
-        attributes, members = self._pickled.attributes, list(self._model.weights)
+        attributes = self._pickled.attributes
+        members = [] if any(name.startswith(UNNAMED) for name in states) else list(self._model.weights)
         if self._live:
             saved = model.saved_names(self._live, self._model.entries)
             held = {saved.get(name) for name in self._live.optimizers[0][0].names}

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.tensor import Stored
 
 UNNAMED = "<unnamed>."
+OWN_ORDER = "--order FILE with the optimizer's parameters in its order, a name on each line"
 _ROUNDS = 16  # Of elimination. Each may settle many names, and real files need three.
 
 
@@ -29,6 +30,7 @@ class Order(NamedTuple):
 
     names: Sequence[str | None]
     source: str
+    is_likely: bool = False  # It is only the likeliest reading of that word, and others may follow.
 
 
 @dataclass
@@ -57,15 +59,16 @@ class Naming:
         """The names. The first of `orders` that agrees with the data is taken, and then what the data proves.
 
         An order that the user has `given` must agree.
-        `follows_model` is whether each group is known to keep the model's order. `advice` ends a refusal.
+        `follows_model` is whether each group is known to keep the model's order. A refusal says to pass `advice`.
         """
         if given:
             if conflict := self._conflict(given):
                 raise CheckpointError(f"--order does not fit the file: {conflict}.")
             orders = [Order(given, "--order")]
-        conflicts = {order.source: self._conflict(order.names) for order in orders}
-        if order := next((order for order in orders if not conflicts[order.source]), None):
+        conflicts = [(order, self._conflict(order.names)) for order in orders]
+        if order := next((order for order, conflict in conflicts if not conflict), None):
             self._names = {k: name for k, name in enumerate(order.names) if name is not None}
+            self._note_rivals(x.names for x, conflict in conflicts if x.is_likely and order.is_likely and not conflict)
         source = order.source if order else "its masters and shapes" if self._rounded else "its shapes"
         self._eliminate()
         if self._open and follows_model:
@@ -83,7 +86,7 @@ class Naming:
             outside = f"{len(self._open)} of the optimizer's parameters"
             self.request.note("lost", f"The file's model lacks {outside}, so their state starts afresh.")
         elif self._open:
-            self._give_up([f"{key.capitalize()} does not fit: {x}. " for key, x in conflicts.items() if x], advice)
+            self._give_up({order.source: x for order, x in reversed(conflicts) if x}, advice)
         elif self.places:
             self.request.note("exact", f"The optimizer's state is named by {source}.")
         return [self._names.get(k, f"{UNNAMED}{k}") for k in range(len(self.places))]
@@ -96,8 +99,22 @@ class Naming:
         return {x: [other for other in names if other != x] for names in every for x in names if x in named}
 
     @property
+    def maybe_trained(self) -> set[str]:
+        """After `solve`: the names, and each weight that an open place without a master may stand for."""
+        choices = {id(names): names for k, names in self._free().items() if not self.places[k].master}
+        return set(self._names.values()).union(*choices.values())
+
+    @property
     def _open(self) -> list[int]:
         return [k for k in range(len(self.places)) if k not in self._names]
+
+    def _note_rivals(self, orders: Iterable[Sequence[str | None]]) -> None:
+        if differing := {name for names in orders for k, name in self._names.items() if names[k] != name}:
+            self.request.note(
+                "approximate",
+                "The order depends on the kinds of the layers, which the file does not say. So the state of "
+                f"{listing(sorted(differing))} may be swapped: to be sure, pass {OWN_ORDER}.",
+            )
 
     def _conflict(self, names: Sequence[str | None]) -> str | None:
         if len(names) != len(self.places):
@@ -166,18 +183,23 @@ class Naming:
         if bare and len(names) == len(free) and len({self.places[k].group for k in free}) == 1:
             self._names |= dict(zip(free, names, strict=True))
 
-    def _give_up(self, conflicts: Sequence[str], advice: str) -> None:
+    def _give_up(self, conflicts: Mapping[str, str], advice: str) -> None:
         free = self._free()
         k = next((k for k in free if self.places[k].has_state), min(free))
         shape = "" if self.places[k].shape is None else f", of shape {self.places[k].shape},"
         choice = f"fits {listing(free[k], 3)}" if free[k] else "fits no weight"
-        why = f"nothing proves whose {len(free)} of its {len(self.places)} entries are: number {k}{shape} {choice}"
-        if not self.request.tolerant:
-            if (live := self.request.live) and not live.rename and live.shapes.keys().isdisjoint(self.weights):
-                conflicts = ["The model's names differ too: a load without the optimizer proposes a rename=. "]
-            raise CheckpointError(
-                f"the optimizer's state has no names, and {why}. {''.join(conflicts)}Load it into the model and the "
-                f"optimizer that saved it, built as they were. Or convert it with `mpcore convert`, and pass {advice}"
-                "--order FILE, with a parameter's name on each line in the optimizer's order; or --weights-only."
-            )
-        self.request.note("lost", f"The optimizer's state has no names, and {why}.")
+        found = (
+            f"optimizer's state has no names, and the data leaves {len(free)} of {len(self.places)} open: "
+            f"number {k}{shape} {choice}."
+        )
+        if self.request.tolerant:
+            self.request.note("lost", f"The {found}")
+            return
+        why = "".join(f" It does not fit {source}: {conflict}." for source, conflict in conflicts.items())
+        live = self.request.live
+        if live and not live.rename and live.shapes.keys().isdisjoint(self.weights):
+            why = " The model's names differ too: a load without the optimizer proposes a rename=."
+        raise CheckpointError(
+            f"the {found}{why} {'Run `mpcore convert` on it with' if live else 'Pass'} {advice}, or --weights-only to "
+            "leave the state out. `load` needs none of these for the model and the optimizer that saved it."
+        )

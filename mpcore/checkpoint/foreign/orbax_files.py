@@ -86,8 +86,8 @@ class _Arrays:
     def __init__(self, folder: Path, *, zarr3: bool) -> None:
         try:
             import tensorstore
-        except ImportError:
-            raise CheckpointError("an Orbax folder is read with TensorStore: pip install tensorstore") from None
+        except ImportError as error:
+            raise CheckpointError("an Orbax folder is read with TensorStore: pip install tensorstore") from error
         self._open, self._context = tensorstore.open, tensorstore.Context()
         self._base = {"driver": "file", "path": f"{folder.resolve()}/"}
         self._driver, self._packed = "zarr3" if zarr3 else "zarr", (folder / "manifest.ocdbt").exists()

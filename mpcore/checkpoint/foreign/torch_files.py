@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container, inert_pickle
-from mpcore.checkpoint.binary import Cursor, Span, allocate, checked_shape
+from mpcore.checkpoint.binary import Check, Cursor, Span, allocate, checked_shape
 from mpcore.checkpoint.inert_pickle import Inert, Unfolder
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import Tagged
@@ -25,6 +26,7 @@ STORAGES = {
 }  # fmt: skip
 _NEWER = {"uint16": "U16", "uint32": "U32", "uint64": "U64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _DTYPES = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool", *_NEWER)
+PARAMETERS = "mpcore_parameters"  # The key for those of an optimizer that was pickled whole.
 _SHARING = 64  # Tensors may share or repeat their memory, so one byte in this many counts against the file's size.
 
 
@@ -39,35 +41,34 @@ class _Storage:
         if not self.checksum:
             return part.array(dtype, shape)
         assert self.span
-        whole, array = part.size == self.span.size, allocate(dtype, shape)
-        buffer = memoryview(bytearray(0 if whole else container.PIECE))
-        starts, found = range(0, self.span.size, container.PIECE), 0
-        pieces = container.pieces(array) if whole else (buffer[: self.span.size - start] for start in starts)
-        for start, piece in zip(starts, pieces, strict=True):
-            self.span.fill(piece, start)
-            found = zlib.crc32(piece, found)
-        _check("a tensor", self.checksum, found)
+        whole = allocate(dtype, shape) if part.size == self.span.size else None
+        _check("a tensor", self.span, self.checksum, whole)
         self.checksum = 0
-        return array if whole else part.array(dtype, shape)
+        return part.array(dtype, shape) if whole is None else whole
+
+
+def checks(span: Span) -> list[Check]:
+    """One for each record of a zip that has a checksum, whether or not a tensor in use lies in it."""
+    with container.malformed("archive"):
+        records = {name: record for name, record in _records(span).items() if record.CRC}
+        if sum(record.file_size for record in records.values()) > span.size:
+            raise ValueError("its records overlap")
+        return [Check(x.file_size, partial(_check, show(name), _record(span, x), x.CRC)) for name, x in records.items()]
 
 
 def read_zip(span: Span) -> Any:
     with container.malformed("archive"):
-        try:
-            listed = zipfile.ZipFile(span.file.stream).infolist()
-        except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
-            raise ValueError(f"it is cut short, or its index is wrong: {error}") from None
-        records = {record.filename.partition("/")[2]: record for record in listed}
+        records = _records(span)
         if "data.pkl" not in records or "constants.pkl" in records:
             found = "a TorchScript program" if "data.pkl" in records else "another zip archive"
             raise CheckpointError(f"expected what torch.save writes, found {found}. Save the model's state_dict().")
         if "byteorder" in records:
             _check_order(_record(span, records["byteorder"]).read(8) == b"little")
-        pickle = _record(span, records["data.pkl"]).read()
+        pickle = _record(span, records["data.pkl"])
         if expected := records["data.pkl"].CRC:
-            _check("the pickle", expected, zlib.crc32(pickle))
+            _check("the pickle", pickle, expected)
         storages = _Storages()
-        loaded = inert_pickle.load(Cursor(Span.of(pickle)), storages)
+        loaded = inert_pickle.load(Cursor(pickle), storages)
         for key, storage in storages.items():
             storage.span, storage.checksum = _record(span, records[f"data/{key}"]), records[f"data/{key}"].CRC
         return Unfolder(_revived, span.size)(loaded)
@@ -87,7 +88,14 @@ def read_legacy(span: Span) -> Any:
         return Unfolder(_revived, span.size)(loaded)
 
 
-def _check(what: str, expected: int, found: int) -> None:
+def _check(what: str, span: Span, expected: int, into: Array | None = None) -> None:
+    """The bytes stay `into` an array, if one is given."""
+    buffer = memoryview(bytearray(min(span.size, container.PIECE) if into is None else 0))
+    starts, found = range(0, span.size, container.PIECE), 0
+    pieces = (buffer[: span.size - start] for start in starts) if into is None else container.pieces(into)
+    for start, piece in zip(starts, pieces, strict=True):
+        span.fill(piece, start)
+        found = zlib.crc32(piece, found)
     if found != expected:
         raise CheckpointError(
             f"{what} is damaged: expected checksum {expected:08x}, found {found:08x}. {container.WAY_OUT}"
@@ -97,6 +105,13 @@ def _check(what: str, expected: int, found: int) -> None:
 def _check_order(little: bool) -> None:
     if not little:
         raise CheckpointError("a big-endian machine wrote it. Load it with torch on this one, and save it again.")
+
+
+def _records(span: Span) -> dict[str, zipfile.ZipInfo]:
+    try:
+        return {record.filename.partition("/")[2]: record for record in zipfile.ZipFile(span.file.stream).infolist()}
+    except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
+        raise ValueError(f"it is cut short, or its index is wrong: {error}") from None
 
 
 def _record(span: Span, record: zipfile.ZipInfo) -> Span:
@@ -155,6 +170,8 @@ def _revived(value: Inert, unfold: Unfolder) -> Any:
         return data.reshape(checked_shape(state[1]), order="F" if state[3] else "C")
     if isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys():
         return _state_dict(state, unfold)
+    if isinstance(state, dict) and {"defaults", "state", "param_groups"} <= state.keys():
+        return unfold(_optimizer_state_dict(state))
     if isinstance(state, dict) and (name == "Namespace" or name.endswith("LossScaler")):
         return unfold(state)
     return inert_pickle.number(value)
@@ -168,6 +185,18 @@ def _state_dict(module: dict[Any, Any], unfold: Unfolder) -> dict[str, Any]:
     for child, inner in unfold(module["_modules"]).items():
         tensors |= {f"{child}.{name}": tensor for name, tensor in (inner or {}).items()}
     return tensors
+
+
+def _optimizer_state_dict(optimizer: dict[Any, Any]) -> dict[str, Any]:
+    """Of one that was pickled whole. It has its parameters with it, and its state under those."""
+    groups, state = optimizer["param_groups"], optimizer["state"]
+    parameters = [parameter for group in groups for parameter in group["params"]]
+    places = {parameter: k for k, parameter in enumerate(parameters)}
+    return {
+        "state": {places[x]: entry for x, entry in getattr(state, "entries", state).items() if x in places},
+        "param_groups": [group | {"params": [places[x] for x in group["params"]]} for group in groups],
+        PARAMETERS: parameters,
+    }
 
 
 def _tensor(value: Inert, unfold: Unfolder) -> Stored | Inert:

@@ -11,6 +11,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint.foreign import evidence
 from mpcore.checkpoint.foreign.naming import Place
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
+from mpcore.checkpoint.foreign.torch_files import PARAMETERS
 from mpcore.checkpoint.schema import Group, State
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS, Dialect
@@ -79,7 +80,7 @@ class Saved:
     def of(cls, outer: dict[str, Any]) -> "Saved":
         inner = outer if "param_groups" in outer else next(outer[key] for key in _INNER if key in outer)
         groups = list(map(dict, inner["param_groups"]))
-        top = {key: value for key, value in inner.items() if key not in ("state", "param_groups", *_FP32)}
+        top = {key: value for key, value in inner.items() if key not in ("state", "param_groups", PARAMETERS, *_FP32)}
         saved = cls(outer, {"top": top} if top else {}, groups, [], [], [])
         for position, group in enumerate(groups):
             record, keys = group.get(_RECORD, {}), list.copy(group["params"])
@@ -96,6 +97,8 @@ class Saved:
                 saved.names.append(None if name is None else str.__str__(name))
                 if master is not None:
                     saved.add_master(len(saved.places) - 1, master)
+        for index, parameter in enumerate(inner.get(PARAMETERS, ())):
+            saved.add_master(index, parameter)
         for position, masters in enumerate(saved.fp32_groups):
             saved._place_masters(position, masters)
         return saved
