@@ -47,9 +47,9 @@ def synced_copy(source: Path, target: Path) -> None:
         os.fsync(file.fileno())
 
 
-def verify(source: sources.Source) -> None:
-    with sources.opened(source, tolerant=True) as found:
-        found.verify()
+def verify(*paths: str | Path) -> None:
+    for path in paths:
+        sources.verified(path)
 
 
 def main(folder: Path) -> None:
@@ -61,7 +61,7 @@ def main(folder: Path) -> None:
         "verify ours": partial(verify, ours),
         "convert ours": partial(convert, ours, out),
         **{f"convert --to {to}": partial(convert, ours, out, to=to) for to in TARGETS},
-        **{f"verify {to}": partial(verify, files) for to, files in theirs.items()},
+        **{f"verify {to}": partial(verify, *files) for to, files in theirs.items()},
         **{f"convert from {to}": partial(convert, files, out) for to, files in theirs.items()},
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}

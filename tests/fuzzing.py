@@ -48,7 +48,9 @@ def variants(tree, count, junk=JUNK):
 def use(source, output, turn):
     """Look at `source`, and convert it to the `turn`th kind of output. Returns whether that worked."""
     with suppress(mpcore.Error), sources.about(source, "read"), sources.opened(source, tolerant=True) as found:
-        found.verify()
+        assert found.format
+    with suppress(mpcore.Error), sources.about(source, "verify"):
+        sources.verified(source[0] if isinstance(source, list) else source)
     to = [None, *TARGETS][turn % 4]
     with suppress(mpcore.Error):
         convert(source, output, to=to, overwrite=True, hints=Hints(usual_order=True, optimizer="adam(lr=1)"))

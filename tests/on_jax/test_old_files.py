@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -98,13 +99,18 @@ def test_orbax_s_other_layouts(options, path):
 
 def test_a_manager_s_latest_step_of_an_nnx_run(path):
     def build(seed):
-        model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), nnx.BatchNorm(2, rngs=nnx.Rngs(seed)))
+        def values(_, shape, dtype):  # JAX's generators take seconds to compile.
+            return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
+
+        rngs = SimpleNamespace(params=lambda: None)
+        model = nnx.Sequential(nnx.Linear(3, 3, kernel_init=values, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+        model.layers[1].mean.set_value(values(None, (3,), np.float32))
         return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 
     model, opt = build(0)
     with ocp.CheckpointManager(path) as manager:
         for step in (9, 10):
-            opt.update(model, nnx.grad(lambda model: model(jnp.eye(2))[0].sum())(model))
+            opt.update(model, jax.tree.map(lambda p: p + 1, nnx.state(model, nnx.Param)))
             items = {"model": ocp.args.StandardSave(nnx.state(model)), "opt": ocp.args.StandardSave(nnx.state(opt))}
             manager.save(step, args=ocp.args.Composite(**items, notes=ocp.args.JsonSave({"at": step})))
     params, statistics = nnx.state(build(1)[0], nnx.Param, nnx.BatchStat)
@@ -122,6 +128,12 @@ def test_parts_under_other_keys_and_in_several_files(tmp_path):
     for source in (["pair"], ["w", "o"], ["ema"]):
         loaded = mp.load([tmp_path / name for name in source], draw(9), state.tx.init(draw(9)))
         assert_equal(loaded[:2], (state.params, state.opt_state))
+
+
+def test_a_replicated_state_is_not_called_damaged(path, tmp_path):
+    save_msgpack(path, jax.tree.map(lambda x: np.stack([x, x]), started(optax.adam(0.1))))
+    with pytest.raises(CheckpointError, match=r"safetensors': expected one count.*unreplicate"):
+        convert(path, tmp_path / "out")
 
 
 def torch_run(make):

@@ -237,6 +237,11 @@ def _item(value: Any) -> Any:
 
 
 def _count(value: Any) -> int:
-    if not isinstance(count := _item(value), int | float) or not 0 <= count < 2**53:
-        raise ValueError("expected a count of updates. After `pmap`, save one replica of the state")
+    if isinstance(count := _item(value), Stored):
+        raise CheckpointError(
+            f"expected one count of updates, found an array of shape {count.shape}. The state is replicated, as for "
+            "`pmap`: restore it with Flax, and save `flax.jax_utils.unreplicate(state)`."
+        )
+    if not isinstance(count, int | float) or not 0 <= count < 2**53:
+        raise ValueError("expected a count of updates")
     return int(count)
