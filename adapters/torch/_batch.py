@@ -1,6 +1,6 @@
 """The tensors that one compiled variant updates on one device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,15 @@ _THREADS = Threads(torch.get_num_threads, torch._C.__file__)
 
 
 class Batch:
-    """`places` are its tensors' among the optimizer's parameters. `by_group` has the numbers of all its groups."""
+    """`places` are its tensors' among the optimizer's parameters. `by_group` has the numbers of all its groups.
+
+    Each tensor is one of so many `pieces` of its parameter.
+    """
 
     def __init__(
-        self, variant: Variant, device: torch.device, places: list[int], groups: list[int], sizes: list[int]
+        self, variant: Variant, device: torch.device, places: list[int], groups: list[int], sizes: list[int], pieces: int
     ) -> None:
+        self.pieces = pieces
         self.variant, self.device, self.places = variant, device, np.array(places)
         self._groups = list(dict.fromkeys(groups))
         rows = {group: row for row, group in enumerate(self._groups)}
@@ -51,17 +55,18 @@ class Batch:
         else:
             sums.index_copy_(0, self._device_places.to(sums.device), self.kernels.measure().to(sums.device))
 
-    def update_on_device(self, by_group: Sequence[Sequence[Any]], row: Tensor) -> None:
+    def update_on_device(self, by_group: Sequence[Sequence[Any]], row: Tensor) -> Iterator[Tensor]:
+        """The update, which pauses with its sums after each pass that reduces."""
         assert isinstance(self.kernels, TritonBatch)
-        self.kernels.update([by_group[group] for group in self._groups], self.counts, row.to(self.device))
+        yield from self.kernels.updating([by_group[group] for group in self._groups], self.counts, row.to(self.device))
         torch.autograd.graph.increment_version(self.parameters)  # Autograd must see writes through pointers.
 
-    def update_on_host(self, by_group: Sequence[Sequence[Any]], unscale: float, run_steps: int) -> None:
+    def update_on_host(self, by_group: Sequence[Sequence[Any]], unscale: float, run_steps: int) -> Iterator[Tensor]:
         assert isinstance(self.kernels, HostBatch)
         counts = self.counts.numpy()
         counts += 1
         table = np.array([list(map(float, by_group[group])) for group in self._groups]).T
         columns = table[:, 0] if len(self._groups) == 1 else table[:, self._rows]
         steps = np.float64(counts[0]) if (counts == counts[0]).all() else counts.astype(np.float64)
-        self.kernels.update([steps, *columns], unscale, _THREADS, run_steps)
+        yield from map(torch.from_numpy, self.kernels.updating([steps, *columns], unscale, _THREADS, run_steps))
         torch.autograd.graph.increment_version(self.parameters)

@@ -1,12 +1,11 @@
 """Wrapped optimizers as a trainer drives them: it scales a loss and clips without naming an optimizer."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
@@ -14,6 +13,7 @@ from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import Policy, as_policy, scale_settings
 from mpcore._scaler import Clip
 from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._shards import Totals, local, ranks_of
 from mpcore.torch._tensors import DTYPES, widened
 from mpcore.torch._weight import Weight
 from mpcore.torch._wrap import wrap
@@ -83,7 +83,7 @@ class Driven:
         """As `clip_grad_value_`, on the unscaled gradients."""
         self._clip_now()
         for gradient in self._gradients(_as_set(parameters)):
-            gradient.clamp_(-float(limit), float(limit))
+            local(gradient).clamp_(-float(limit), float(limit))
 
     def stepped(self, optimizer: Optimizer) -> None:
         """To be called after each step: a clip holds for one."""
@@ -142,17 +142,24 @@ def _clip(gradients: Sequence[Tensor], max_norm: float, order: float) -> Tensor:
     # After an overflow a factor of 0 would let the other optimizers step on no gradient. NaN makes them skip.
     factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPS)).clamp(max=1), math.nan).float()
     for gradient in gradients:
-        gradient.mul_(factor.to(gradient.device))
+        local(gradient).mul_(factor.to(gradient.device))
     return norm.float()
 
 
 def _norm(gradients: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    by_mesh = defaultdict(list)  # Shards take one collective for each mesh.
-    for gradient in gradients:
+    if not gradients:
+        return torch.zeros(())
+    each = []
+    for gradient in map(local, gradients):
         values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
+        values = values if values.numel() else values.new_zeros(1)  # An empty shard has no largest element.
         norm = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, dtype))
-        by_mesh[getattr(norm, "device_mesh", None)].append(norm.to(gradients[0].device))
-    norms = [torch.linalg.vector_norm(torch.stack(each), order) for each in by_mesh.values()]
-    whole = [norm.full_tensor() if hasattr(norm, "full_tensor") else norm for norm in norms]
-    total: Tensor = torch.linalg.vector_norm(torch.stack(whole), order) if whole else torch.zeros(())
+        each.append(norm.to(gradients[0].device))
+    norms, ranks = torch.stack(each), ranks_of(gradients)
+    if ranks and order == math.inf:
+        ranks.reduce(norms, distributed.ReduceOp.MAX)
+    elif ranks:
+        Totals(ranks, gradients).in_place(powers := norms.double() ** order)
+        norms = (powers ** (1 / order)).to(norms.dtype)
+    total: Tensor = torch.linalg.vector_norm(norms, order)
     return total

@@ -25,6 +25,7 @@ from mpcore.torch._device import is_capturing, not_ready_for_capture, runs_trito
 from mpcore.torch._dialects import Dialect, obstacle
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
+from mpcore.torch._shards import local, pieces
 from mpcore.torch._tensors import PRECISIONS, is_plain, laid_out_as, same_layout
 
 _address = Tensor.data_ptr
@@ -60,11 +61,13 @@ class Fused:
         dialect, groups = self._dialect(), self._part.optimizer.param_groups
         self.rules = [dialect.rule(group) for group in groups]
         present = [gradient for gradient in gradients if gradient is not None]
+        if self._part.sharded:
+            present = list(map(local, present))
         try:
             addresses = list(map(_address, present))
         except RuntimeError:
             name = next(
-                n for n, g in zip(self._part.names, gradients, strict=True) if g is not None and not is_plain(g)
+                n for n, g in zip(self._part.names, gradients, strict=True) if g is not None and not is_plain(local(g))
             )
             raise Unfusable(f"the gradient of {show(name)} is sparse") from None
         for position in range(len(present)) if 0 in addresses else ():
@@ -83,7 +86,7 @@ class Fused:
             self._build(dialect, gradients)
             self._shapes = shapes
         for position in self._restrided:
-            parameter, gradient = self._part.parameters[self._present[position]], present[position]
+            parameter, gradient = local(self._part.parameters[self._present[position]]), present[position]
             present[position] = laid_out_as(parameter, gradient.detach(), gradient.dtype)
             addresses[position] = _address(present[position])
         self._gradients = present
@@ -110,7 +113,10 @@ class Fused:
         """
         state = self._state()
         same_state = len(state) == len(self._known_state) and all(map(is_, state, self._known_state))
-        return same_state and list(map(_address, self._watched)) == self._addresses
+        return same_state and self._locate() == self._addresses
+
+    def _locate(self) -> list[int]:
+        return list(map(_address, map(local, self._watched) if self._part.sharded else self._watched))
 
     def _dialect(self) -> Dialect:
         part = self._part
@@ -119,7 +125,7 @@ class Fused:
         return part.dialect
 
     def _backend(self, place: int) -> str:
-        parameter, name = self._part.parameters[place], show(self._part.names[place])
+        parameter, name = local(self._part.parameters[place]), show(self._part.names[place])
         if parameter.dtype not in PRECISIONS:
             raise Unfusable(f"{name} is {parameter.dtype}")
         if not parameter.is_contiguous() and not same_layout(parameter, torch.empty_like(parameter, device="meta")):
@@ -141,12 +147,13 @@ class Fused:
         part.follow()
         group_of = [index for index, group in enumerate(part.optimizer.param_groups) for _ in group["params"]]
         present = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
-        starts = [_address(part.parameters[place]) for place in present if part.parameters[place].numel()]
+        held = list(map(local, part.parameters))
+        starts = [_address(held[place]) for place in present if held[place].numel()]
         if len(set(starts)) < len(starts):
             raise Unfusable("two parameters share their memory")
 
         traces = [rule.trace() for rule in self.rules]
-        buckets: dict[tuple[Variant, torch.device], list[int]] = {}
+        buckets: dict[tuple[Variant, torch.device, int], list[int]] = {}
         for position, (place, gradient) in enumerate(present.items()):
             parameter = part.parameters[place]
             self._backend(place)
@@ -155,11 +162,7 @@ class Fused:
                 "gradient": gradient,
                 **{key: state.get(key) for key in dialect.slots.values()},
             }.items():
-                if (
-                    key != "gradient"
-                    and tensor is not None
-                    and not (is_plain(tensor) and (_address(tensor) or not tensor.numel()))
-                ):
+                if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
                     raise Unfusable(f"the {key} of {show(part.names[place])} is sparse, or has no memory")
                 if tensor is not None and tensor.shape != parameter.shape:
                     raise ConfigError(
@@ -168,27 +171,24 @@ class Fused:
                     )
             if gradient.dtype not in PRECISIONS:
                 raise Unfusable(f"the gradient of {show(part.names[place])} is {gradient.dtype}")
-            if gradient.device != parameter.device or not same_layout(parameter, gradient):
+            if gradient.device != parameter.device or not same_layout(held[place], local(gradient)):
                 self._restrided.append(position)
             dtypes = PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype]
             variant = Variant(traces[group_of[place]], *dtypes, part.weights[place].kind)
-            buckets.setdefault((variant, parameter.device), []).append(place)
+            buckets.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
 
         batches = []
-        for (variant, device), places in buckets.items():
-            groups, sizes = (
-                [group_of[place] for place in places],
-                [part.parameters[p].numel() for p in places],
-            )
+        for (variant, device, cut), places in buckets.items():
+            groups, sizes = [group_of[place] for place in places], [held[place].numel() for place in places]
             with building(device):
                 if runs_triton(device):
                     _triton.check(variant, self.rules[groups[0]], device)
                     _triton.check_decision(self._scaler.settings, self._scaler.clip, device)
-                batches.append(Batch(variant, device, places, groups, sizes))
+                batches.append(Batch(variant, device, places, groups, sizes, cut))
         for batch in batches:
             self._fill(batch, dialect, group_of)
         self.batches, self._present = batches, np.array(list(present), np.int64)
-        self._known_state, self._addresses = self._state(), list(map(_address, self._watched))
+        self._known_state, self._addresses = self._state(), self._locate()
 
     def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
         """Give the batch its addresses, creating the slots and counts that do not exist yet."""
@@ -202,19 +202,23 @@ class Fused:
         for state, count in zip(states, batch.counts.unbind(), strict=True):
             state["step"] = count
 
-        masters = [part.weights[place].stored for place in places]
+        masters = [local(part.weights[place].stored) for place in places]
         addresses[WEIGHT] = list(map(_address, masters))
         batch.kernels.keys[:] = [name_key(part.names[place]) for place in places]
         if batch.variant.rounded is not None:
             addresses[batch.variant.rounded] = list(map(_address, parameters))
-        batch.held += [tensor.detach() for tensor in (*masters, *parameters)]
+        batch.held += [local(tensor).detach() for tensor in (*masters, *parameters)]
         self._watched += parameters
         for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
             _slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
-            addresses[column] = [_address(state[key]) for state in states]
+            addresses[column] = [_address(local(state[key])) for state in states]
             self._watched += [state[key] for state in states]
-            batch.held += [state[key] for state in states]
+            batch.held += [local(state[key]) for state in states]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return is_plain(tensor) and bool(_address(tensor) or not tensor.numel())
 
 
 def _numbers(rule: Rule, group: int) -> list[Any]:

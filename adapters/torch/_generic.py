@@ -16,16 +16,17 @@ from mpcore._errors import ConfigError, StalledError, show
 from mpcore.torch._masters import step_key
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
+from mpcore.torch._shards import local
 from mpcore.torch._tensors import blocks, widened
 from mpcore.torch._weight import Weight
 
 
 def measure(gradients: Sequence[Tensor | None]) -> Array:
-    """The float64 sum of the squares of each gradient."""
+    """The float64 sum of the squares of each gradient, or of this rank's part of it."""
     sums, by_device = np.zeros(len(gradients)), defaultdict[torch.device, dict[int, Tensor]](dict)
     for place, gradient in enumerate(gradients):
         if gradient is not None:
-            total = _sum_squares(gradient.detach())
+            total = _sum_squares(local(gradient).detach())
             by_device[total.device][place] = total
     for totals in by_device.values():  # One wait for each device.
         sums[list(totals)] = torch.stack(list(totals.values())).tolist()
@@ -85,7 +86,7 @@ class Session:
         while self._given:
             weight, displaced, given, version = self._given.pop()
             dropped = given is not None and weight.wide.grad is None
-            zeroed = given is not None and given._version != version and not given.any()
+            zeroed = given is not None and given._version != version and not local(given).any()
             weight.wide.grad = displaced
             if dropped or zeroed:  # The optimizer called its own `zero_grad`, as SAM does.
                 grad = weight.parameter.grad
@@ -109,7 +110,8 @@ def step(
 def call(part: Part, scaler: Scaler, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run another of the optimizer's methods on the masters, with the unscaled gradients if they are finite."""
     gradients = part.gradients()
-    verdict = scaler.judge(measure(gradients))
+    sums = measure(gradients)
+    verdict = scaler.judge(scaler.whole(sums) if any(each is not None for each in gradients) else sums)
     if "step" in method.__name__.split("_")[1:] and not method.__name__.startswith(("get", "set")):
         may_overflow = scaler.settings.min_scale < scaler.settings.max_scale
         if may_overflow or not verdict.finite:
@@ -144,7 +146,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
     searches = needs_closure(part.optimizer)
     fresh = any(weight.gradient.fresh for weight in part.weights)  # Such as for SAM, or earlier micro-batches.
     gradients = part.gradients() if fresh else [None] * len(part.weights)
-    sums, loss = measure(gradients), None
+    sums, loss = scaler.whole(measure(gradients)), None
     if not (verdict := scaler.judge(sums)).finite and not searches:
         loss = closure()
         scaler.decide(sums, part.names)
@@ -160,7 +162,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
             while True:
                 loss = closure()
                 gradients = part.gradients()
-                sums = measure(gradients)
+                sums = scaler.whole(measure(gradients))
                 if (verdict := scaler.judge(sums)).finite:
                     break
                 if can_skip:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,9 +12,11 @@ from mpcore.checkpoint import container, matching, schema, sources
 from mpcore.checkpoint.fitting import Fit
 from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.values import resolve, untagged
+from mpcore.torch import _generators
 from mpcore.torch._plan import Plan, converted, restore_optimizers
-from mpcore.torch._run import FRAMEWORK, Run
-from mpcore.torch._tensors import fetch, revive
+from mpcore.torch._ranks import Ranks
+from mpcore.torch._run import FRAMEWORK, Run, together
+from mpcore.torch._tensors import fetch, fill, revive
 
 
 def load(
@@ -30,6 +31,8 @@ def load(
 ) -> Any:
     """Load what `save` wrote, in the model's present precision, and return its `extra`.
 
+    If the model is sharded, all its ranks must make this call.
+
     Args:
         path: The file, from any adapter or of an older tool, or several that make one run.
         model: Its weights, masters and buffers are set, by name.
@@ -39,15 +42,15 @@ def load(
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
-    guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
-    with sources.about(path, "load"):
+    with sources.about(path, "load"), together(model) as ranks:
+        guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
         run = Run(model, opt)
         guide.check_layout(name for names in (run.names | run.buffers).values() for name in names)
         with sources.loading(path, run.describe(guide.plain_rename)) as contents:
-            return _load(run, contents, guide, rng)
+            return _load(run, contents, guide, rng, ranks)
 
 
-def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool) -> Any:
+def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: Ranks | None) -> Any:
     is_native = contents.framework == FRAMEWORK
     saved = contents.weights | contents.buffers
     if not run.trainers:  # Parameters outside the model come and go with their optimizer.
@@ -79,9 +82,11 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool) -> Any:
                 found = converted(run, trainer, found, held, contents.framework, guide.strict)
                 plans.append(Plan.of(trainer, found, held, is_native=False))
         modules = _module_states(run, contents, guide) if is_native and "modules" in contents.native else []
-        has_generators = is_native and "rng" in contents.native
-        set_generators = _generators(contents) if rng and run.trainers and has_generators else None
+        has_generators = rng and run.trainers and is_native and "rng" in contents.native
+        set_generators = _generators.setter(resolve(contents.native["rng"], revive)) if has_generators else None
     extra = resolve(contents.extra if is_native else untagged(contents.extra), revive)
+    if ranks:  # None changes anything unless all can.
+        ranks.agree("the step of the checkpoint that they see", [each.progress.scaler.steps for each in contents.optimizers])
 
     # Users' own loaders may still refuse, so they go first, and are undone if one does.
     _restore_modules(modules, lambda: restore_optimizers(plans))
@@ -89,7 +94,7 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool) -> Any:
         if weight := run.weights.get(tensor):
             weight.assign(fetch(stored))
         else:
-            tensor.detach().copy_(fetch(stored))
+            fill(tensor.detach(), fetch(stored))
     if set_generators:
         set_generators()
     return extra
@@ -119,18 +124,3 @@ def _restore_modules(states: Sequence[tuple[Callable[[Any], None], Any, Any]], t
         for put, before, _ in states:
             put(before)
         raise
-
-
-def _generators(contents: schema.Contents) -> Callable[[], None]:
-    saved = resolve(contents.native["rng"], revive)
-    try:
-        torch.Generator().set_state(saved["cpu"])
-    except RuntimeError as error:
-        raise CheckpointError(f"this PyTorch refuses its random state ({error}). Pass rng=False.") from None
-
-    def restore() -> None:
-        torch.set_rng_state(saved["cpu"])
-        for device, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(state, device)
-
-    return restore

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore.torch._dialects import dialect_of
-from mpcore.torch._tensors import HALF, map_tensors
+from mpcore.torch._shards import is_sharded, placed_as
+from mpcore.torch._tensors import HALF, laid_out_as, map_tensors
 from mpcore.torch._weight import Flag, Weight
 
 
@@ -22,6 +23,7 @@ class Part:
         self.weights: list[Weight] = []
         self.names: list[str] = []
         self.unsettled, self.exposed = Flag(), False
+        self.sharded = False  # Whether it trains a sharded model.
         self.last_lrs: dict[int, Any] = {}  # By group.
         self.unstepped: list[Tensor] = []  # Parameters whose state the fused path made ahead of a step.
 
@@ -37,8 +39,16 @@ class Part:
     def gradients(self) -> list[Tensor | None]:
         """The scaled gradient of each parameter, with any edits made through `gradients()`."""
         if self.exposed:
-            return [weight.gradient.scaled() for weight in self.weights]
-        return [parameter.grad for parameter in self.parameters]
+            gradients = [weight.gradient.scaled() for weight in self.weights]
+        else:
+            gradients = [parameter.grad for parameter in self.parameters]
+        return list(map(placed_as, self.parameters, gradients)) if self.sharded else gradients
+
+    def meet(self) -> None:
+        """Do what is still due between DDP's ranks."""
+        for weight in self.weights if self.unsettled.raised else ():
+            if weight.meeting:
+                weight.meeting()
 
     def settle_loads(self) -> None:
         if self.unsettled.raised:
@@ -129,6 +139,9 @@ class Part:
                     for key, value in saved[index].items():
                         if key in state and key != "step" and _is_mangled(value, exact and not self.dialect):
                             state[key] = map_tensors(lambda x, wide=wide: x.to(wide.device), value)  # type: ignore[misc]
+                for key, value in state.items() if isinstance(state, dict) and is_sharded(wide) else ():
+                    if isinstance(value, Tensor) and key != "step" and value.shape == wide.shape:
+                        state[key] = laid_out_as(wide.detach(), value, value.dtype)  # It may have come whole.
 
     def drop_unstepped(self) -> None:
         """A skipped first step leaves no state behind."""

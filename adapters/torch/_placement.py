@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._policy import Policy
-from mpcore.torch import _autocast
+from mpcore.torch import _autocast, _engines
 from mpcore.torch._modules import fp32_parts, is_norm, parameter_names, walk
+from mpcore.torch._shards import is_sharded, local
 from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, is_plain
 from mpcore.torch._weight import Weight, announce, weights_of
 
@@ -18,18 +19,22 @@ class Placement:
 
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.model, self.policy = model, policy
+        _engines.expose_parameters(model)
         self.names = parameter_names(model)
+        self.sharded = any(map(is_sharded, self.names))  # Then the fp32 parameters are the masters.
         self._kept, self._fp32_modules = fp32_parts(model, policy)
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
         # A parameter outside the model is used outside autocast, so it stays as its user made it.
-        if parameter not in self.names or parameter.dtype not in PRECISIONS:
+        if parameter not in self.names or parameter.dtype not in PRECISIONS or is_sharded(parameter):
             return parameter.dtype
-        rounded = self.policy.master != "param" and parameter not in self._kept
+        rounded = self.policy.master != "param" and not self.sharded and parameter not in self._kept
         return DTYPES[self.policy.dtype] if rounded else torch.float32
 
-    def check(self, parameters: Iterable[Tensor]) -> None:
-        """Refuse what `apply` could not finish."""
+    def check(self, parameters: Iterable[Tensor], *, shards: bool = False) -> None:
+        """Refuse what `apply` could not finish, or with `shards` what `track` could not."""
+        if shards and self.sharded:
+            _engines.check_gathering(self.model, DTYPES[self.policy.dtype], self._fp32_modules, self.names)
         under_ddp = {
             parameter
             for module in self.model.modules()
@@ -40,10 +45,13 @@ class Placement:
             name = show(self.names.get(parameter, ["a parameter outside the model"])[0])
             if nn.parameter.is_lazy(parameter):
                 raise ConfigError(f"{name} has no shape yet. Run the model once, then call this.")
-            if not is_plain(parameter):
+            if shards and is_sharded(parameter) and is_plain(local(parameter)):
+                _engines.check_shard(name, parameter)
+            elif not is_plain(parameter):
                 raise ConfigError(
                     f"{name}: expected a dense tensor in memory, found a {type(parameter.data).__name__} with "
-                    f"{parameter.layout} on {parameter.device}. Sharded and meta parameters are not supported."
+                    f"{parameter.layout} on {parameter.device}. Materialise a meta model first. Of a "
+                    "sharded one, only wrap, save and load know."
                 )
             if parameter in under_ddp and self.dtype(parameter) is not parameter.dtype:
                 raise ConfigError(

@@ -1,14 +1,17 @@
 """A rule as an ordinary PyTorch optimizer. Wrapped, it runs fused; on its own, it runs eagerly."""
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mpcore._errors import ConfigError, show
-from mpcore.rules._graph import evaluate, operations
+from mpcore.rules._graph import Operations, evaluate, operations
 from mpcore.rules._rule import Rule, as_rule
+from mpcore.rules._symbols import REDUCTIONS
+from mpcore.torch._shards import add_up, local, pieces, placed_as, ranks_of
 from mpcore.torch._tensors import HALF, widened
 
 _TORCH = operations(torch, Tensor.to)
@@ -20,6 +23,19 @@ def from_rule(rule: Rule, params_or_groups: Iterable[Any]) -> torch.optim.Optimi
     The rule's options are the keys of its parameter groups, so a group or a scheduler may change any of them.
     """
     return RuleOptimizer(as_rule(rule), params_or_groups)
+
+
+def _operations(parameter: Tensor) -> Operations:
+    """On a shard, norms are those of the whole parameter."""
+    if pieces(parameter) == 1 or not (ranks := ranks_of([parameter])):
+        return _TORCH
+
+    def reduction(kind: str, x: Tensor) -> Tensor:
+        total: Tensor = _TORCH[kind](x)
+        add_up(ranks, [(total, pieces(parameter))])
+        return total
+
+    return {**_TORCH, **{kind: partial(reduction, kind) for kind in REDUCTIONS}}
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -48,7 +64,7 @@ class RuleOptimizer(torch.optim.Optimizer):
                 rule = self.rule(group)
                 for parameter in group["params"]:
                     if parameter.grad is not None:
-                        self._update(rule, parameter, widened(parameter.grad).to_dense())
+                        self._update(rule, parameter, widened(local(placed_as(parameter, parameter.grad))).to_dense())
         return loss
 
     def _update(self, rule: Rule, parameter: Tensor, gradient: Tensor) -> None:
@@ -58,10 +74,10 @@ class RuleOptimizer(torch.optim.Optimizer):
         for slot in trace.slots:
             if slot not in state:
                 state[slot] = torch.full_like(weight, rule.initial(slot))
-        targets = [parameter, *(state[slot] for slot in trace.slots)]
+        targets = [local(parameter), *(local(state[slot]) for slot in trace.slots)]
         numbers = [torch.as_tensor(x, dtype=torch.float64) for x in (state["step"], *trace.numbers(rule.options))]
-        inputs = [weight, gradient, *targets[1:]]
-        outputs = evaluate(trace.graph, _TORCH, inputs, numbers)
+        inputs = [local(weight), gradient, *targets[1:]]
+        outputs = evaluate(trace.graph, _operations(parameter), inputs, numbers)
         # An output may be an input, passed on as it is, which an earlier copy would overwrite.
         outputs = [x.clone() if any(x is given for given in inputs) else x for x in outputs]
         for target, output in zip(targets, outputs, strict=True):

@@ -1,18 +1,22 @@
 """A model and its optimizers, by name, as `save` and `load` both see them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from mpcore._errors import ConfigError, show
+from mpcore._errors import CheckpointError, ConfigError, show
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
+from mpcore.torch._engines import expose_parameters
 from mpcore.torch._modules import axes, buffer_names, checked_model, join, parameter_names, walk
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._part import Part
+from mpcore.torch._ranks import Ranks
+from mpcore.torch._shards import ranks_of
 from mpcore.torch._weight import Weight, weights_of
 from mpcore.torch._wrap import as_optimizers
 
@@ -25,6 +29,15 @@ class Trainer:
 
     parts: Sequence[Part]
     mixed: MixedOptimizer | None
+
+
+@contextmanager
+def together(model: nn.Module) -> Iterator[Ranks | None]:
+    """The ranks that `model` is sharded over, if it is. They all leave this block well, or all with an error."""
+    expose_parameters(checked_model(model))
+    ranks = ranks_of([*model.parameters(), *model.buffers()])
+    with ranks.together(CheckpointError) if ranks else nullcontext():
+        yield ranks
 
 
 class Run:
@@ -40,6 +53,13 @@ class Run:
         self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
         outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
         self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether DDP is known to train the model, right now."""
+        held = any(weight.replicated for weight in self.weights.values())
+        inside = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
+        return (held or inside) and distributed.is_initialized() and distributed.get_world_size() > 1
 
     def axes(self) -> dict[Tensor, tuple[str, ...] | None]:
         """A tied tensor takes those of its first name."""

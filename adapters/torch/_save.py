@@ -4,7 +4,6 @@ import numbers
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -13,9 +12,11 @@ from mpcore._policy import Policy
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
-from mpcore.torch import _state_dict
+from mpcore.torch import _generators, _state_dict
 from mpcore.torch._part import Part
-from mpcore.torch._run import FRAMEWORK, Run, Trainer
+from mpcore.torch._run import FRAMEWORK, Run, Trainer, together
+from mpcore.torch._save_ranks import Gathering, write_replica
+from mpcore.torch._shards import is_sharded, local
 from mpcore.torch._tensors import HALF, blocks, describe, is_plain, store, to_numpy
 
 
@@ -28,39 +29,47 @@ def save(
 ) -> None:
     """Write the run to one safetensors file, which is replaced whole or not at all.
 
+    If the model is sharded, all its ranks must make this call. Under DDP any may.
+
     Args:
         path: The file.
         model: Its masters, other weights and buffers are saved.
         opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
         extra: Numbers, strings, tensors and containers of those, which `load` returns.
     """
-    with container.about(path, "save"):
-        run = Run(model, opt)
+    with container.about(path, "save"), together(model) as ranks:
+        run, gathering = Run(model, opt), Gathering(ranks) if ranks else None
         layout = run.axes()
 
         def entries(named: dict[Tensor, list[str]]) -> dict[str, schema.Entry]:
             return {
-                name: schema.Entry(_stored(run, name, tensor), layout.get(tensor), tuple(aliases))
+                name: schema.Entry(_stored(run, name, tensor, gathering), layout.get(tensor), tuple(aliases))
                 for tensor, (name, *aliases) in named.items()
             }
 
         native = {"modules": {name: value for name, (value, _) in run.irregular_state().items()}}
         if run.trainers:
-            cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-            native["rng"] = {"cpu": torch.get_rng_state(), "cuda": cuda}
-        optimizers = [_optimizer(run, trainer) for trainer in run.trainers]
+            native["rng"] = _generators.present()
+        optimizers = [_optimizer(run, trainer, gathering) for trainer in run.trainers]
         contents = schema.Contents(FRAMEWORK, entries(run.names), entries(run.buffers), optimizers, extra, native)
-        schema.write(path, contents, describe)
+        if gathering:
+            gathering.write(path, contents)
+        elif run.is_replicated:
+            write_replica(path, contents)
+        else:
+            schema.write(path, contents, describe)
     schema.warn_of_spoiled([names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)])
 
 
-def _stored(run: Run, name: str, tensor: Tensor) -> Stored:
+def _stored(run: Run, name: str, tensor: Tensor, gathering: Gathering | None) -> Stored:
+    weight = run.weights.get(tensor)
     try:
+        if gathering and is_sharded(tensor):
+            return gathering.store(tensor, weight.value if weight and weight.pending else None)
         stored = store(tensor)
     except CheckpointError as error:
         raise CheckpointError(f"{show(name)}: {error}.") from None
     assert stored
-    weight = run.weights.get(tensor)
     if weight is None or (weight.master is None and not weight.pending):
         return stored
     return Stored("F32" if tensor.dtype in HALF else stored.dtype, stored.shape, lambda: to_numpy(weight.value()))
@@ -68,10 +77,10 @@ def _stored(run: Run, name: str, tensor: Tensor) -> Stored:
 
 def _is_finite(buffer: Tensor) -> bool:
     floating = buffer.is_floating_point() and buffer.element_size() > 1
-    return not floating or all(block.isfinite().all() for (block,) in blocks(buffer))
+    return not floating or all(block.isfinite().all() for (block,) in blocks(local(buffer)))
 
 
-def _optimizer(run: Run, trainer: Trainer) -> schema.Optimizer:
+def _optimizer(run: Run, trainer: Trainer, gathering: Gathering | None) -> schema.Optimizer:
     groups: list[schema.Group] = []
     states, rests = {}, []
     for part in trainer.parts:
@@ -80,7 +89,7 @@ def _optimizer(run: Run, trainer: Trainer) -> schema.Optimizer:
         groups += _groups(run, part, _state_dict.hyperparameters(part, native))
         for place, parameter in enumerate(part.parameters):
             if place in state and (not isinstance(state[place], dict) or state[place]):
-                states[run.names[parameter][0]] = _state(part, parameter, state[place])
+                states[run.names[parameter][0]] = _state(part, parameter, state[place], gathering)
         rests.append(rest)
     progress = trainer.mixed._scaler.read() if trainer.mixed else Progress.start(Policy("fp32"))
     return schema.Optimizer(progress, groups, states, rests)
@@ -99,7 +108,7 @@ def _groups(run: Run, part: Part, hyperparameters: Sequence[dict[str, Any]]) -> 
         )
 
 
-def _state(part: Part, parameter: Tensor, entry: Any) -> schema.State:
+def _state(part: Part, parameter: Tensor, entry: Any, gathering: Gathering | None) -> schema.State:
     if not isinstance(entry, dict):
         return schema.State(None, {}, {None: entry})
     native = {key: value for key, value in entry.items() if key != _state_dict.MASTER}
@@ -113,12 +122,9 @@ def _state(part: Part, parameter: Tensor, entry: Any) -> schema.State:
     slots = {}
     for slot, key in keys.items():
         value = native.get(key)
-        if (
-            isinstance(value, Tensor)
-            and value.shape == parameter.shape
-            and is_plain(value)
-            and (stored := store(value))
-        ):
+        if isinstance(value, Tensor) and value.shape == parameter.shape and is_plain(local(value)):
+            stored = gathering.store(value) if gathering and is_sharded(value) else store(value)
+            assert stored
             slots[slot] = stored
             del native[key]
     return schema.State(max(int(step), 0) if countable else None, slots, native)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from mpcore._scaler import Clip, Verdict, advance, judge
 from mpcore._stats import Progress
 from mpcore.kernels import control
 from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
+from mpcore.torch._shards import Totals
 from mpcore.torch._triton import Decision
 
 
@@ -20,6 +21,7 @@ class Scaler:
     def __init__(self, policy: Policy, clip_norm: float | None) -> None:
         self.settings = scale_settings(policy)
         self.clip = None if clip_norm is None else Clip(clip_norm, eps=1e-6)  # As `clip_grad_norm_` has it.
+        self.totals: Totals | None = None  # For the gradients of a sharded model.
         self.write(Progress.start(policy))
 
     @property
@@ -35,6 +37,10 @@ class Scaler:
     def write(self, progress: Progress) -> None:
         self._progress = progress
         self._device: _OnDevice | None = None
+
+    def whole(self, sums: Array) -> Array:
+        """From this rank's `sums` of squares to those of the whole gradients."""
+        return self.totals.on_host(sums) if self.totals else sums
 
     def judge(self, sums: Array) -> Verdict:
         """What the gradients' `sums` of squares call for. Nothing is recorded."""

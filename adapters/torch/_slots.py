@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpcore.torch._device import upload
+from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import laid_out_as
 
 _SMALL, _PACK = 1 << 12, 1024  # Slots of up to so many elements are packed, so many at a time.
@@ -24,6 +25,7 @@ def allocate(key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, 
         for index, (parameter, state) in enumerate(zip(parameters, states, strict=True))
         if 0 < parameter.numel() <= _SMALL
         and parameter.is_contiguous()
+        and not is_sharded(parameter)
         and getattr(state.get(key), "_base", None) is None
     ]
     for first in range(0, len(small), _PACK):

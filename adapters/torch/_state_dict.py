@@ -18,6 +18,7 @@ from torch import Tensor
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
+from mpcore.torch import _dcp
 from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors
 
@@ -72,6 +73,8 @@ def pack(parts: Sequence[Part], progress: Progress) -> dict[str, Any]:
     for part in parts:
         native = part.export()
         state, rest = split(native)
+        if _dcp.may_read():
+            state = _dcp.completed(part, state)
         if len(parts) == 1:  # Where a plain optimizer of the same class looks for them.
             packed |= rest.pop("top", {})
             packed["state"] |= rest.pop("state", {})
@@ -147,7 +150,7 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
                 if dtype := records[source].get("rounded_to", {}).get(name):
                     loaded.rounded_to[part.names[place]] = PRECISIONS[DTYPES[dtype]]
                 _check_shapes(part, place, entry, loaded.masters)
-                if entry:
+                if entry and not _dcp.is_blank(part, entry):
                     state[place] = map_tensors(lambda x: x.detach().clone(), entry)
                 sources.append(source)
             if len(set(sources)) > 1:
@@ -162,6 +165,11 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
         loaded.natives.append(join(part, state, hypers, copy.deepcopy(rest)))
         loaded.last_lrs.append(last_lrs)
         first_group += len(part.optimizer.param_groups)
+    if loaded.progress and loaded.progress.scaler.steps and not all_state and any(map(_has_slots, parts)):
+        warn(
+            f"The state dict is of a run that took {loaded.progress.scaler.steps} steps, but has no optimizer state. "
+            "torch.distributed.checkpoint loads only what a state dict already has: use its get_state_dict."
+        )
     if any(master.dtype in HALF for master in loaded.masters.values()):
         warn(
             "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters "
@@ -169,6 +177,10 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
         )
         loaded.exact = False
     return loaded
+
+
+def _has_slots(part: Part) -> bool:
+    return any(part.dialect and part.dialect.rule(group).trace().slots for group in part.optimizer.param_groups)
 
 
 def _origins(groups: Sequence[Mapping[str, Any]], parts: Sequence[Part]) -> list[tuple[int, int, str | None]]:

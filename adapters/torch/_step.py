@@ -1,6 +1,6 @@
 """One step over all of a wrapper's optimizers: one norm, one decision, and each on the best path it has."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
-from mpcore.torch import _generic
+from mpcore.kernels.plan import passes
+from mpcore.torch import _generic, _shards
+from mpcore.torch._batch import Batch
 from mpcore.torch._device import is_capturing
 from mpcore.torch._dialects import obstacle
 from mpcore.torch._fused import Fused
@@ -47,6 +49,9 @@ class Route:
             self.fused.forget()
             if self._insist:
                 raise refusal(str(reason)) from reason.__cause__
+            if isinstance(reason, Broken) and self.part.sharded and self._has_norms():
+                # The other ranks' kernels may work, and they would wait for this one in other collectives.
+                raise ConfigError(f"On this rank {reason}. Pass fused=False on all ranks.") from reason.__cause__
             self.why_generic = str(reason)
             if isinstance(reason, Broken):
                 self._for_good = self.why_generic
@@ -55,6 +60,9 @@ class Route:
     def release(self) -> None:
         self.gradients = ()
         self.fused.release()
+
+    def _has_norms(self) -> bool:
+        return any(passes(rule.trace().graph)[1:] for rule in self.fused.rules)
 
 
 def step(
@@ -73,6 +81,7 @@ def step(
             raise ConfigError(f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}.")
     if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
         track()
+        first.part.meet()
         return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure), options)
     if closure:
         with torch.enable_grad():
@@ -83,6 +92,7 @@ def step(
             if not route.part.dialect and route.always_generic and _generic.needs_closure(route.part.optimizer):
                 name = type(route.part.optimizer).__name__
                 raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
+            route.part.meet()
             route.prepare()
             route.part.settle_loads()
         batches = [batch for route in routes for batch in route.fused.batches]
@@ -105,12 +115,12 @@ def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.dev
     for route, start in zip(routes, accumulate([len(r.part.names) for r in routes], initial=0), strict=False):
         for batch in route.fused.batches:
             batch.measure_into(decision.sums[start:] if start else decision.sums)
+    if scaler.totals:
+        scaler.totals.in_place(decision.sums)
     decision()
-    for route in routes:
-        for batch in route.fused.batches:
-            batch.update_on_device(route.fused.numbers, decision.row)
-        if is_capturing():
-            route.captured += [decision, *route.fused.batches]
+    _update(routes, scaler, lambda batch, numbers: batch.update_on_device(numbers, decision.row))
+    for route in routes if is_capturing() else ():
+        route.captured += [decision, scaler.totals, *route.fused.batches]
 
 
 def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[str, Any]) -> None:
@@ -120,7 +130,7 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
         for batch in route.fused.batches:
             sums[-1][batch.places] = batch.measure()
     before = scaler.read()
-    verdict = scaler.decide(np.concatenate(sums), _names(routes))
+    verdict = scaler.decide(scaler.whole(np.concatenate(sums)), _names(routes))
     if not verdict.finite:
         for route in routes:
             route.part.drop_unstepped()
@@ -132,9 +142,24 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
     except BaseException:
         scaler.write(before)
         raise
+
+    def update(batch: Batch, numbers: Any) -> Iterator[Tensor]:
+        if batch.on_device:
+            return batch.update_on_device(numbers, scaler.row(verdict, batch.device))
+        return batch.update_on_host(numbers, verdict.unscale, scaler.read().scaler.steps)
+
+    _update(routes, scaler, update)
+
+
+def _update(routes: Sequence[Route], scaler: Scaler, start: Callable[[Batch, Any], Iterator[Tensor]]) -> None:
+    """Batches of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
+    running = []
     for route in routes:
         for batch in route.fused.batches:
-            if batch.on_device:
-                batch.update_on_device(route.fused.numbers, scaler.row(verdict, batch.device))
+            if batch.pieces > 1:
+                running.append((start(batch, route.fused.numbers), batch.pieces))
             else:
-                batch.update_on_host(route.fused.numbers, verdict.unscale, scaler.read().scaler.steps)
+                for _ in start(batch, route.fused.numbers):
+                    pass
+    while scaler.totals and (paused := [(x, cut) for update, cut in running if (x := next(update, None)) is not None]):
+        _shards.add_up(scaler.totals.ranks, paused)

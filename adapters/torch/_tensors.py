@@ -12,6 +12,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import Tagged
+from mpcore.torch._shards import is_sharded, local, share_of
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
@@ -58,9 +59,24 @@ def same_layout(a: Tensor, b: Tensor) -> bool:
 
 def laid_out_as(model: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
     """`value` in `dtype`, on the device and in the layout of `model`. It is copied only if it must be."""
-    if value.dtype is dtype and value.device == model.device and same_layout(model, value):
+    if value.dtype is dtype and value.device == model.device and _is_cut_as(model, value):
         return value
-    return torch.empty_like(model, dtype=dtype).copy_(value)
+    return fill(torch.empty_like(model, dtype=dtype), value)
+
+
+def _is_cut_as(model: Any, value: Any) -> bool:
+    if not is_sharded(model):
+        return same_layout(model, value)
+    alike = is_sharded(value) and (value.device_mesh, value.placements) == (model.device_mesh, model.placements)
+    return alike and same_layout(local(model), local(value))
+
+
+def fill(target: Tensor, value: Tensor) -> Tensor:
+    """`target.copy_(value)`, where a shard takes its part of a whole tensor."""
+    if not is_sharded(target):
+        return target.copy_(value)
+    local(target).detach().copy_(share_of(target, value))
+    return target
 
 
 def to_numpy(tensor: Tensor) -> Array:

@@ -1,6 +1,7 @@
 """One parameter's fp32 master, and the rule that the weight wins over it."""
 
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +11,8 @@ from mpcore import _rounding
 from mpcore.torch import _masters
 from mpcore.torch._gradient import Gradient
 from mpcore.torch._modules import walk
-from mpcore.torch._tensors import HALF, bits, blocks, is_plain, laid_out_as, rounds_to
+from mpcore.torch._shards import is_sharded, local
+from mpcore.torch._tensors import HALF, bits, blocks, fill, is_plain, laid_out_as, rounds_to
 
 
 class Flag:
@@ -42,6 +44,9 @@ class Weight:
         self.offered: Tensor | None = None  # The fp32 values that the model last loaded.
         self.carried: tuple[Tensor, torch.dtype] | None = None  # A master from a run in another dtype.
         self.flags: set[Flag] = set()  # One for each optimizer.
+        self.terms = ""  # What other ranks must have wrapped it with.
+        self.replicated = False  # Whether DDP is known to hold it,
+        self.meeting: Callable[[], None] | None = None  # and what its ranks then owe each other before a step.
 
     @property
     def kind(self) -> str:
@@ -67,11 +72,11 @@ class Weight:
         weight = self.parameter.detach()
         if out is None:
             dtype = torch.float32 if weight.dtype in HALF else weight.dtype
-            out = torch.empty(weight.shape, dtype=dtype, device=weight.device)
+            out = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
         candidates = [self._remainder if self._packed else self.master, self.offered, self.carried and self.carried[0]]
         known = [x.detach() if x is not None and x.shape == weight.shape else weight for x in candidates]
         agrees = _masters.rounds_either_way if self.kind == "split" else rounds_to
-        for result, now, *others in blocks(out, weight, *known):
+        for result, now, *others in blocks(*map(local, (out, weight, *known))):
             master, offered, carried = (x.to(now.device) for x in others)
             if master.dtype is torch.int16:
                 master = _rounding.join(now.float(), master.int(), torch)
@@ -132,7 +137,7 @@ class Weight:
                 self.master = self.offered = self._remainder = None
                 self._packed = False
                 del self._memory
-                self._raise_flags()
+                self.raise_flags()
         elif master is None or master.shape != parameter.shape:
             if trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
                 self._keep(parameter.float())
@@ -142,7 +147,7 @@ class Weight:
             self._keep(parameter.float())
             self.pack()
             self.carried = carried
-            self._raise_flags()
+            self.raise_flags()
         elif self.kind == "copy":
             self._hold(laid_out_as(parameter, master.data, torch.float32))
         else:
@@ -179,12 +184,14 @@ class Weight:
             self.master.detach().copy_(master)  # In place: the fused path holds its address.
         same = dtype is self.parameter.dtype and (alike or self.kind != "copy")
         place = self.parameter.device if self.kind == "copy" else "cpu"
+        if is_sharded(self.parameter):
+            master = laid_out_as(self.parameter.detach(), master, torch.float32)
         self.carried = None if same else (master.to(place, torch.float32, copy=True), dtype)
-        self._raise_flags()
+        self.raise_flags()
 
     def assign(self, value: Tensor) -> None:
         """Set both the parameter and its master."""
-        self.parameter.detach().copy_(value)
+        fill(self.parameter.detach(), value)
         self.follow()
         self.offered = self.carried = None
         if self.master is not None:
@@ -200,7 +207,25 @@ class Weight:
             self._await_load()
             place = self.wide.device
             self.offered = None if value is None else value.detach().to(place, torch.float32, copy=True)
-            self._raise_flags()
+            self.raise_flags()
+
+    def candidates(self) -> tuple[list[Tensor | None], torch.dtype | None]:
+        """All that `value` weighs against the parameter, for a replica to `adopt`."""
+        self.follow()
+        master = self._remainder if self._packed else self.master
+        carried, dtype = self.carried or (None, None)
+        return [None if master is None else master.detach(), self.offered, carried], dtype
+
+    def adopt(self, tensors: Sequence[Tensor | None], dtype: torch.dtype | None) -> None:
+        master, self.offered, carried = tensors
+        self.carried = None if carried is None or dtype is None else (carried, dtype)
+        if master is not None and self.master is not None:
+            if master.dtype is torch.int16:
+                self.pack()
+            else:
+                self._await_load()
+            (self.stored if self._packed else self.master).detach().copy_(master)
+        self.raise_flags()
 
     def _await_load(self) -> None:
         """A remainder is only right for the weight that it came from. The host has room for the whole master."""
@@ -218,7 +243,7 @@ class Weight:
         joined: Tensor = _rounding.join(weight, self._remainder.to(weight.device, torch.int32), torch)
         return joined
 
-    def _raise_flags(self) -> None:
+    def raise_flags(self) -> None:
         for flag in self.flags:
             flag.raised = True
 

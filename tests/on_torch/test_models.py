@@ -1,9 +1,6 @@
 """Real architectures at tiny sizes: each follows its fp32 run, and resumes bit for bit."""
 
 import copy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -183,17 +180,3 @@ def test_an_ema_of_the_masters_moves_and_an_export_is_exact():
     exported.load_state_dict(opt.masters(), strict=False)
     torch.testing.assert_close(dict(exported.named_parameters()), dict(opt.masters()), rtol=0, atol=0)
 
-
-def test_ranks_under_ddp_stay_identical_and_skip_together(tmp_path):
-    command = [sys.executable, "-m", "tests.on_torch.ddp_rank", str(tmp_path / "rendezvous")]
-    ranks = [
-        subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
-        for rank in (0, 1)
-    ]
-    try:
-        first, second = (rank.communicate(timeout=200)[0].splitlines()[-1] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert first == second

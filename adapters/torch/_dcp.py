@@ -1,0 +1,52 @@
+"""What `torch.distributed.checkpoint` needs of an optimizer. It loads only those keys that a state dict already has."""
+
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import distributed
+
+from mpcore.torch._part import Part
+
+_PACKAGE = "torch.distributed.checkpoint"
+
+
+def is_calling(function: str) -> bool:
+    frame: FrameType | None = sys._getframe() if _PACKAGE in sys.modules else None
+    while frame and not (frame.f_code.co_name == function and frame.f_globals["__name__"].startswith(_PACKAGE)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def is_priming() -> bool:
+    """Whether this step is the one, on zero gradients, by which it makes a fresh optimizer create its state."""
+    return is_calling("_init_optim_state")
+
+
+def may_read() -> bool:
+    """Whether a state dict may be meant for it."""
+    return (distributed.is_available() and distributed.is_initialized()) or is_calling("load") or is_calling("save")
+
+
+def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:
+    """`state`, with what a first step would start from wherever there is none yet."""
+    if not part.dialect:
+        return state
+    state = dict(state)
+    rules = [rule for g in part.optimizer.param_groups for rule in [part.dialect.rule(g)] * len(g["params"])]
+    for place, (parameter, rule) in enumerate(zip(part.parameters, rules, strict=True)):
+        if entry := state.get(place):  # PyTorch's SGD keeps no count.
+            state[place] = entry if "step" in entry else {"step": torch.ones((), device="cpu"), **entry}
+        elif parameter.requires_grad:
+            dtype = torch.promote_types(parameter.dtype, torch.float32)
+            state[place] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")} | {
+                part.dialect.slots[slot]: torch.full_like(parameter.detach(), rule.initial(slot), dtype=dtype)
+                for slot in rule.trace().slots
+            }
+    return state
+
+
+def is_blank(part: Part, entry: Any) -> bool:
+    """Whether `completed` made an entry that the optimizer must not see: SGD takes any buffer for an earlier step."""
+    return type(part.optimizer) is torch.optim.SGD and isinstance(entry, dict) and entry.get("step") == 0

@@ -1,0 +1,76 @@
+"""The engines that shard a model: what FSDP2 needs of us, and those that we cannot work with."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mpcore._errors import ConfigError, show
+from mpcore.torch._extend import unsupported
+from mpcore.torch._shards import is_sharded
+from mpcore.torch._tensors import HALF, PRECISIONS
+
+# By the name of a class: importing them all is slow.
+_REFUSED = {
+    "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
+    "DeepSpeedEngine": "DeepSpeed (DeepSpeedEngine)",
+}
+
+
+def expose_parameters(model: nn.Module) -> None:
+    """Make `model.parameters()` those that an optimizer holds, or refuse.
+
+    After a forward pass, FSDP2 may leave gathered copies in their place.
+    """
+    for module in model.modules():
+        for cls in type(module).__mro__:
+            if engine := _REFUSED.get(cls.__name__):
+                raise unsupported(engine)
+        if _is_fsdp2(module):
+            module.reshard()  # type: ignore[operator]
+    for parameter in model.parameters():  # The module inside an engine.
+        if hasattr(parameter, "ds_id"):
+            raise unsupported("DeepSpeed")
+        if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+            raise unsupported("FSDP1")
+
+
+def check_shard(name: str, parameter: Any) -> None:
+    if parameter.requires_grad and parameter.dtype in HALF:
+        raise ConfigError(
+            f"{name}: expected fp32 shards, which are the masters, found {parameter.dtype}. Call model.float() before "
+            "sharding. To gather in 16 bits, give fully_shard a MixedPrecisionPolicy(param_dtype=...)."
+        )
+    if parameter.device_mesh.get_coordinate() is None or any(each.is_partial() for each in parameter.placements):
+        raise ConfigError(
+            f"{name}: expected a shard or a replica on this rank, found {parameter.placements} on "
+            f"{parameter.device_mesh}. Give each rank a model of the parameters that it holds."
+        )
+
+
+def check_gathering(
+    model: nn.Module, dtype: torch.dtype, fp32_modules: Collection[nn.Module], names: Mapping[Tensor, Sequence[str]]
+) -> None:
+    """Refuse a `MixedPrecisionPolicy` that contradicts a policy of `dtype`."""
+    for module, gathered in _gathered_dtypes(model, None) if dtype in HALF else ():
+        for parameter in filter(is_sharded, module.parameters(recurse=False)) if gathered in HALF else ():
+            found = f"FSDP2's MixedPrecisionPolicy gathers {show(names[parameter][0])} in {PRECISIONS[gathered]}"
+            if gathered is not dtype:
+                raise ConfigError(f"{found}, but the precision is {PRECISIONS[dtype]}. Give both the same dtype.")
+            if module in fp32_modules:
+                raise ConfigError(
+                    f"{found}, but it is to compute in fp32. Call fully_shard on that layer first, with no mp_policy."
+                )
+
+
+def _gathered_dtypes(module: Any, dtype: Any) -> Iterator[tuple[nn.Module, Any]]:
+    if _is_fsdp2(module):
+        dtype = module._get_fsdp_state()._mp_policy.param_dtype
+    yield module, dtype
+    for child in module.children():
+        yield from _gathered_dtypes(child, dtype)
+
+
+def _is_fsdp2(module: nn.Module) -> bool:
+    return hasattr(type(module), "_get_fsdp_state")

@@ -1,0 +1,92 @@
+"""The ranks that hold one run. They must agree, and must all fail if one does."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from mpcore._errors import Error, show
+
+
+class _Apart(Exception):
+    """The ranks cannot go on together, and all know it."""
+
+
+class Ranks:
+    """All that a collective over each of `groups`, in turn, reaches. Tensors travel on `device`."""
+
+    def __init__(self, groups: Sequence[Any], device: torch.device) -> None:
+        self._groups, self.device = groups, device
+        self.size: int = math.prod(group.size() for group in groups)
+        self.leads = not any(group.rank() for group in groups)
+
+    def reduce(self, values: Tensor, how: Any = None) -> None:
+        """Sum `values` in place. Between GPUs this does not wait."""
+        travelling = values if values.device.type == self.device.type else values.to(self.device)
+        for group in self._groups:
+            distributed.all_reduce(travelling, distributed.ReduceOp.SUM if how is None else how, group)
+        if travelling is not values:
+            values.copy_(travelling)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Fill a contiguous `tensor` from the leader's."""
+        for group in self._groups:
+            distributed.broadcast(tensor.view(-1).view(torch.uint8), distributed.get_global_rank(group, 0), group)
+
+    def exchange(self, value: Any) -> dict[int, Any]:
+        """Each rank's `value`, in the order of the ranks.
+
+        Within `together`, a rank that fails sends its error in the place of its next exchange. So the others hear of
+        it wherever they have got to, if an exchange comes before each other collective.
+        """
+        messages = self._gather((False, value))
+        for rank, (failed, text) in messages.items():
+            if failed:
+                raise _Apart(f"Rank {rank} failed: {text}")
+        return {rank: each for rank, (_, each) in messages.items()}
+
+    def agree(self, what: str, value: object) -> None:
+        """Within `together`: go on only if every rank has got here, with the same `value`."""
+        if difference := first_difference(what, self.exchange(value)):
+            raise _Apart(difference)
+
+    @contextmanager
+    def together(self, kind: type[Error]) -> Iterator[None]:
+        """All ranks leave this block well, or all with an error."""
+        try:
+            try:
+                yield
+            except _Apart:
+                raise
+            except Exception as error:
+                self._gather((True, str(error) if isinstance(error, Error) else show(error, 900)))
+                raise
+            self.exchange(None)
+        except _Apart as error:
+            raise kind(str(error)) from None
+
+    def _gather(self, message: tuple[bool, Any]) -> dict[int, Any]:
+        known = {distributed.get_rank(): message}
+        try:
+            with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+                for group in self._groups:
+                    heard: list[Any] = [None] * group.size()
+                    distributed.all_gather_object(heard, known, group)
+                    known = {rank: each for some in heard for rank, each in some.items()}
+        except RuntimeError as error:
+            raise _Apart(f"Another rank has stopped, or did not make this call: {show(error, 300)}.") from error
+        return dict(sorted(known.items()))
+
+
+def first_difference(what: str, values: dict[int, Any]) -> str | None:
+    (first, expected), *others = values.items()
+    for rank, found in others:
+        if found != expected:
+            return (
+                f"The ranks differ in {what}: rank {first} has {show(expected, 500)}, and rank {rank} has "
+                f"{show(found, 500)}. Make the same call, with the same arguments, on all."
+            )
+    return None
