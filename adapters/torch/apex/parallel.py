@@ -18,6 +18,8 @@ __all__ = [
 ]  # fmt: skip
 __getattr__ = absent("apex.parallel")
 
+GradBucket: Any = getattr(dist, "GradBucket", None)  # DDP checks a hook's annotations against it.
+
 
 class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     """The arguments that only tuned apex's buckets and streams are taken, and have no effect."""
@@ -47,7 +49,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_backward_grad_sync = False
 
 
-def _all_reduce(options: tuple[bool, bool], bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+def _all_reduce(options: tuple[bool, bool], bucket: GradBucket) -> torch.futures.Future[Tensor]:
     (in_fp32, average), gradients = options, bucket.buffer()
     share = (gradients.float() if in_fp32 else gradients) / (dist.get_world_size() if average else 1)
     future: torch.futures.Future[Tensor] = dist.all_reduce(share, async_op=True).get_future()
@@ -64,11 +66,15 @@ class Reducer:
 
     def reduce(self) -> None:
         source = self._source
-        tensors = [p.grad for p in source.parameters() if p.grad is not None] if isinstance(source, nn.Module) else source
+        tensors = (
+            [p.grad for p in source.parameters() if p.grad is not None] if isinstance(source, nn.Module) else source
+        )
         flat_dist_call(tensors, dist.all_reduce)
 
 
-def flat_dist_call(tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None) -> None:
+def flat_dist_call(
+    tensors: Iterable[Tensor], call: Callable[..., Any], extra_args: Sequence[Any] | None = None
+) -> None:
     """One collective for each dtype, in place. `all_reduce` averages."""
     buckets = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list)
     for tensor in tensors:

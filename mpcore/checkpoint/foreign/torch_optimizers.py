@@ -13,12 +13,12 @@ from mpcore.checkpoint.foreign.naming import Place
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.schema import Group, State
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS, Dialect
 
 UNKNOWN, EITHER_ADAM, FUSED_ADAM = "unknown", "Adam or AdamW", "FusedAdam"
 _RECORD, _MASTER = "mpcore", "mpcore_master"  # What a wrapped optimizer adds to its state dict.
 _INNER = ("optimizer_state_dict", "optimizer")  # Where FP16_Optimizer and its copies keep the real one.
-_FP32 = ("fp32_from_fp16", "fp32_from_fp16_params")
+_FP32 = ("fp32_from_fp16", "fp32_from_fp16_params", "fp32_groups")
 
 # The keys that a class's groups have had in every release, the more telling ones first.
 _SIGNATURES = {
@@ -150,7 +150,7 @@ class Saved:
         decays = any(_number(group.get("weight_decay", 0)) for group in self.groups)
         for group, entries in zip(self.groups, members, strict=True):
             native = {key: value for key, value in group.items() if key not in ("params", _RECORD)}
-            optimizer, dialect = _identified(native, entries, request.hints.optimizer)
+            optimizer, dialect = _identified(native, entries, request.hints.rule)
             own = next((live[name] for name in entries if name in live), None)
             if own and not own.rule and (own.optimizer == optimizer or own.optimizer not in _STANDARD):
                 optimizer, dialect = own.optimizer, None  # A class of the user's takes the state as it is.
@@ -158,7 +158,7 @@ class Saved:
                 request.note("approximate", _DIFFERENCES[optimizer])
             rule, options = _rule(dialect, native) if dialect else (None, {})
             if optimizer in (EITHER_ADAM, FUSED_ADAM) and dialect:
-                hinted = (request.hints.optimizer or "").lower()
+                hinted = request.hints.rule
                 rule = hinted if hinted in ("adam", "adamw") else None if decays else rule
                 optimizer = {"adam": "Adam", "adamw": "AdamW"}.get(hinted, optimizer)
             last_lr = group.get(_RECORD, {}).get("last_lr")
@@ -179,7 +179,7 @@ def _shape(entry: Any) -> tuple[int, ...] | None:
 def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str | None) -> tuple[str, Dialect | None]:
     name = next((name for name, keys in _SIGNATURES.items() if {*keys.split()} <= group.keys()), UNKNOWN)
     if name == UNKNOWN and hint:
-        name = next((known for known in _DIALECTS if known.lower() == hint.lower()), hint)
+        name = next((known for known in _DIALECTS if known.lower() == hint), hint)
     if name == EITHER_ADAM and DECOUPLED in group:
         name = "AdamW" if group[DECOUPLED] else "Adam"
     dialect = _DIALECTS.get(name)
@@ -193,9 +193,9 @@ def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str 
 
 def _rule(dialect: Dialect, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Older releases lack some keys, and a learning rate may be a tensor."""
-    given = {key: value for key, value in group.items() if key in dialect.keys and key not in IMPLEMENTATION_KEYS}
+    given = {key: value for key, value in group.items() if key in dialect.keys}
     given = {key: tuple(map(_number, x)) if key == "betas" else _number(x) for key, x in given.items()}
-    rule = dialect.rule(dialect.group(dialect.definition.defaults) | given)
+    rule = dialect.rule(dialect.group(dialect.definition.defaults) | given | {"lr": given["lr"]})
     return rule.name, dict(rule.definition(**rule.options).options)
 
 
@@ -222,4 +222,6 @@ def _state(entry: Any, shape: tuple[int, ...], dialect: Dialect | None, group_st
     wrong = [key for key, value in native.items() if key != "step" and value is not None]
     if wrong or any(tensor.dtype not in (*evidence.FLOATS, "C64") for tensor in slots.values()):
         raise ValueError(f"expected floating slots of the shape {shape}")
+    if dialect.definition is not rules.sgd and (step is None or (dialect.adam and not slots.keys() >= {"m", "v"})):
+        raise ValueError("expected a step count and all the moments in a parameter's state")
     return State(step, slots)
