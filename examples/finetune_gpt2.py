@@ -2,13 +2,18 @@
 
 python examples/finetune_gpt2.py book.txt
 python examples/finetune_gpt2.py book.txt --precision fp32 --checkpoint out/fp32.safetensors
+torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt
+
+Under torchrun the model is sharded with FSDP2, and the ranks share each batch. Any number of them can go on with it.
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
 import torch
+from torch import distributed
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mpcore
@@ -29,14 +34,40 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--checkpoint", type=Path, default=Path("out/gpt2.safetensors"))
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--save-every", type=positive, default=5)
-    parser.add_argument("--batch", type=positive, default=1)
+    parser.add_argument("--batch", type=positive, default=1, help="samples in a step, over all ranks")
     parser.add_argument("--length", type=positive, default=32, help="tokens in a sample")
     return parser.parse_args()
+
+
+def join_ranks(device: str) -> tuple[int, int]:
+    """This process's rank, and how many there are."""
+    if not distributed.is_torchelastic_launched():
+        return 0, 1
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    return distributed.get_rank(), distributed.get_world_size()
+
+
+def shard(model: torch.nn.Module, device: str, size: int) -> None:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = distributed.init_device_mesh(device, (size,))
+    for module in model.modules():
+        if type(module).__name__ in (getattr(model, "_no_split_modules", None) or ()):  # Its blocks.
+            fully_shard(module, mesh=mesh)
+    fully_shard(model, mesh=mesh)
 
 
 def main() -> None:
     args = arguments()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    rank, size = join_ranks(device)
+
+    def say(text: str) -> None:
+        if rank == 0:
+            print(text, flush=True)
+
     try:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
@@ -48,29 +79,39 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
+    if size > 1:
+        shard(model, device, size)
     opt = mp.wrap(model, torch.optim.AdamW(model.parameters(), lr=1e-4), precision=args.precision, clip_norm=1.0)
     scheduler = torch.optim.lr_scheduler.LinearLR(opt, start_factor=0.1, total_iters=10)
 
     done = 0
     args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
     if args.checkpoint.exists():
-        extra = mp.load(args.checkpoint, model, opt)  # Also restores the generator that dropout draws from.
+        extra = mp.load(args.checkpoint, model, opt)
         scheduler.load_state_dict(extra["scheduler"])
         done = extra["step"]
-        print(f"Resuming from step {done}.")
-    print(f"{args.precision} on {device}; the update runs on: {opt.stats.path}")
+        say(f"Resuming from step {done}.")
+    say(f"{args.precision} on {device}; the update runs on: {opt.stats.path}")
 
     for step in range(done + 1, args.steps + 1):
-        # The step alone decides the batch, so the order of the data needs no saving.
-        picks = torch.randint(len(samples), (args.batch,), generator=torch.Generator().manual_seed(step))
-        batch = samples[picks].to(device)
-        loss = model(input_ids=batch, labels=batch, use_cache=False).loss
-        opt.scale(loss).backward()
+        # A sample's number alone decides its text and its dropout, so it does not matter which rank takes it.
+        total = torch.zeros((), device=device)
+        for first in range(0, args.batch, size):
+            torch.manual_seed((step - 1) * args.batch + first + rank)
+            sample = samples[torch.randint(len(samples), (1,))].to(device)
+            share = (
+                1 / args.batch if first + rank < args.batch else 0
+            )  # A rank with no sample left must still take part.
+            loss = share * model(input_ids=sample, labels=sample, use_cache=False).loss
+            opt.scale(loss * size).backward()  # FSDP2 averages the ranks' gradients.
+            total += loss.detach()
         opt.step()
         opt.zero_grad()
         if not opt.stats.skipped:
             scheduler.step()
-        print(f"step {step} loss {loss.item():.9g}", flush=True)
+        if size > 1:
+            distributed.all_reduce(total)
+        say(f"step {step} loss {total.item():.9g}")
         if step % args.save_every == 0 or step == args.steps:
             mp.save(args.checkpoint, model, opt, extra={"step": step, "scheduler": scheduler.state_dict()})
 
@@ -80,3 +121,5 @@ if __name__ == "__main__":
         main()
     except mpcore.Error as error:
         sys.exit(str(error))
+    if distributed.is_initialized():
+        distributed.destroy_process_group()

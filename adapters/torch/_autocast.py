@@ -11,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
+from mpcore.torch import _ddp
 from mpcore.torch._modules import bare, is_norm, walk
+from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import HALF, map_tensors
 
 
@@ -57,6 +59,8 @@ class Hooks:
             recomputing = torch._C._current_graph_task_id() != -1 and not torch.is_autocast_cache_enabled()
             if self.whole:
                 close_interrupted()
+            if not _open.regions:
+                _ddp.notice()
         regions = _open.regions
         first = regions[-1].model_dtype != self.dtype if regions else not recomputing
         if first or self.whole or self.fp32 or (regions and regions[-1].module is module):
@@ -147,7 +151,8 @@ def _remove(module: nn.Module) -> None:
 
 def _device(module: nn.Module, args: Any, kwargs: Any) -> str:
     for parameter in module.parameters():
-        return parameter.device.type
+        shard: Any = parameter  # FSDP2 may keep it on the CPU, and compute elsewhere.
+        return str(shard.device_mesh.device_type) if is_sharded(shard) else parameter.device.type
     for value in (*args, *kwargs.values()):  # DataParallel's replicas list no parameters.
         if isinstance(value, Tensor):
             return value.device.type

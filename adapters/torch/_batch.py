@@ -24,7 +24,13 @@ class Batch:
     """
 
     def __init__(
-        self, variant: Variant, device: torch.device, places: list[int], groups: list[int], sizes: list[int], pieces: int
+        self,
+        variant: Variant,
+        device: torch.device,
+        places: list[int],
+        groups: list[int],
+        sizes: list[int],
+        pieces: int,
     ) -> None:
         self.pieces = pieces
         self.variant, self.device, self.places = variant, device, np.array(places)

@@ -5,9 +5,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 
 from mpcore.torch._part import Part
+from mpcore.torch._shards import is_sharded
 
 _PACKAGE = "torch.distributed.checkpoint"
 
@@ -48,5 +49,10 @@ def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:
 
 
 def is_blank(part: Part, entry: Any) -> bool:
-    """Whether `completed` made an entry that the optimizer must not see: SGD takes any buffer for an earlier step."""
-    return type(part.optimizer) is torch.optim.SGD and isinstance(entry, dict) and entry.get("step") == 0
+    """Whether `completed` made an entry, which is then not loaded. SGD would take its buffer for an earlier step."""
+    if not part.dialect or not isinstance(entry, dict) or entry.get("step") != 0:
+        return False
+    kind, slots = type(part.optimizer), [value for key, value in entry.items() if key != "step"]
+    # Adagrad cannot make its state again, and ranks must not each judge by their own shard.
+    is_zero = (isinstance(x, Tensor) and not is_sharded(x) and not x.any() for x in slots)
+    return kind is torch.optim.SGD or (kind is not torch.optim.Adagrad and all(is_zero))

@@ -74,7 +74,9 @@ def _share_masters(ranks: Ranks, weights: list[Weight]) -> None:
     """Loads that are not yet settled go along as they are, so that the order of loading still cannot matter."""
     own = [weight.candidates() for weight in weights]
     plan = [([None if x is None else x.dtype for x in tensors], dtype) for tensors, dtype in own]
-    for weight, (tensors, _), (dtypes, dtype) in zip(weights, own, next(iter(ranks.exchange(plan).values())), strict=True):
+    for weight, (tensors, _), (dtypes, dtype) in zip(
+        weights, own, next(iter(ranks.exchange(plan).values())), strict=True
+    ):
         shape = weight.parameter.shape
         received = [None if each is None else torch.empty(shape, dtype=each, device=ranks.device) for each in dtypes]
         for tensor, buffer in zip(tensors, received, strict=True):
@@ -90,7 +92,10 @@ class _Doorbell(list[str]):
 
     def __iter__(self) -> Iterator[str]:
         caller = sys._getframe(1)
-        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == (DistributedDataParallel.__module__, "__init__"):
+        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
+            DistributedDataParallel.__module__,
+            "__init__",
+        ):
             Meeting(caller.f_locals["self"], caller.f_locals["module"], self[:]).hold()
         return super().__iter__()
 

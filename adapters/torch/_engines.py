@@ -36,6 +36,15 @@ def expose_parameters(model: nn.Module) -> None:
             raise unsupported("FSDP1")
 
 
+def check_not_sharded_since(model: nn.Module) -> None:
+    expose_parameters(model)
+    if any(map(is_sharded, model.parameters())):
+        raise ConfigError(
+            "The model was sharded after `wrap`, which replaced the optimizer's parameters. Shard it first, then "
+            "build the optimizer, and wrap."
+        )
+
+
 def check_shard(name: str, parameter: Any) -> None:
     if parameter.requires_grad and parameter.dtype in HALF:
         raise ConfigError(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import ConfigError, show
+from mpcore.torch._shards import local, placed_as, share_of
 from mpcore.torch._tensors import widened
 
 
@@ -15,7 +16,7 @@ class Exposure:
         self._grad = grad = parameter.grad
         if grad is not None:
             self._version, self._snapshot = grad._version, grad.detach().clone()  # `.data` edits change no version.
-            mapping[name] = value = widened(grad) / self._scale
+            mapping[name] = value = widened(placed_as(parameter, grad)) / self._scale
             if not value.is_sparse:
                 value.grad = value.detach()  # Lets torch's clipping functions, which look at `.grad`, work on it.
 
@@ -47,6 +48,13 @@ class Exposure:
         if grad.is_sparse:
             return edited if grad._values().isfinite().all() else grad
         return torch.where((grad == self._snapshot) & grad.isfinite(), edited, grad)
+
+    def fold_in(self) -> None:
+        """Put the edits into a shard's `.grad`, to which more has been added since."""
+        if self.stands() and self._grad is not None:
+            grad, before, value = local(self._grad), local(self._snapshot), self._value()
+            edited = torch.zeros_like(grad) if value is None else share_of(self._grad, value)
+            grad.copy_(torch.where(edited == before / self._scale, grad, grad - before + edited * self._scale))
 
     def _value(self) -> Tensor | None:
         value, shape = self.mapping.get(self._name), tuple(self._parameter.shape)

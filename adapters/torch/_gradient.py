@@ -12,6 +12,7 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from mpcore.torch._exposure import Exposure
+from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import HALF, rounds_to
 
 
@@ -79,7 +80,9 @@ class Gradient:
 
     def _after(self, parameter: Tensor) -> None:
         total, incoming, self._incoming, self.fresh = self._sum, self._incoming, None, True
-        self.exposure = None
+        exposure, self.exposure = self.exposure, None
+        if exposure and incoming is None and is_sharded(parameter):  # FSDP2 adds to `.grad` by itself.
+            exposure.fold_in()
         if self._aside is not None:
             self._rejoin()
         elif total is not None and incoming is not None and parameter.grad is not None:

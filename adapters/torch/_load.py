@@ -86,7 +86,9 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: R
         set_generators = _generators.setter(resolve(contents.native["rng"], revive)) if has_generators else None
     extra = resolve(contents.extra if is_native else untagged(contents.extra), revive)
     if ranks:  # None changes anything unless all can.
-        ranks.agree("the step of the checkpoint that they see", [each.progress.scaler.steps for each in contents.optimizers])
+        ranks.agree(
+            "the step of the checkpoint that they see", [each.progress.scaler.steps for each in contents.optimizers]
+        )
 
     # Users' own loaders may still refuse, so they go first, and are undone if one does.
     _restore_modules(modules, lambda: restore_optimizers(plans))

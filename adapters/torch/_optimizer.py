@@ -15,11 +15,12 @@ from torch.optim import Optimizer
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._lazy import LazyMapping
 from mpcore._stats import Stats
-from mpcore.torch import _autocast, _generic, _state_dict, _step
+from mpcore.torch import _autocast, _dcp, _ddp, _engines, _generic, _state_dict, _step
 from mpcore.torch._exposure import Exposure
 from mpcore.torch._part import Part
 from mpcore.torch._placement import Placement
 from mpcore.torch._scaler import Scaler
+from mpcore.torch._shards import Totals, ranks_of
 from mpcore.torch._tensors import map_tensors
 from mpcore.torch._weight import Weight
 
@@ -42,6 +43,7 @@ class MixedOptimizer(Optimizer):
         self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
         self._scale_is_known = self._scaler.settings.max_scale == 1
         self._gradients: dict[str, Tensor] = {}  # What `gradients()` last handed out.
+        self._has_stepped = False
         super().__setstate__({})  # The hook tables, without the groups and state that `__init__` would make.
 
     def scale(self, loss: Any) -> Any:
@@ -95,7 +97,13 @@ class MixedOptimizer(Optimizer):
             raise ConfigError(
                 f"gradients(): expected the names of the optimizer's parameters, found {listing(unknown)}."
             )
-        loss = _step.step(self._routes, self._scaler, closure, self._track, options)
+        if not self._has_stepped:
+            if not self._scaler.totals:
+                _engines.check_not_sharded_since(self._model)
+            self._has_stepped = True
+        if not any(part.optimizer.state for part in self._parts) and _dcp.is_priming():
+            return self._prime()
+        loss = _step.step(self._routes, self._scaler, closure, self._catch_up, options)
         if not self._scale_is_known and any(w.gradient.fresh for part in self._parts for w in part.weights):
             self._scale_is_known = True
             warn("The loss was not scaled, so its gradients came out far too small. Use opt.scale(loss).backward().")
@@ -126,6 +134,8 @@ class MixedOptimizer(Optimizer):
         for hook in self._optimizer_state_dict_pre_hooks.values():
             hook(self)
         self._track()
+        for group in self.param_groups if self._scaler.totals else ():
+            group.setdefault(_state_dict.RECORD, {})  # Or a flattened distributed checkpoint would not load that key.
         state_dict = _state_dict.pack(self._parts, self._scaler.read())
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
@@ -225,13 +235,35 @@ class MixedOptimizer(Optimizer):
         known = {weight.parameter: weight for part in self._parts for weight in part.weights}
         dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
         check_disjoint(listed, placement)
-        placement.check(dtypes)
+        placement.check(dtypes, shards=True)
         known |= placement.track(dtypes, keep_dtypes=keep_dtypes)
         name_parts(self._parts, placement.names)
         for route in self._routes:
             route.fused.forget()
             route.part.hold([known[parameter] for parameter in route.part.parameters])
             route.part.widen_state(dtypes)
+        self._find_ranks(placement)
+
+    def _find_ranks(self, placement: Placement) -> None:
+        parameters = [parameter for part in self._parts for parameter in part.parameters]
+        ranks, terms = ranks_of([*placement.names, *parameters]), _ddp.terms(self._policy, self._options[0])
+        self._scaler.totals = Totals(ranks, parameters) if ranks else None
+        for part in self._parts:
+            part.sharded = ranks is not None
+            for weight in part.weights:
+                weight.terms = terms
+        _ddp.expect(self._model)
+
+    def _catch_up(self) -> None:
+        self._track()
+        for part in self._parts:
+            part.meet()
+
+    def _prime(self) -> None:
+        """A step that is only to create the optimizers' state is none of the run's."""
+        before = self._scaler.read()
+        _step.step(self._routes, self._scaler, None, self._track, {})
+        self._scaler.write(before)
 
     def _restore(self, loaded: _state_dict.Loaded) -> None:
         progress = loaded.progress.under(self._policy) if loaded.progress else None

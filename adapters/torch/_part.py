@@ -54,6 +54,7 @@ class Part:
         if self.unsettled.raised:
             self.unsettled.raised = False
             for weight in self.weights:
+                self.unsettled.raised |= weight.meeting is not None
                 if weight.pending:
                     weight.settle()
 

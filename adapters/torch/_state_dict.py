@@ -132,7 +132,10 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
     records = [group.get(RECORD, {}) for group in groups]
     for version in {record["version"] for record in records if record} - {VERSION}:
         raise CheckpointError(f"Expected a state dict of version {VERSION}, found {show(version)}. Upgrade mpcore.")
-    saved = [Progress.from_plain(record["progress"]) for record in records if "progress" in record]
+    # A distributed checkpoint's full state dict drops what is empty.
+    saved = [
+        Progress.from_plain({"overflowed": (), **record["progress"]}) for record in records if "progress" in record
+    ]
     loaded = Loaded(progress=next(iter(saved), None), exact=bool(saved))
     all_state, shared_rest = split(state_dict)
     origins = iter(_origins(groups, parts))

@@ -81,7 +81,6 @@ def step(
             raise ConfigError(f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}.")
     if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
         track()
-        first.part.meet()
         return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure), options)
     if closure:
         with torch.enable_grad():
@@ -92,7 +91,6 @@ def step(
             if not route.part.dialect and route.always_generic and _generic.needs_closure(route.part.optimizer):
                 name = type(route.part.optimizer).__name__
                 raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
-            route.part.meet()
             route.prepare()
             route.part.settle_loads()
         batches = [batch for route in routes for batch in route.fused.batches]

@@ -1,6 +1,7 @@
 """Setting a model up for training, or for inference."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch import nn
@@ -10,10 +11,11 @@ from mpcore import _checks
 from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import as_policy
 from mpcore.kernels.fallback import refusal
-from mpcore.torch import _state_dict
+from mpcore.torch import _ddp, _state_dict
 from mpcore.torch._modules import checked_model
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._placement import Placement
+from mpcore.torch._shards import ranks_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -29,7 +31,7 @@ def wrap(
     """Put `model` into mixed precision, in place, and return the optimizer to train it with.
 
     Args:
-        model: Any module. Only the optimizer's trainable parameters are rounded.
+        model: Any module. Only the optimizer's trainable parameters are rounded, and none if it is sharded.
         optimizer: Any optimizer, or a list that shares one scale, one norm and one skip. Its state is kept.
             A wrapped one may be wrapped again, to change its precision.
         precision: "fp16", "bf16", "fp32", a torch dtype, or an `mpcore.Policy`.
@@ -37,29 +39,36 @@ def wrap(
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     placement = Placement(checked_model(model), as_policy(precision))
-    given = as_optimizers("optimizer", optimizer)
+    ranks = ranks_of(placement.names)
+    with ranks.together(ConfigError) if ranks else nullcontext():
+        given = as_optimizers("optimizer", optimizer)
+        clip_norm, fused = _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused)
+        if ranks:
+            ranks.agree(_ddp.TERMS, _ddp.terms(placement.policy, clip_norm))
+            ranks.agree("fused=False", fused is False)
+        return _wrap(placement, given, clip_norm, fused)
+
+
+def _wrap(
+    placement: Placement, given: Sequence[Optimizer], clip_norm: float | None, fused: bool | None
+) -> MixedOptimizer:
     wrapped = [each for each in given if isinstance(each, MixedOptimizer)]
     optimizers = [inner for each in given for inner in _unwrapped(each)]
-    mixed = MixedOptimizer(
-        placement,
-        optimizers,
-        _checks.clip_norm(clip_norm),
-        None if fused is None else _checks.flag("fused", fused),
-    )
+    mixed = MixedOptimizer(placement, optimizers, clip_norm, fused)
 
     # All that can be refused is refused here, before the model changes.
     parts = mixed._parts
     name_parts(parts, placement.names)
     if not any(parameter in placement.names for part in parts for parameter in part.parameters):
         raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
-    placement.check(parameter for part in parts for parameter in part.parameters)
+    placement.check((parameter for part in parts for parameter in part.parameters), shards=True)
     for path in (route.path() for route in mixed._routes if fused):
         if path.startswith("generic: "):
             raise refusal(path.removeprefix("generic: "))
     loaded_first = [
         (part, _state_dict.unpack(part.optimizer.state_dict(), [part]))
         for part in parts
-        if any(_state_dict.RECORD in group for group in part.optimizer.param_groups)
+        if any(group.get(_state_dict.RECORD) for group in part.optimizer.param_groups)
     ]
 
     if clip_norm is None and any(each._scaler.clip for each in wrapped):
@@ -82,7 +91,7 @@ def cast(model: _Model, precision: Any) -> _Model:
     """
     placement = Placement(checked_model(model), as_policy(precision))
     parameters = [p for p in placement.names if placement.dtype(p) is not p.dtype]
-    placement.check(parameters)
+    placement.check(placement.names if placement.sharded else parameters)
     placement.apply(parameters)
     placement.install_hooks()
     return model

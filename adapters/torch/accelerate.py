@@ -17,7 +17,8 @@ from mpcore.torch._extend import Extension, extend, unsupported
 from mpcore.torch._modules import bare
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._placement import Placement
-from mpcore.torch._tensors import HALF
+from mpcore.torch._shards import is_sharded
+from mpcore.torch._tensors import HALF, widened
 from mpcore.torch._weight import weights_of
 
 __all__ = ["wrap"]
@@ -59,16 +60,22 @@ class _Accelerator(Extension):
 
     def prepare(self, *args: Any, **options: Any) -> Any:
         # Rounding comes before DDP builds its buckets, but after sharding has replaced the parameters.
-        if not self._shards():
-            models = [each for each in args if isinstance(each, nn.Module)]
+        models = [each for each in args if isinstance(each, nn.Module)]
+        if self._shards():  # The shards will be the masters.
+            for parameter in (
+                p for model in models for p in model.parameters() if p.requires_grad and not is_sharded(p)
+            ):
+                parameter.data = widened(parameter)
+        else:
             args = tuple(self._mixed(each, models) if _is_bare_optimizer(each) else each for each in args)
         prepared = self._own.prepare(*args, **options)
         self._adopt()
+        for model in models if self.is_fsdp2 else ():  # These do not pass through `prepare_model`.
+            self._hook(model)
         return prepared
 
     def prepare_model(self, model: nn.Module, *args: Any, **options: Any) -> Any:
-        if not weights_of(model):  # Such as a teacher, or one whose optimizer comes later.
-            Placement(model, self._driven.policy).install_hooks()
+        self._hook(model)
         return self._own.prepare_model(model, *args, **options)
 
     def prepare_optimizer(self, *args: Any, **options: Any) -> Any:
@@ -113,6 +120,10 @@ class _Accelerator(Extension):
 
     def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
         self._own.log(self._driven.metrics() | values, *args, **options)
+
+    def _hook(self, model: nn.Module) -> None:
+        if not weights_of(model):  # Such as a teacher, or one whose optimizer comes later.
+            Placement(model, self._driven.policy).install_hooks()
 
     def _shards(self) -> bool:
         return bool(self.is_fsdp2 or getattr(self.parallelism_config, "tp_enabled", False))

@@ -9,16 +9,17 @@ import traceback
 import warnings
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 from torch import distributed, nn
 
 import mpcore.torch as mp
 
-PATIENCE = 120  # Seconds, after which a rank counts as hung.
+PATIENCE = 90  # Seconds, after which a rank counts as hung.
 _HEAVY = ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint.state_dict", "numba", "pytest"]
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([*_HEAVY, "mpcore.torch", "mpcore.kernels.numba_support"])
+_CONTEXT.set_forkserver_preload([*_HEAVY, "triton.language", "mpcore.torch", "mpcore.kernels.numba_support"])
 
 
 def launch(size, work, *args, backend="gloo", may_die=()):
@@ -26,8 +27,10 @@ def launch(size, work, *args, backend="gloo", may_die=()):
     with tempfile.TemporaryDirectory() as folder:
         ranks = [_CONTEXT.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
         try:
-            for rank in ranks:
-                rank.start()
+            # Triton's own functions are made interpretable, or not, when the server imports it.
+            with mock.patch.dict(os.environ, {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}):
+                for rank in ranks:
+                    rank.start()
             running = {rank.sentinel: place for place, rank in enumerate(ranks)}
             while running:
                 ended = wait(list(running), 4 * PATIENCE)

@@ -130,7 +130,8 @@ def keep_apart(folder):
         mp.load(folder / "alone", parallel, opt)
         opt.load_state_dict(opt.state_dict())
         assert opt.stats.steps == 1
-        parallel.eval()(batch(0)).sum().item()
+        with torch.no_grad():
+            parallel(batch(0))
         adamw(copy.deepcopy(model), "fp16")
     distributed.barrier()
 

@@ -1,14 +1,21 @@
 """The examples, at small sizes. The language model is a tiny GPT-2 made here, so nothing is downloaded."""
 
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def loopback():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return ["--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"]
 
 
 def test_the_demo_resumes_exactly_where_a_naive_resume_spikes(tmp_path):
@@ -20,10 +27,12 @@ def test_the_demo_resumes_exactly_where_a_naive_resume_spikes(tmp_path):
     assert (tmp_path / "out" / "resume.png").stat().st_size > 0
 
 
-def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
+def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path, monkeypatch):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # Two ranks would need two.
     words = "the quick brown fox jumps over a lazy dog"
     (tmp_path / "text.txt").write_text(f"{words} " * 20)
     tokenizer = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words.split())}, "the"))
@@ -33,8 +42,10 @@ def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
     config = GPT2Config(vocab_size=9, n_positions=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
 
-    def run(checkpoint, *options, kill_at=None):
-        command = [sys.executable, EXAMPLES / "finetune_gpt2.py", "text.txt", "--model", "model", "--steps", "40"]
+    def run(checkpoint, *options, kill_at=None, ranks=1):
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback()] if ranks > 1 else []
+        script = [EXAMPLES / "finetune_gpt2.py", "text.txt", "--model", "model", "--steps", "40", "--batch", "3"]
+        command = [sys.executable, *torchrun, *script]
         losses = {}
         with subprocess.Popen(
             [*command, "--checkpoint", checkpoint, *options], cwd=tmp_path, stdout=subprocess.PIPE, text=True
@@ -42,6 +53,8 @@ def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
             for match in filter(None, map(re.compile(r"step (\d+) loss (\S+)").match, process.stdout)):
                 losses[int(match[1])] = float(match[2])
                 if len(losses) == kill_at:
+                    for child in psutil.Process(process.pid).children():
+                        child.kill()
                     process.kill()
                     break
         return losses
@@ -54,3 +67,8 @@ def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path):
     assert (tmp_path / "killed").read_bytes() == (tmp_path / "unbroken").read_bytes()
     assert unbroken == pytest.approx(run("fp32", "--precision", "fp32"), abs=0.01)
     assert unbroken[40] < unbroken[1] - 0.05
+
+    sharded = run("sharded", "--steps", "35", kill_at=11, ranks=2)
+    alone = run("sharded")
+    assert 5 < min(alone) < 40
+    assert sharded | alone == pytest.approx({step: unbroken[step] for step in sharded | alone}, abs=0.003)

@@ -179,4 +179,3 @@ def test_an_ema_of_the_masters_moves_and_an_export_is_exact():
     exported = mp.cast(copy.deepcopy(model), "fp32")
     exported.load_state_dict(opt.masters(), strict=False)
     torch.testing.assert_close(dict(exported.named_parameters()), dict(opt.masters()), rtol=0, atol=0)
-

@@ -90,7 +90,9 @@ def test_two_ranks_follow_one_process_and_skip_together():
 def on_four():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     check_steps(lambda model: shard(model, mesh=mesh))  # HSDP.
-    check_steps(lambda model: shard(parallelize_module(model, mesh["tp"], tensor_parallel()), mesh=mesh["dp"]), split=False)
+    check_steps(
+        lambda model: shard(parallelize_module(model, mesh["tp"], tensor_parallel()), mesh=mesh["dp"]), split=False
+    )
     # Two runs side by side, each on half of the ranks, and one of them longer.
     opt = adamw(model := shard(Net(), mesh=mesh["tp"]), ["fp16", "bf16"][half := mesh["dp"].get_local_rank()])
     train(model, opt, range(1 + half))
@@ -176,6 +178,7 @@ def interpreted():
     assert adamw(shard(Net())).stats.path == "triton"
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the tests below run the real thing")
 def test_the_gpu_path_in_tritons_interpreter():
     pytest.importorskip("triton")
     launch(2, interpreted)
@@ -228,7 +231,9 @@ def shards_on_a_gpu():
         for opt in opts:
             opt.step()
     for p, piece in zip(full, cut, strict=True):
-        torch.testing.assert_close(piece.to_local().flatten(), p.detach()[rank * -(-len(p) // 2) :][: -(-len(p) // 2)].flatten())
+        torch.testing.assert_close(
+            piece.to_local().flatten(), p.detach()[rank * -(-len(p) // 2) :][: -(-len(p) // 2)].flatten()
+        )
     assert (opts[1].stats.path, opts[1].stats.grad_norm) == ("triton", pytest.approx(opts[0].stats.grad_norm))
 
 

@@ -80,9 +80,11 @@ def test_the_command_line_reads_it(halves, tmp_path):
     from mpcore.cli.commands import app
 
     model, opt = new(seed=1)
-    mp.save(tmp_path / "one", model, opt, extra=mp.load(halves[0] / "run", model, opt))
-    for arguments in (["verify"], ["inspect"], ["diff", str(tmp_path / "one")]):
-        assert CliRunner().invoke(app, [*arguments, str(halves[0] / "run")]).exit_code == 0
+    mp.save(tmp_path / "one", model, opt, extra=mp.load(run := str(halves[0] / "run"), model, opt))
+    assert [CliRunner().invoke(app, [command, run]).exit_code for command in ("verify", "inspect")] == [0, 0]
+    differences = CliRunner().invoke(app, ["diff", run, str(tmp_path / "one")]).output
+    assert differences.count("rng.ranks") == 2
+    assert "2 tensors and 0 settings" in differences
 
 
 def test_jax_goes_on_with_it(halves):
@@ -114,7 +116,7 @@ def exactly(folder):
         assert_equal(everything(fresh), everything(opt))
 
     opt = adamw(model := Net(), fixed(8))  # From one process with fp16 weights, both ways.
-    train(model, opt, range(2))
+    train(model, opt, range(2), split=False)
     mp.save(folder / f"one-{rank}", model, opt)
     (first, by_file), (second, by_state_dict) = new(1, precision=fixed(8)), new(1, precision=fixed(8))
     mp.load(folder / f"one-{rank}", first, by_file)
@@ -127,7 +129,10 @@ def exactly(folder):
 
 def on_a_mesh_of_two_dimensions(folder, saved, _):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    for model in (shard(Net(), mesh=mesh), shard(parallelize_module(Net(), mesh["tp"], tensor_parallel()), mesh=mesh["dp"])):
+    for model in (
+        shard(Net(), mesh=mesh),
+        shard(parallelize_module(Net(), mesh["tp"], tensor_parallel()), mesh=mesh["dp"]),
+    ):
         mp.load(folder / "run", model, opt := adamw(model, SCALED))
         assert_equal(everything(opt), saved)
         mp.save(folder / "again", model, opt)
@@ -169,7 +174,9 @@ def through_torchs_checkpoints(folder):
         for steps in (0, 2):
             model, opt = make(0)
             train(model, opt, range(steps))
-            dcp.save({"m": model.state_dict(), "o": opt.state_dict()}, checkpoint_id=(place := folder / f"{index}-{steps}"))
+            dcp.save(
+                {"m": model.state_dict(), "o": opt.state_dict()}, checkpoint_id=(place := folder / f"{index}-{steps}")
+            )
             other, fresh = make(1)
             dcp.load(state := {"m": other.state_dict(), "o": fresh.state_dict()}, checkpoint_id=place)
             other.load_state_dict(state["m"])

@@ -12,12 +12,15 @@ import lightning.pytorch as pl
 import torch
 import transformers
 from torch import distributed, nn, optim
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, SequentialSampler
 
 import mpcore.torch.accelerate
 import mpcore.torch.lightning
 import mpcore.torch.transformers
+from mpcore.torch._tensors import map_tensors
 from tests.contract import INF
+from tests.on_torch.ranks import whole
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 BATCH, ACCUMULATE, STEPS = 4, 2, 4
@@ -46,6 +49,7 @@ class Task:
     dtype: torch.dtype = torch.float32  # What the model comes in.
     seed: int = 0
     fused: bool | None = None
+    sharded: str | None = None  # Under FSDP2, with "full" or "sharded" checkpoints.
     resume: bool = False  # From the end of the first epoch of an earlier run in `folder`.
 
     def model(self):
@@ -74,7 +78,7 @@ class Result:
     @property
     def weights(self):
         masters = self.optimizer.masters() if hasattr(self.optimizer, "masters") else self.model.state_dict()
-        return torch.cat([weight.cpu().flatten() for weight in masters.values()])
+        return torch.cat([whole(weight).flatten() for weight in masters.values()])
 
     @property
     def lr(self):
@@ -100,9 +104,18 @@ class Tracker(accelerate.tracking.GeneralTracker):
         self.rows.append(values)
 
 
+def use_fsdp2(accelerator, task):
+    """accelerate turns FSDP on for GPUs alone, though all that follows runs on a CPU too."""
+    if task.sharded:
+        kind = f"{task.sharded.upper()}_STATE_DICT"
+        plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
+        accelerator.state.distributed_type, accelerator.state.fsdp_plugin = accelerate.DistributedType.FSDP, plugin
+
+
 def new_accelerator(task, **options):
     forget_accelerators()
     accelerator = accelerate.Accelerator(cpu=not task.gpu, mixed_precision=task.flag, **options)
+    use_fsdp2(accelerator, task)
     if task.precision:
         mpcore.torch.accelerate.wrap(accelerator, precision=task.precision, fused=task.fused)
     return accelerator
@@ -160,6 +173,8 @@ def arguments(task, **options):
 def under_transformers(task):
     model = task.model()
     trainer = InOrder(model, arguments(task), train_dataset=task.data(), optimizers=task.optimizers(model))
+    use_fsdp2(trainer.accelerator, task)
+    trainer.is_fsdp_enabled = bool(task.sharded)
     if task.precision:
         mpcore.torch.transformers.wrap(trainer, precision=task.precision, fused=task.fused)
     trainer.train(str(task.folder / f"checkpoint-{STEPS}") if task.resume else None)
@@ -178,6 +193,11 @@ class Module(pl.LightningModule):
     def configure_optimizers(self):
         optimizer, scheduler = self.task.optimizers(self)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Sharded(Module):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 
 
 class Manual(Module):
@@ -236,6 +256,8 @@ def new_trainer(task, **options):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
+    if task.sharded:
+        usual["strategy"] = pl.strategies.ModelParallelStrategy(ranks(), 1, task.sharded == "sharded")
     trainer = pl.Trainer(**usual | options)
     if task.precision:
         mpcore.torch.lightning.wrap(trainer, precision=task.precision, fused=task.fused)
@@ -245,7 +267,7 @@ def new_trainer(task, **options):
 def under_lightning(task):
     saver = pl.callbacks.ModelCheckpoint(task.folder, "{epoch}", save_top_k=-1)
     trainer = new_trainer(task, accumulate_grad_batches=ACCUMULATE, gradient_clip_val=task.clip, callbacks=[saver])
-    module, rows = Module(task), task.data()[trainer.global_rank :: ranks()]
+    module, rows = (Sharded if task.sharded else Module)(task), task.data()[trainer.global_rank :: ranks()]
     trainer.fit(module, DataLoader(rows, BATCH), ckpt_path=task.folder / "epoch=0.ckpt" if task.resume else None)
     return Result(module, trainer.optimizers[0], trainer.logger.rows)
 
@@ -263,6 +285,5 @@ def assert_follows(result, reference, tolerance):
 def assert_same(result, reference):
     assert torch.equal(result.weights, reference.weights)
     assert (result.lr, result.optimizer.stats) == (reference.lr, reference.optimizer.stats)
-    torch.testing.assert_close(
-        result.optimizer.state_dict()["state"], reference.optimizer.state_dict()["state"], rtol=0, atol=0
-    )
+    found, expected = (map_tensors(whole, each.optimizer.state_dict()["state"]) for each in (result, reference))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)

@@ -29,6 +29,16 @@ def check_trainer(run, folder):
         assert_same(run(replace(task, resume=True, seed=5)), result)
         yield result.weights.tolist()
 
+    # A limit of many decimals is not left to the step, and so takes the other way of clipping.
+    for kind, clip in (("full", 0.5), ("sharded", 0.5000001)):
+        task = Task(folder / kind, fixed(1024), clip=clip, second_step="overflows", sharded=kind)
+        result = run(task)
+        assert_follows(result, reference, 0.003)
+        assert (result.optimizer.stats.steps, result.optimizer.stats.skips) == (6, 2)
+        assert result.optimizer.param_groups[0]["params"][0].to_local().shape == (4, 6)
+        task = replace(task, folder=task.folder / "adam", adam=True)
+        assert_same(run(task), run(replace(task, resume=True, seed=5)))
+
 
 def check_a_model_that_is_prepared_first(folder):
     task = Task(folder, "bf16")
@@ -42,6 +52,10 @@ def check_a_model_that_is_prepared_first(folder):
     with pytest.raises(mpcore.ConfigError, match="one call of prepare"):
         accelerator.prepare(task.optimizers(narrow)[0])
     return [parameter.tolist() for parameter in model.parameters()]
+
+
+def check_different_seeds(folder):
+    return RUNS["accelerate"](Task(folder, "bf16", seed=distributed.get_rank())).weights.tolist()
 
 
 def check_manual_optimization_from_different_seeds(folder):
@@ -59,6 +73,7 @@ def main(folder, rank):
     distributed.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=int(rank), world_size=2)
     results = [list(check_trainer(run, folder / name)) for name, run in RUNS.items()]
     results.append(check_a_model_that_is_prepared_first(folder))
+    results.append(check_different_seeds(folder / "seeds"))
     results.append(check_manual_optimization_from_different_seeds(folder))
     distributed.destroy_process_group()
     print(results)
