@@ -1,6 +1,7 @@
 """What `torch.distributed.checkpoint` needs of an optimizer. It loads only those keys that a state dict already has."""
 
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -13,21 +14,23 @@ from mpcore.torch._shards import is_sharded
 _PACKAGE = "torch.distributed.checkpoint"
 
 
-def is_calling(function: str) -> bool:
+def _calls() -> Iterator[str]:
+    """Its functions that are under way. It asks by the same calls as a user does, and means something else."""
     frame: FrameType | None = sys._getframe() if _PACKAGE in sys.modules else None
-    while frame and not (frame.f_code.co_name == function and frame.f_globals["__name__"].startswith(_PACKAGE)):
+    while frame:
+        if frame.f_globals.get("__name__", "").startswith(_PACKAGE):
+            yield frame.f_code.co_name
         frame = frame.f_back
-    return frame is not None
 
 
 def is_priming() -> bool:
     """Whether this step is the one, on zero gradients, by which it makes a fresh optimizer create its state."""
-    return is_calling("_init_optim_state")
+    return "_init_optim_state" in _calls()
 
 
 def may_read() -> bool:
     """Whether a state dict may be meant for it."""
-    return (distributed.is_available() and distributed.is_initialized()) or is_calling("load") or is_calling("save")
+    return (distributed.is_available() and distributed.is_initialized()) or any(_calls())
 
 
 def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:

@@ -44,6 +44,8 @@ class Meeting:
 
     def postpone(self, *, with_masters: bool) -> None:
         """Until the next step. With no masters to send, it then waits for nobody: others may not have wrapped."""
+        if not self._weights:
+            return
         if not with_masters or all(weight.master is None for weight in self._weights.values()):
             self._key = f"mpcore/terms/{zlib.crc32(repr(list(self._weights)).encode())}"
             store_of(self._group).set(f"{self._key}/{self._group.rank()}", "; ".join(self._terms))
@@ -52,10 +54,10 @@ class Meeting:
             weight.raise_flags()
 
     def hold(self) -> None:
-        if self._key:
+        if self._key and distributed.is_initialized():
             store, keys = store_of(self._group), [f"{self._key}/{rank}" for rank in range(self._group.size())]
             _check({rank: store.get(key).decode() for rank, key in enumerate(keys) if store.check([key])})
-        else:
+        elif distributed.is_initialized():
             ranks = Ranks([self._group], self._device)
             heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
             _check({rank: text for rank, (text, _) in heard.items() if text})
@@ -74,9 +76,7 @@ def _share_masters(ranks: Ranks, weights: list[Weight]) -> None:
     """Loads that are not yet settled go along as they are, so that the order of loading still cannot matter."""
     own = [weight.candidates() for weight in weights]
     plan = [([None if x is None else x.dtype for x in tensors], dtype) for tensors, dtype in own]
-    for weight, (tensors, _), (dtypes, dtype) in zip(
-        weights, own, next(iter(ranks.exchange(plan).values())), strict=True
-    ):
+    for weight, (tensors, _), (dtypes, dtype) in zip(weights, own, ranks.hear(plan), strict=True):
         shape = weight.parameter.shape
         received = [None if each is None else torch.empty(shape, dtype=each, device=ranks.device) for each in dtypes]
         for tensor, buffer in zip(tensors, received, strict=True):

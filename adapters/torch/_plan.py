@@ -16,6 +16,7 @@ from mpcore.torch import _state_dict
 from mpcore.torch._dialects import IMPLEMENTATION_KEYS
 from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
+from mpcore.torch._shards import is_sharded, replicated
 from mpcore.torch._tensors import laid_out_as, revive
 
 
@@ -159,7 +160,10 @@ def _fetched(part: Part, native: dict[str, Any]) -> Any:
     def read(parameter: Tensor, saved: Any) -> Any:
         value = revive(saved)
         is_slot = isinstance(saved, Stored) and saved.shape and saved.shape == parameter.shape
-        return laid_out_as(parameter, value, value.dtype) if is_slot else value
+        if is_slot:
+            return laid_out_as(parameter, value, value.dtype)
+        is_factor = is_sharded(parameter) and isinstance(saved, Stored) and saved.shape  # Such as a sum over rows.
+        return replicated(parameter, value) if is_factor else value
 
     for place, parameter in enumerate(part.parameters):
         if place in native.get("state", ()):

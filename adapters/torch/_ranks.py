@@ -48,6 +48,11 @@ class Ranks:
                 raise _Apart(f"Rank {rank} failed: {text}")
         return {rank: each for rank, (_, each) in messages.items()}
 
+    def hear(self, value: Any = None) -> Any:
+        """The leader's `value`."""
+        messages = self.exchange(value if self.leads else None).values()
+        return next((each for each in messages if each is not None), None)
+
     def agree(self, what: str, value: object) -> None:
         """Within `together`: go on only if every rank has got here, with the same `value`."""
         if difference := first_difference(what, self.exchange(value)):

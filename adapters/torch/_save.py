@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from mpcore.torch._part import Part
 from mpcore.torch._run import FRAMEWORK, Run, Trainer, together
 from mpcore.torch._save_ranks import Gathering, write_replica
 from mpcore.torch._shards import is_sharded, local
-from mpcore.torch._tensors import HALF, blocks, describe, is_plain, store, to_numpy
+from mpcore.torch._tensors import HALF, blocks, describe, is_plain, map_tensors, store, to_numpy
 
 
 def save(
@@ -89,10 +90,21 @@ def _optimizer(run: Run, trainer: Trainer, gathering: Gathering | None) -> schem
         groups += _groups(run, part, _state_dict.hyperparameters(part, native))
         for place, parameter in enumerate(part.parameters):
             if place in state and (not isinstance(state[place], dict) or state[place]):
+                if is_sharded(parameter):
+                    map_tensors(partial(_refuse_local, run.names[parameter][0]), state[place])
                 states[run.names[parameter][0]] = _state(part, parameter, state[place], gathering)
         rests.append(rest)
     progress = trainer.mixed._scaler.read() if trainer.mixed else Progress.start(Policy("fp32"))
     return schema.Optimizer(progress, groups, states, rests)
+
+
+def _refuse_local(name: str, state: Tensor) -> Tensor:
+    if not is_sharded(state) and state.numel() > 1:
+        raise CheckpointError(
+            f"the optimizer's state of the sharded {show(name)}: expected DTensors, found a plain tensor, which may "
+            "differ from rank to rank. Save each rank's opt.state_dict() to a file of its own."
+        )
+    return state
 
 
 def _groups(run: Run, part: Part, hyperparameters: Sequence[dict[str, Any]]) -> Iterator[schema.Group]:

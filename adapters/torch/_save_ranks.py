@@ -48,16 +48,16 @@ class Gathering:
         self._ranks.agree("the number of sharded tensors", len(self._sources))
         if self._ranks.leads:
             container.write(path, tensors, manifest)
-            self._ranks.exchange(None)
+            self._ranks.hear(None)
         else:
-            while (index := next(iter(self._ranks.exchange(None).values()))) is not None:
+            while (index := self._ranks.hear()) is not None:
                 _shards.whole(self._sources[index]())
 
     def _describe(self, value: Any) -> Stored | Tagged | None:
         return self.store(value) if _shards.is_sharded(value) else describe(value)
 
     def _call_for(self, index: int) -> Array:
-        self._ranks.exchange(index)
+        self._ranks.hear(index)
         return to_numpy(_shards.whole(self._sources[index]()))
 
 

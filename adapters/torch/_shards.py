@@ -48,6 +48,13 @@ def share_of(model: Any, value: Tensor) -> Tensor:
     return share if share.numel() else share.reshape(local(model).shape)
 
 
+def replicated(model: Any, value: Tensor) -> Tensor:
+    """`value`, which all ranks have, as a DTensor on the mesh of `model`."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    return DTensor.from_local(value, model.device_mesh, [Replicate()] * model.device_mesh.ndim)
+
+
 def whole(tensor: Any) -> Tensor:
     """All of a DTensor. All its ranks must call this."""
     gathered: Tensor = local(tensor.detach().to(tensor.device_mesh.device_type).full_tensor())

@@ -7,6 +7,8 @@ import pytest
 import torch
 from torch import distributed, nn, optim
 from torch.distributed import fsdp
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -146,6 +148,36 @@ def partial_gradients():
             torch.testing.assert_close(model["w"].to_local(), torch.tensor([-0.6, -0.8]))
 
 
+def as_models_are_built():
+    """On the meta device, partly frozen, with recomputed and compiled layers, two optimizers and a closure."""
+    results = []
+    for sharded in (True, False):
+        with torch.device("meta" if sharded else "cpu"):
+            model = Net()
+        model[1].requires_grad_(False)
+        model[3] = checkpoint_wrapper(model[3])
+        model[5].compile(backend="eager")
+        if sharded:
+            fully_shard(model[3], reshard_after_forward=False)
+            shard(model).to_empty(device="cpu")
+            set_model_state_dict(model, Net().state_dict(), options=StateDictOptions(full_state_dict=True))
+        optimizers = [OPTIMIZERS["lamb"](model[0].parameters()), OPTIMIZERS["nadam"](model[3].parameters())]
+        opt = mp.wrap(model, optimizers, precision=Policy("bf16", master="param"), clip_norm=0.5)
+        opt.add_param_group({"params": model[5].parameters()})
+
+        def closure(model=model, opt=opt, sharded=sharded):
+            for micro in range(2):
+                if sharded:
+                    model.set_requires_gradient_sync(micro == 1)
+                opt.scale(model(batch(micro)).square().mean()).backward()
+
+        for _ in range(2):
+            opt.step(closure)
+            model.zero_grad()
+        results.append(masters(opt))
+    torch.testing.assert_close(*results)
+
+
 def refusals():
     rank, half = distributed.get_rank(), MixedPrecisionPolicy(torch.float16)
     for message, model, precision in [
@@ -167,7 +199,7 @@ def refusals():
         train(shard(model), opt, range(1))
 
 
-@pytest.mark.parametrize("check", [in_16_bits, edits, partial_gradients, refusals])
+@pytest.mark.parametrize("check", [in_16_bits, edits, partial_gradients, as_models_are_built, refusals])
 def test_on_two_ranks(check):
     launch(2, check)
 

@@ -11,6 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import distributed, optim
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -127,6 +128,31 @@ def exactly(folder):
     train(second, by_state_dict, range(1))
 
 
+class Factored(optim.SGD):
+    """Its state is not of its parameter's shape."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["columns"] = state.get("columns", 1) + parameter.grad.abs().sum(0, keepdim=True)
+            parameter -= 0.1 * parameter.grad / state["columns"]
+
+
+def factored(folder):
+    pairs = []
+    for seed in (0, 1):
+        torch.manual_seed(seed)
+        model = fully_shard(torch.nn.Linear(4, 6))
+        pairs.append((model, mp.wrap(model, Factored(model.parameters()), precision="bf16")))
+    train(*pairs[0], range(2))
+    mp.save(folder / "run", *pairs[0])
+    mp.load(folder / "run", *pairs[1])
+    for pair in pairs:
+        train(*pair, range(2, 4))
+    assert_equal(everything(pairs[1][1]), everything(pairs[0][1]))
+
+
 def on_a_mesh_of_two_dimensions(folder, saved, _):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     for model in (
@@ -210,11 +236,14 @@ def errors(folder):
             call()
     with mock.patch("os.fsync", side_effect=OSError(28, "No space")), pytest.raises(mpcore.Error, match="No space"):
         mp.save(folder / "run", model, opt)
+    opt.state[model[0].weight]["own"] = torch.full((3,), rank)
+    with pytest.raises(mpcore.CheckpointError, match="may differ from rank to rank"):
+        mp.save(folder / "run", model, opt)
     assert_equal(masters(opt), trained)
     assert (folder / "run").read_bytes() == before
 
 
-@pytest.mark.parametrize("check", [exactly, one_tensor_at_a_time, through_torchs_checkpoints, errors])
+@pytest.mark.parametrize("check", [exactly, factored, one_tensor_at_a_time, through_torchs_checkpoints, errors])
 def test_on_two_ranks(check, tmp_path):
     launch(2, check, tmp_path)
 
