@@ -7,7 +7,7 @@ from typing import Any
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import conventions, layouts, matching, names
-from mpcore.checkpoint.conventions import Target, _builtin
+from mpcore.checkpoint.conventions import Target, builtin
 from mpcore.checkpoint.fitting import Fit, counterparts
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
@@ -28,11 +28,11 @@ def renamed(contents: Contents, framework: str, guide: Guide, request: Request) 
     live = []
     for name in (name for name in saved if now[name] in found):
         tensor = found[now[name]]._replace(shape=None)
-        is_linen = framework == "jax" != contents.framework and now[name] == name
+        is_linen = framework == "jax" != contents.framework and names.split(now[name])[0] == names.split(name)[0]
         live.append(tensor._replace(names=[_as_linen(tensor.names[0])]) if is_linen else tensor)
     guide.check_layout(name for tensor in live for name in tensor.names)
     fit = Fit(saved, live, guide, frameworks)
-    weights, buffers = {}, {}
+    weights, buffers = dict[str, Entry](), dict[str, Entry]()
     for tensor in live:
         name, *others = tensor.names
         entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))
@@ -79,7 +79,7 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
         raise CheckpointError(
             f"the optimizer {show(group.optimizer)} is no known rule, so its state cannot move. {ALONE}"
         )
-    known = _builtin(group.rule or hints.rule)
+    known = builtin(group.rule or hints.rule)
     if group.rule and known is None:
         raise CheckpointError(f"no plain framework has the rule {show(group.rule)}. {ALONE}")
     given = _options(hints.optimizer or "")
@@ -90,7 +90,7 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
         )
     options = dict(group.options)
     if framework == "jax" and not group.rule:
-        options = conventions._options(group, framework, known.name)
+        options = conventions.known_options(group, framework, known.name)
     options = dict(known(**options | given).options)
     if not group.options:
         request.note("approximate", f"The file has no hyperparameters. They are taken to be {show(options, 400)}.")
@@ -115,6 +115,10 @@ def converted(
     """`saved`, whose groups have their rules, with the state of the optimizer that `target` gives for each."""
     targets = {name: found for group in saved.groups for found in [target(group)] for name in group.names}
     result = conventions.convert(saved, frameworks, targets, strict=False)
+    if frameworks[0] == "mxnet" != frameworks[1] and (
+        clip := saved.native["optimizer"]["attributes"].get("clip_gradient")
+    ):
+        request.note("approximate", f"MXNet clipped each gradient's elements to {show(clip)}. Do so before each step.")
     if saved.progress.policy.dtype == "fp16" and frameworks[1] != "torch":
         request.note("exact", "The files are fp32, so the loss scale is left out.")
     return result

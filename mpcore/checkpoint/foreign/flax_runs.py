@@ -42,7 +42,7 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     if not chosen:
         raise CheckpointError("expected a model's weights, found none. Pass the file that has them as well.")
     arrays, taken = model.joined(candidates, chosen), {*chosen, *(() if root is None else (root,))}
-    statistics = {}
+    statistics: dict[str, Stored] = {}
     for path in (path for path in chosen if path and (*path[:-1], "batch_stats") in nodes):
         statistics |= _arrays(nodes[beside := (*path[:-1], "batch_stats")])
         taken.add(beside)
@@ -99,7 +99,8 @@ def _optimizer_root(nodes: Mapping[Path, Mapping[str, Any]]) -> Path | None:
             while path[1:] and (path[-1].isdigit() or path[-1].startswith("inner")):
                 path = path[:-1]
             roots.append(path)
-    outermost = [path for path in dict.fromkeys(roots) if not any(path[:k] in roots for k in range(len(path)))]
+    found = set(roots)
+    outermost = [path for path in found if not any(path[:k] in found for k in range(len(path)))]
     return outermost[0] if len(outermost) == 1 else None
 
 
