@@ -76,7 +76,7 @@ def compare(title: str, shapes: list[tuple[int, ...]], mesh: Any, rounds: int) -
     slots = [slot for state in ours.state.values() for key, slot in state.items() if key != "step"]
     held = torch.tensor(sum(slot.to_local().untyped_storage().nbytes() for slot in slots), device=mesh.device_type)
     distributed.all_reduce(held, distributed.ReduceOp.MAX)
-    assert not ours.stats.skips and scaler.get_scale() == SCALE
+    assert (ours.stats.skips, scaler.get_scale()) == (0, SCALE)
     if distributed.get_rank() == 0:
         print(
             f"{title}: {1e3 * times['mpcore']:.1f} ms on {ours.stats.path}, against {1e3 * times['peer']:.1f} ms: "

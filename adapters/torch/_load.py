@@ -42,7 +42,7 @@ def load(
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
-    with sources.about(path, "load"), together(model) as ranks:
+    with together(model) as ranks, sources.about(path, "load"):
         guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
         run = Run(model, opt)
         guide.check_layout(name for names in (run.names | run.buffers).values() for name in names)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import operator
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -17,6 +16,7 @@ from mpcore._lazy import LazyMapping
 from mpcore._stats import Stats
 from mpcore.torch import _autocast, _dcp, _ddp, _engines, _generic, _state_dict, _step
 from mpcore.torch._exposure import Exposure
+from mpcore.torch._joined import JoinedGroups, JoinedState
 from mpcore.torch._part import Part
 from mpcore.torch._placement import Placement
 from mpcore.torch._scaler import Scaler
@@ -154,7 +154,7 @@ class MixedOptimizer(Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         groups = [part.optimizer.param_groups for part in self._parts]
-        return _JoinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
+        return JoinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -166,7 +166,7 @@ class MixedOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
-        return self._parts[0].optimizer.state if len(self._parts) == 1 else _JoinedState(self._parts)
+        return self._parts[0].optimizer.state if len(self._parts) == 1 else JoinedState(self._parts)
 
     @state.setter
     def state(self, state: Any) -> None:
@@ -306,44 +306,3 @@ def check_disjoint(listed: Sequence[Sequence[Tensor]], placement: Placement) -> 
             name = placement.names.get(parameter, ["a parameter"])[0]
             raise ConfigError(f"{show(name)} is in two of the optimizers. Give each parameter to one of them.")
         seen.update(parameters)
-
-
-class _JoinedGroups(list[dict[str, Any]]):
-    """The groups of several optimizers. Each group may be edited, but an edit of this list would be lost."""
-
-    def _refuse(self, *_: Any) -> Any:
-        raise ConfigError("Use add_param_group, or edit the `param_groups` of one of the optimizers that were wrapped.")
-
-    append = extend = insert = remove = pop = clear = __setitem__ = __delitem__ = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-class _JoinedState(ChainMap[Any, Any]):
-    """The state of several optimizers as one mapping. A parameter's entry goes to its own optimizer."""
-
-    def __init__(self, parts: Sequence[Part]) -> None:
-        super().__init__(*(part.optimizer.state for part in parts))
-        self._parts = parts
-
-    def _owner(self, key: Any) -> Any:
-        holders = (state for state in self.maps if key in state)
-        owners = (part.optimizer.state for part in self._parts if any(p is key for p in part.listed()))
-        return next(holders, None) or next(owners, self.maps[0])
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._owner(key)[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._owner(key)[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self._owner(key)[key]
-
-    def pop(self, key: Any, *default: Any) -> Any:
-        return self._owner(key).pop(key, *default)
-
-    def clear(self) -> None:
-        for state in self.maps:
-            state.clear()

@@ -67,7 +67,7 @@ class Ranks:
             except _Apart:
                 raise
             except Exception as error:
-                self._gather((True, str(error) if isinstance(error, Error | OSError) else show(error, 900)))
+                self._gather((True, str(error) if isinstance(error, Error) else show(error, 900)))
                 raise
             self.exchange(None)
         except _Apart as error:

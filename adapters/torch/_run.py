@@ -34,8 +34,10 @@ class Trainer:
 @contextmanager
 def together(model: nn.Module) -> Iterator[Ranks | None]:
     """The ranks that `model` is sharded over, if it is. They all leave this block well, or all with an error."""
-    expose_parameters(checked_model(model))
-    ranks = ranks_of([*model.parameters(), *model.buffers()])
+    ranks = None
+    if isinstance(model, nn.Module):  # `Run` refuses anything else.
+        expose_parameters(model)
+        ranks = ranks_of([*model.parameters(), *model.buffers()])
     with ranks.together(CheckpointError) if ranks else nullcontext():
         yield ranks
 

@@ -38,7 +38,7 @@ def save(
         opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
         extra: Numbers, strings, tensors and containers of those, which `load` returns.
     """
-    with container.about(path, "save"), together(model) as ranks:
+    with together(model) as ranks, container.about(path, "save"):
         run, gathering = Run(model, opt), Gathering(ranks) if ranks else None
         layout = run.axes()
 
@@ -56,7 +56,7 @@ def save(
         if gathering:
             gathering.write(path, contents)
         elif run.is_replicated:
-            write_replica(path, contents)
+            write_replica(path, contents, run.names)
         else:
             schema.write(path, contents, describe)
     schema.warn_of_spoiled([names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)])

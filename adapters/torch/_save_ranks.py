@@ -1,10 +1,10 @@
 """How several ranks write one file."""
 
+import hashlib
 import io
 import os
 import secrets
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -22,7 +22,7 @@ from mpcore.checkpoint.values import Tagged, resolve
 from mpcore.torch import _generators, _shards
 from mpcore.torch._ddp import store_of
 from mpcore.torch._ranks import Ranks
-from mpcore.torch._tensors import TAGS, describe, revive, to_numpy
+from mpcore.torch._tensors import TAGS, bits, blocks, describe, revive, to_numpy
 
 
 class Gathering:
@@ -61,15 +61,14 @@ class Gathering:
         return to_numpy(_shards.whole(self._sources[index]()))
 
 
-def write_replica(path: container.PathLike, contents: schema.Contents) -> None:
+def write_replica(path: container.PathLike, contents: schema.Contents, parameters: Iterable[Tensor]) -> None:
     """Replicas: a rank cannot know which others will save too, so it waits for none.
 
     Each offers its generators, and they take turns at the file. Once all have returned, it has the state of the lowest
     rank and the generators of all. A rank that finds nothing to add writes nothing.
     """
     rank, ticket, own = distributed.get_rank(), secrets.token_hex(8), contents.native.get("rng")
-    counts = [(each.progress.scaler, [state.step for state in each.state.values()]) for each in contents.optimizers]
-    occasion = zlib.crc32(repr((os.path.realpath(path), counts, list(contents.weights))).encode())
+    occasion = _occasion(path, contents, parameters)
     board = _Board()
     with board.offering(f"offer/{rank}", (occasion, ticket, own)), turns.turn(path), ExitStack() as closing:
         author, tickets, generators = rank, {}, {}
@@ -89,6 +88,13 @@ def write_replica(path: container.PathLike, contents: schema.Contents) -> None:
                 _, tickets[other], generators[other] = offer
         schema.write(path, contents if own is None else _with_generators(contents, generators, author), describe)
         board.write(_identity(path), (occasion, author, tickets))
+
+
+def _occasion(path: container.PathLike, contents: schema.Contents, parameters: Iterable[Tensor]) -> str:
+    """The same on ranks that save one state of one run to one path."""
+    counts = [(each.progress.scaler, [state.step for state in each.state.values()]) for each in contents.optimizers]
+    sums = [int(sum(block.sum() for (block,) in blocks(bits(parameter.detach())))) for parameter in parameters]
+    return hashlib.sha256(repr((os.path.realpath(path), counts, sums)).encode()).hexdigest()
 
 
 def _with_generators(contents: schema.Contents, by_rank: dict[int, Any], author: int | None = None) -> schema.Contents:

@@ -44,6 +44,12 @@ def launch(size, work, *args, backend="gloo", may_die=()):
         return [None if k in may_die else torch.load(f"{folder}/{k}", weights_only=False) for k in range(size)]
 
 
+def in_turn(checks, *args):
+    """Several checks to one launch, since each rank first spends a second on filling DTensor's caches."""
+    for check in checks:
+        check(*args)
+
+
 def _rank(folder, rank, size, backend, work, args):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     os.environ.pop("TRITON_INTERPRET", None)

@@ -30,8 +30,8 @@ class Branches(nn.Module):
 
 def accumulate():
     rank, results = distributed.get_rank(), []
-    for precision in POLICIES:
-        for fused, views, lazily in [(True, True, True), (True, False, False), (False, True, False)]:
+    for index, precision in enumerate(POLICIES):
+        for fused, views, lazily in [(True, index % 2 == 0, index < 2), (False, index % 2 == 1, index > 2)]:
             model = Branches(seed=rank)
             opt = adamw(model, precision, clip_norm=1, fused=fused)
             parallel = DDP(model, gradient_as_bucket_view=views, find_unused_parameters=True)
@@ -134,6 +134,14 @@ def keep_apart(folder):
             parallel(batch(0))
         adamw(copy.deepcopy(model), "fp16")
     distributed.barrier()
+
+    for saver in range(2):  # In turn, with no optimizer to tell the two states apart.
+        train(parallel, opt, range(1))
+        if rank == saver:
+            mp.save(folder / "weights", parallel)
+            mp.load(folder / "weights", plain := Net(3))
+            assert_equal(dict(plain.state_dict()), masters(opt))
+        distributed.barrier()
 
     parallel = DDP(Net())
     plain = optim.SGD(parallel.parameters())

@@ -18,7 +18,7 @@ import mpcore
 import mpcore.torch as mp
 from mpcore import LossScale, Policy, rules
 from tests.contract import INF, fixed
-from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, launch, masters, train, whole
+from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
 
 SCALED = Policy("fp32", loss_scale=LossScale(init_scale=8))
 OPTIMIZERS = {
@@ -64,7 +64,7 @@ def check_steps(make, *, split=True, cases=(("adamw", True), ("lamb", True), ("l
         assert_equal(everything(opt)[:2], before)
 
 
-def on_two():
+def follow_one_process():
     check_steps(shard, cases=[(name, fused) for name in OPTIMIZERS for fused in (None, False)])
     check_steps(shard, cases=[("sgd", True), ("lamb", True)], factor=1e-4)
     check_steps(lambda model: shard(model, offload_policy=fsdp.CPUOffloadPolicy(pin_memory=False)))
@@ -83,10 +83,6 @@ def on_two():
 
 def tensor_parallel():
     return {"3": ColwiseParallel(), "5": RowwiseParallel()}
-
-
-def test_two_ranks_follow_one_process_and_skip_together():
-    launch(2, on_two)
 
 
 def on_four():
@@ -199,9 +195,8 @@ def refusals():
         train(shard(model), opt, range(1))
 
 
-@pytest.mark.parametrize("check", [in_16_bits, edits, partial_gradients, as_models_are_built, refusals])
-def test_on_two_ranks(check):
-    launch(2, check)
+def test_on_two_ranks():
+    launch(2, in_turn, [follow_one_process, in_16_bits, edits, partial_gradients, as_models_are_built, refusals])
 
 
 def interpreted():

@@ -20,7 +20,7 @@ import mpcore.torch as mp
 from mpcore import Policy
 from mpcore.torch import _shards
 from tests.contract import fixed
-from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, launch, masters, train, whole
+from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
 from tests.on_torch.test_sharded import OPTIMIZERS, SCALED, shard, tensor_parallel
 
 
@@ -229,6 +229,7 @@ def errors(folder):
     for message, call in [
         ("Nothing is pickled", lambda: mp.save(folder / "run", model, opt, extra=object() if rank else 0)),
         ("No such file", lambda: mp.save(folder / "absent" / "run", model, opt)),
+        ("expected a path", lambda: mp.save(None if rank else folder / "run", model, opt)),
         ("differ in the path", lambda: mp.save(folder / f"{rank}", model, opt)),
         ("absent", lambda: mp.load(folder / ["run", "absent"][rank], model, opt)),
     ]:
@@ -243,9 +244,8 @@ def errors(folder):
     assert (folder / "run").read_bytes() == before
 
 
-@pytest.mark.parametrize("check", [exactly, factored, one_tensor_at_a_time, through_torchs_checkpoints, errors])
-def test_on_two_ranks(check, tmp_path):
-    launch(2, check, tmp_path)
+def test_on_two_ranks(tmp_path):
+    launch(2, in_turn, [exactly, factored, one_tensor_at_a_time, through_torchs_checkpoints, errors], tmp_path)
 
 
 def killed(path, victim):

@@ -109,7 +109,9 @@ def use_fsdp2(accelerator, task):
     if task.sharded:
         kind = f"{task.sharded.upper()}_STATE_DICT"
         plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
-        accelerate.PartialState().distributed_type = accelerator.state.distributed_type = accelerate.DistributedType.FSDP
+        accelerate.PartialState().distributed_type = accelerator.state.distributed_type = (
+            accelerate.DistributedType.FSDP
+        )
         accelerator.state.fsdp_plugin = plugin
 
 
