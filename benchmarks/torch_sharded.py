@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from measure import SHAPES, processor
 from torch import distributed, multiprocessing, nn, optim
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import mpcore
@@ -93,7 +94,7 @@ def run(rank: int, size: int, device: str, folder: str, rounds: int) -> None:
         torch.cuda.set_device(rank)
     backend = "nccl" if device == "cuda" else "gloo"
     distributed.init_process_group(backend, init_method=f"file://{folder}/rendezvous", rank=rank, world_size=size)
-    mesh = distributed.init_device_mesh(device, (size,))
+    mesh = init_device_mesh(device, (size,))
     for title, shapes in SHAPES.items():
         compare(title, shapes, mesh, rounds)
     distributed.destroy_process_group()
@@ -107,7 +108,7 @@ def main() -> None:
     device = "cuda" if torch.cuda.device_count() >= args.ranks else "cpu"
     print(f"{args.ranks} ranks on {torch.cuda.get_device_name() if device == 'cuda' else processor()}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        multiprocessing.spawn(run, (args.ranks, device, folder, args.rounds), args.ranks)  # type: ignore[attr-defined]
+        multiprocessing.spawn(run, (args.ranks, device, folder, args.rounds), args.ranks)  # type: ignore[attr-defined, no-untyped-call]
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mpcore
@@ -50,9 +52,7 @@ def join_ranks(device: str) -> tuple[int, int]:
 
 
 def shard(model: torch.nn.Module, device: str, size: int) -> None:
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = distributed.init_device_mesh(device, (size,))
+    mesh = init_device_mesh(device, (size,))
     for module in model.modules():
         if type(module).__name__ in (getattr(model, "_no_split_modules", None) or ()):  # Its blocks.
             fully_shard(module, mesh=mesh)

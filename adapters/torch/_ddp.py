@@ -47,7 +47,7 @@ class Meeting:
         if not self._weights:
             return
         if not with_masters or all(weight.master is None for weight in self._weights.values()):
-            self._key = f"mpcore/terms/{zlib.crc32(repr(list(self._weights)).encode())}"
+            self._key = f"terms/{zlib.crc32(repr(list(self._weights)).encode())}"
             store_of(self._group).set(f"{self._key}/{self._group.rank()}", "; ".join(self._terms))
         for weight in self._weights.values():
             weight.meeting = self.hold
@@ -121,4 +121,6 @@ def notice() -> None:
 
 
 def store_of(group: Any) -> Any:
-    return distributed.distributed_c10d._get_process_group_store(group)
+    """Our corner of the key-value store through which the group's ranks found each other."""
+    c10d: Any = distributed.distributed_c10d
+    return c10d.PrefixStore("mpcore", c10d._get_process_group_store(group))

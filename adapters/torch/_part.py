@@ -140,9 +140,10 @@ class Part:
                     for key, value in saved[index].items():
                         if key in state and key != "step" and _is_mangled(value, exact and not self.dialect):
                             state[key] = map_tensors(lambda x, wide=wide: x.to(wide.device), value)  # type: ignore[misc]
-                for key, value in state.items() if isinstance(state, dict) and is_sharded(wide) else ():
-                    if isinstance(value, Tensor) and key != "step" and value.shape == wide.shape:
-                        state[key] = laid_out_as(wide.detach(), value, value.dtype)  # It may have come whole.
+                if isinstance(state, dict) and is_sharded(wide):
+                    for key, value in state.items():
+                        if isinstance(value, Tensor) and key != "step" and value.shape == wide.shape:
+                            state[key] = laid_out_as(wide.detach(), value, value.dtype)  # It may have come whole.
 
     def drop_unstepped(self) -> None:
         """A skipped first step leaves no state behind."""

@@ -50,8 +50,8 @@ class Placement:
             elif not is_plain(parameter):
                 raise ConfigError(
                     f"{name}: expected a dense tensor in memory, found a {type(parameter.data).__name__} with "
-                    f"{parameter.layout} on {parameter.device}. Materialise a meta model first. Of a "
-                    "sharded one, only wrap, save and load know."
+                    f"{parameter.layout} on {parameter.device}. Meta parameters are not supported, and "
+                    "sharded ones only by wrap, save and load."
                 )
             if parameter in under_ddp and self.dtype(parameter) is not parameter.dtype:
                 raise ConfigError(

@@ -113,12 +113,12 @@ class _Board:
     """Notes in the job's store. If the rank that serves it has ended, each of the others is on its own."""
 
     def __init__(self) -> None:
-        self._store = distributed.PrefixStore("mpcore", store_of(distributed.group.WORLD))
+        self._store = store_of(distributed.group.WORLD)
 
     def write(self, key: str, value: Any) -> None:
         torch.save(value, buffer := io.BytesIO())
         with suppress(RuntimeError):
-            self._store.set(key, buffer.getvalue())  # type: ignore[arg-type]
+            self._store.set(key, buffer.getvalue())
 
     def read(self, key: str) -> Any:
         with suppress(RuntimeError):

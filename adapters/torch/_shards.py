@@ -73,7 +73,7 @@ def ranks_of(tensors: Iterable[Any]) -> Ranks | None:
         every = (group for mesh in meshes for group in mesh.get_all_groups())
         groups = list({tuple(distributed.get_process_group_ranks(group)): group for group in every}.values())
     kind = widest.device_type
-    return Ranks(groups, torch.device(kind, torch.cuda.current_device() if kind == "cuda" else None))
+    return Ranks(groups, torch.device(kind, torch.cuda.current_device()) if kind == "cuda" else torch.device(kind))
 
 
 class Totals:
