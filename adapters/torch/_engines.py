@@ -1,14 +1,16 @@
 """The engines that shard a model: what FSDP2 needs of us, and those that we cannot work with."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError, Error, show
 from mpcore.torch._extend import unsupported
-from mpcore.torch._shards import is_sharded
+from mpcore.torch._ranks import Ranks
+from mpcore.torch._shards import is_sharded, ranks_of
 from mpcore.torch._tensors import HALF, PRECISIONS
 
 # By the name of a class: importing them all is slow.
@@ -34,6 +36,17 @@ def expose_parameters(model: nn.Module) -> None:
             raise unsupported("DeepSpeed")
         if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
             raise unsupported("FSDP1")
+
+
+@contextmanager
+def together(model: object, kind: type[Error]) -> Iterator[Ranks | None]:
+    """The ranks that `model` is sharded over, if it is. They all leave this block well, or all with an error."""
+    ranks = None
+    if isinstance(model, nn.Module):  # The caller refuses anything else.
+        expose_parameters(model)
+        ranks = ranks_of([*model.parameters(), *model.buffers()])
+    with ranks.together(kind) if ranks else nullcontext():
+        yield ranks
 
 
 def check_not_sharded_since(model: nn.Module) -> None:

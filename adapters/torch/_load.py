@@ -13,9 +13,10 @@ from mpcore.checkpoint.fitting import Fit
 from mpcore.checkpoint.matching import Guide, Layout, Rename
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch import _generators
+from mpcore.torch._engines import together
 from mpcore.torch._plan import Plan, converted, restore_optimizers
 from mpcore.torch._ranks import Ranks
-from mpcore.torch._run import FRAMEWORK, Run, together
+from mpcore.torch._run import FRAMEWORK, Run
 from mpcore.torch._tensors import fetch, fill, revive
 
 
@@ -42,7 +43,7 @@ def load(
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
-    with together(model) as ranks, sources.about(path, "load"):
+    with together(model, CheckpointError) as ranks, sources.about(path, "load"):
         guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
         run = Run(model, opt)
         guide.check_layout(name for names in (run.names | run.buffers).values() for name in names)

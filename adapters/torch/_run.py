@@ -1,7 +1,6 @@
 """A model and its optimizers, by name, as `save` and `load` both see them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,14 +8,11 @@ from typing import Any
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
-from mpcore._errors import CheckpointError, ConfigError, show
+from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
-from mpcore.torch._engines import expose_parameters
 from mpcore.torch._modules import axes, buffer_names, checked_model, join, parameter_names, walk
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._part import Part
-from mpcore.torch._ranks import Ranks
-from mpcore.torch._shards import ranks_of
 from mpcore.torch._weight import Weight, weights_of
 from mpcore.torch._wrap import as_optimizers
 
@@ -29,17 +25,6 @@ class Trainer:
 
     parts: Sequence[Part]
     mixed: MixedOptimizer | None
-
-
-@contextmanager
-def together(model: nn.Module) -> Iterator[Ranks | None]:
-    """The ranks that `model` is sharded over, if it is. They all leave this block well, or all with an error."""
-    ranks = None
-    if isinstance(model, nn.Module):  # `Run` refuses anything else.
-        expose_parameters(model)
-        ranks = ranks_of([*model.parameters(), *model.buffers()])
-    with ranks.together(CheckpointError) if ranks else nullcontext():
-        yield ranks
 
 
 class Run:

@@ -14,8 +14,9 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.torch import _generators, _state_dict
+from mpcore.torch._engines import together
 from mpcore.torch._part import Part
-from mpcore.torch._run import FRAMEWORK, Run, Trainer, together
+from mpcore.torch._run import FRAMEWORK, Run, Trainer
 from mpcore.torch._save_ranks import Gathering, write_replica
 from mpcore.torch._shards import is_sharded, local
 from mpcore.torch._tensors import HALF, blocks, describe, is_plain, map_tensors, store, to_numpy
@@ -38,7 +39,7 @@ def save(
         opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
         extra: Numbers, strings, tensors and containers of those, which `load` returns.
     """
-    with together(model) as ranks, container.about(path, "save"):
+    with together(model, CheckpointError) as ranks, container.about(path, "save"):
         run, gathering = Run(model, opt), Gathering(ranks) if ranks else None
         layout = run.axes()
 

@@ -1,7 +1,6 @@
 """Setting a model up for training, or for inference."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from torch import nn
@@ -12,10 +11,10 @@ from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import as_policy
 from mpcore.kernels.fallback import refusal
 from mpcore.torch import _ddp, _state_dict
+from mpcore.torch._engines import together
 from mpcore.torch._modules import checked_model
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._placement import Placement
-from mpcore.torch._shards import ranks_of
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -38,9 +37,8 @@ def wrap(
         clip_norm: The largest global norm of the unscaled gradients.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
-    placement = Placement(checked_model(model), as_policy(precision))
-    ranks = ranks_of(placement.names)
-    with ranks.together(ConfigError) if ranks else nullcontext():
+    with together(model, ConfigError) as ranks:
+        placement = Placement(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
         clip_norm, fused = _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused)
         if ranks:

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import os
 import pickle
+import signal
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -180,6 +183,26 @@ def resume(folder):
 def test_one_file_has_the_generators_of_all_whoever_comes_first(tmp_path):
     launch(2, resume, tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def killed(path):
+    opt = adamw(model := Net())
+    mp.save(path, parallel := DDP(model), opt)
+    train(parallel, opt, range(1))
+    if distributed.get_rank() == 0:
+        with mock.patch("os.fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+            mp.save(path, parallel, opt)
+    with pytest.raises(RuntimeError):  # Once rank 0 is gone.
+        distributed.barrier()
+    mp.load(path, other := Net(), earlier := adamw(other))
+    mp.save(path, parallel, opt)
+    return earlier.stats.steps
+
+
+def test_a_rank_that_is_killed_in_its_turn_spoils_nothing_and_blocks_nobody(path):
+    assert launch(2, killed, path, may_die=[0])[1] == 0
+    mp.load(path, model := Net(), opt := adamw(model))
+    assert (opt.stats.steps, list(path.parent.iterdir())) == (1, [path])
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

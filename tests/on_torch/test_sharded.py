@@ -9,7 +9,7 @@ from torch import distributed, nn, optim
 from torch.distributed import fsdp
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -246,7 +246,7 @@ def replicas_on_a_gpu():
 
 def shards_on_a_gpu():
     """With no gathering, which gloo may lack for a GPU: each rank compares its own rows."""
-    mesh, rank = init_device_mesh("cuda", (2,)), distributed.get_rank()
+    mesh, rank = DeviceMesh.from_group(distributed.group.WORLD, "cuda"), distributed.get_rank()
     full = [nn.Parameter(p.detach().cuda()) for p in Net().parameters()]
     cut = nn.ParameterList(distribute_tensor(p.detach().clone(), mesh, [Shard(0)], src_data_rank=None) for p in full)
     pair = nn.ParameterList(full), cut
