@@ -190,7 +190,7 @@ def killed(path):
     mp.save(path, parallel := DDP(model), opt)
     train(parallel, opt, range(1))
     if distributed.get_rank() == 0:
-        with mock.patch("os.fsync", lambda _: os.kill(os.getpid(), signal.SIGKILL)):
+        with mock.patch("os.fsync", side_effect=lambda _: os.kill(os.getpid(), signal.SIGKILL)):
             mp.save(path, parallel, opt)
     with pytest.raises(RuntimeError):  # Once rank 0 is gone.
         distributed.barrier()
