@@ -99,6 +99,10 @@ def install(model: nn.Module, dtype: torch.dtype, fp32_modules: set[nn.Module]) 
         if isinstance(module, torch.jit.ScriptModule):
             continue
         _remove(module)
+        if isinstance(module, nn.TransformerEncoder):
+            # Its nested tensors fail under autocast, and it looks only for CUDA's before it makes them.
+            own = vars(module).setdefault("_nested_in_fp32", getattr(module, "use_nested_tensor", False))
+            module.use_nested_tensor = own and dtype is torch.float32
         if dtype is not torch.float32:
             fp32 = module in fp32_modules
             hooks = Hooks(dtype, module in wholes, fp32, "fp32" if fp32 else _inputs(module))

@@ -16,13 +16,14 @@ from torch import Tensor
 
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
+from mpcore.checkpoint.torch_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.plan import Variant
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
 from mpcore.torch import _slots, _triton
 from mpcore.torch._batch import Batch
 from mpcore.torch._device import is_capturing, not_ready_for_capture, runs_triton
-from mpcore.torch._dialects import Dialect, obstacle
+from mpcore.torch._dialects import obstacle
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._shards import local, pieces

@@ -30,7 +30,7 @@ def checked_model(model: object) -> nn.Module:
 def bare(module: nn.Module) -> nn.Module:
     """The module inside any DDP, compile or checkpointing wrappers."""
     for cls in type(module).__mro__:
-        if child := module._modules.get(_WRAPPERS.get(cls.__name__, "")):
+        if cls.__name__ in _WRAPPERS and (child := module._modules.get(_WRAPPERS[cls.__name__])):
             return bare(child)
     return module
 

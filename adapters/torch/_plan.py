@@ -11,9 +11,9 @@ from torch import Tensor
 from mpcore._errors import CheckpointError, listing, warn
 from mpcore.checkpoint import conventions, matching, schema
 from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.torch_dialects import IMPLEMENTATION_KEYS
 from mpcore.checkpoint.values import resolve
 from mpcore.torch import _state_dict
-from mpcore.torch._dialects import IMPLEMENTATION_KEYS
 from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
 from mpcore.torch._shards import is_sharded, replicated

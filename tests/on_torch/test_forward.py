@@ -264,3 +264,23 @@ def test_recomputation_has_the_precision_of_the_first_pass(reentrant):
 
     found = gradients(lambda f, x: checkpoint(f, x, use_reentrant=reentrant))
     torch.testing.assert_close(found, gradients(lambda f, x: f(x)), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_a_cast_transformer_encoder_takes_a_padding_mask_in_evaluation():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 8, 16), torch.arange(8) >= torch.tensor([[8], [5]])
+    assert mp.audit(model, {"src": x, "src_key_padding_mask": padding}, precision="fp16").safe
+    with torch.no_grad():
+        expected = model(x, src_key_padding_mask=padding)
+        found = mp.cast(model, "fp16")(x, src_key_padding_mask=padding)
+    torch.testing.assert_close(found[~padding], expected[~padding], atol=0.01, rtol=0)
+    assert mp.cast(model, "fp32").use_nested_tensor
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_may_hold_a_scripted_module():
+    model, x = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Tanh())), torch.randn(2, 4)
+    expected = model(x)
+    assert mp.audit(model, x, precision="fp16").safe
+    torch.testing.assert_close(mp.cast(model, "fp16")(x), expected, atol=0.01, rtol=0)
