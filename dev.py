@@ -103,7 +103,7 @@ def gpu(arguments: list[str]) -> None:
     run(*pytest, *workers, *GPU_TESTS)
     run(*pytest, "tests/on_torch/test_audit_gpu.py")  # It profiles, so it has the GPU to itself.
     run(sys.executable, "benchmarks/torch_step.py", "--device", "cuda", "--seconds", "1")
-    run(sys.executable, "benchmarks/jax_step.py")
+    run(sys.executable, "benchmarks/jax_step.py", "--seconds", "2")
 
 
 def main() -> None:

@@ -62,7 +62,7 @@ class Scaler:
                 raise not_ready_for_capture()
             self.write(progress := self.read())
             row = upload(np.array(control.pack(progress.scaler, Verdict(True, 1.0, progress.grad_norm))), device)
-            self._device = _OnDevice(Decision(self.settings, self.clip, row, len(names)), names)
+            self._device = _OnDevice(Decision(self.settings, row, len(names)), names)
         return self._device.decision
 
     def raise_if_stalled(self) -> None:

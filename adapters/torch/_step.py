@@ -115,7 +115,7 @@ def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.dev
             batch.measure_into(decision.sums[start:] if start else decision.sums)
     if scaler.totals:
         scaler.totals.in_place(decision.sums)
-    decision()
+    decision(scaler.clip)
     _update(routes, scaler, lambda batch, numbers: batch.update_on_device(numbers, decision.row))
     for route in routes if is_capturing() else ():
         route.captured += [decision, scaler.totals, *route.fused.batches]

@@ -15,7 +15,7 @@ from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant, cut, passes
 from mpcore.kernels.triton_writer import BLOCK, CHUNK, TAIL
 from mpcore.rules._rule import Rule
-from mpcore.torch._device import Launch, Table, upload
+from mpcore.torch._device import Launch, Table, is_capturing, not_ready_for_capture, upload
 
 
 def _module(source: str) -> Any:
@@ -100,26 +100,31 @@ def _on_host(value: Any) -> float:
 class Decision:
     """The scaler's transition as a kernel. It takes `sums`, clears them, and rewrites the control `row`."""
 
-    def __init__(self, settings: LossScale, clip: Clip | None, row: Tensor, count: int) -> None:
-        graph = control.decision(settings, clip)
-        self.row = row
+    def __init__(self, settings: LossScale, row: Tensor, count: int) -> None:
+        self._settings, self.row = settings, row
         self.sums = torch.zeros(count, dtype=torch.float64, device=row.device)  # Of each gradient's squares.
         self.last_skip = torch.zeros_like(self.sums)  # The sums of that step.
-        self._launch = Launch(_module(triton_writer.decision_source(graph)).decide, 1)
-        self._constants = upload(np.array([count, *graph.constants], np.float64), row.device)
+        self._kernels: dict[Clip | None, tuple[Launch, Tensor]] = {}  # A trainer may clip only some of its steps.
 
-    def __call__(self) -> None:
-        self._launch(self.row, self.sums, self.last_skip, self._constants)
+    def __call__(self, clip: Clip | None) -> None:
+        if clip not in self._kernels:
+            if is_capturing():
+                raise not_ready_for_capture()
+            graph = control.decision(self._settings, clip)
+            constants = upload(np.array([len(self.sums), *graph.constants], np.float64), self.row.device)
+            self._kernels[clip] = Launch(_module(triton_writer.decision_source(graph)).decide, 1), constants
+        launch, constants = self._kernels[clip]
+        launch(self.row, self.sums, self.last_skip, constants)
 
 
 @cache
 def check_decision(settings: LossScale, clip: Clip | None, device: torch.device) -> None:
     """Raise unless the decision kernel agrees with the host on a clean step and on an overflow."""
     state = start(settings)
-    decision = Decision(settings, clip, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
+    decision = Decision(settings, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
     for total in (1e12, np.inf):
         decision.sums += total / 2
-        decision()
+        decision(clip)
         verdict = judge(total, state.scale, clip)
         state = advance(settings, state, verdict.finite)
         reference.compare("the scaler", np.array(decision.row.tolist()), np.array(control.pack(state, verdict)))

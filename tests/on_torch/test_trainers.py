@@ -279,7 +279,10 @@ def test_gpt2_with_dropout_and_the_default_optimizer_resumes_within_an_epoch(tas
     (own := gpt2_trainer(in_fp32(task))).train()
     expected = own.evaluate()["eval_loss"]
     (whole := gpt2_trainer(task)).train()
-    assert whole.evaluate()["eval_loss"] == pytest.approx(expected, abs=0.01)
+    # CUDA's dropout draws other masks in 16 bits.
+    assert whole.evaluate()["eval_loss"] == pytest.approx(
+        expected, abs=0.05 if whole.model.device.type == "cuda" else 0.01
+    )
     assert whole.optimizer.optimizer.stats.path in ("numba", "triton")
     torch.save({"scale": 2.0}, task.folder / "checkpoint-4" / "scaler.pt")  # As a GradScaler's run leaves it.
     (resumed := gpt2_trainer(task)).train(str(task.folder / "checkpoint-4"))

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mpcore
 import mpcore.torch as mp
 from mpcore import rules
-from mpcore._scaler import Verdict, start
+from mpcore._scaler import Clip, Verdict, start
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant
 from mpcore.torch import _device, _scaler, _triton
@@ -107,13 +107,21 @@ def test_more_chunks_than_one_block_of_partial_sums_add_up(gpu):
 def test_the_decision_takes_more_sums_than_one_block_and_keeps_those_of_a_skip(gpu):
     settings = mpcore.LossScale(init_scale=1)
     row = _device.upload(np.array(control.pack(start(settings), Verdict(True, 1, 0))), torch.device(gpu.device))
-    decision = _triton.Decision(settings, None, row, 2500)
+    decision = _triton.Decision(settings, row, 2500)
     decision.sums[[3, 2400]] = INF
-    decision()
+    decision(None)
     decision.sums += 4
-    decision()
+    decision(None)
     assert control.unpack(row.tolist())[1] == Verdict(True, 2, 200)
     assert decision.last_skip.nonzero().flatten().tolist() == [3, 2400]
+
+
+def test_a_clip_that_a_trainer_sets_holds_for_that_step_alone(gpu):
+    run = gpu.start({"w": [0.0, 0.0]}, "sgd", precision=fixed(8), lr=1.0)
+    for clip in (None, Clip(1.0, 0.0), None, Clip(2.5, 0.0)):
+        run.opt._scaler.clip = clip
+        run.step({"w": [3.0, 4.0]})
+    assert -run.masters()["w"] == pytest.approx([3 + 0.6 + 3 + 1.5, 4 + 0.8 + 4 + 2])
 
 
 class Calls(TorchDispatchMode):
