@@ -54,7 +54,8 @@ def main() -> None:
             except RuntimeError as error:
                 print(f"  not on this GPU: {error}")
                 continue
-            for kernel, seconds in sorted(kernel_seconds(run, GPU).items(), key=lambda item: -item[1])[:3]:
+            kernels = kernel_seconds(lambda run=run: run, GPU)  # type: ignore[misc]
+            for kernel, seconds in sorted(kernels.items(), key=lambda item: -item[1])[:3]:
                 print(f"  {'TC' if uses_tensor_cores(kernel) else '- '} {seconds * 1e6:6.0f} us  {kernel[:110]}")
 
 

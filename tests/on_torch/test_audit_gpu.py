@@ -6,6 +6,7 @@ from torch import nn
 
 import mpcore.torch as mp
 from mpcore import Policy
+from mpcore.torch._audit import device
 from mpcore.torch._audit.device import tensor_core_share, uses_tensor_cores
 
 TENSOR_CORES = [
@@ -54,6 +55,14 @@ def test_kernels_are_told_apart_by_name_and_weighed_by_time():
     assert [name for name in TENSOR_CORES + ORDINARY if uses_tensor_cores(name)] == TENSOR_CORES
     assert tensor_core_share({TENSOR_CORES[0]: 3.0, ORDINARY[0]: 1.0}) == 0.75
     assert tensor_core_share({}) is None
+
+
+@pytest.mark.parametrize(("python", "waits"), [(0.001, False), (0.009, True)])
+def test_a_gpu_that_other_processes_slow_down_is_not_waiting_for_python(monkeypatch, python, waits):
+    monkeypatch.setattr(device, "timings", lambda *_: [device.Timing(0.01, python)] * 2)
+    monkeypatch.setattr(device, "kernel_seconds", lambda *_: {TENSOR_CORES[0]: 0.002})
+    report = mp.audit(nn.Linear(8, 8), torch.randn(2, 8), precision="fp16")
+    assert ("waits for Python" in report.reasons["batch"]) == waits
 
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -69,7 +69,9 @@ class _Detaching(TorchFunctionMode):
 
 
 def _unwrap_forward(module: nn.Module) -> None:
-    """Undo `module.forward = torch.compile(module.forward)`, and the autocast that accelerate puts there."""
+    """Undo `module.forward = torch.compile(module.forward)`, and the casts that accelerate and amp put there."""
+    if remove := getattr(vars(module).get("forward"), "remove_casts", None):
+        remove()
     if forward := vars(module).get("forward"):
         inner = inspect.unwrap(forward)
         compiled = hasattr(forward, "_torchdynamo_orig_callable")

@@ -5,7 +5,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -40,10 +40,18 @@ def tensor_core_share(kernels: dict[str, float]) -> float | None:
     return sum(spent for name, spent in kernels.items() if uses_tensor_cores(name)) / total if total else None
 
 
-def kernel_seconds(run: Callable[[], Any], device: torch.device) -> dict[str, float]:
-    """The time of each kernel of a pass on an NVIDIA GPU. Elsewhere, and inside another profile, there are none."""
+def kernel_seconds(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> dict[str, float]:
+    """The time of each kernel of a pass on an NVIDIA GPU. Elsewhere, and inside another profile, there are none.
+
+    It is the least of a few passes, since a kernel's time includes the turns of other processes on the GPU.
+    """
     if not _is_nvidia(device) or torch._C._autograd._profiler_enabled():
         return {}
+    profiles = [_profile(prepare(), device) for _ in range(3)]
+    return {name: min(each[name] for each in profiles if name in each) for name in set[str]().union(*profiles)}
+
+
+def _profile(run: Callable[[], Any], device: torch.device) -> dict[str, float]:
     torch.cuda.synchronize(device)
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as profiler:
         run()
@@ -55,23 +63,29 @@ def kernel_seconds(run: Callable[[], Any], device: torch.device) -> dict[str, fl
     return dict(kernels)
 
 
-def seconds(subject: Subject, models: list[nn.Module]) -> list[float]:
-    """The median time of each model's pass. They take turns, so that a busy spell slows them alike."""
+class Timing(NamedTuple):
+    seconds: float
+    python: float  # Until the call returned, by when a GPU has all of its work.
 
-    def once(model: nn.Module) -> float:
+
+def timings(subject: Subject, models: list[nn.Module]) -> list[Timing]:
+    """The median times of each model's pass. They take turns, so that a busy spell slows them alike."""
+
+    def once(model: nn.Module) -> Timing:
         run = subject.prepare(model)
         subject.synchronize()
         start = time.perf_counter()
         run()
+        returned = time.perf_counter()
         subject.synchronize()
-        return time.perf_counter() - start
+        return Timing(time.perf_counter() - start, returned - start)
 
     for model in models:
         once(model)
-    rounds: list[list[float]] = []
-    while len(rounds) < 3 or (len(rounds) < 25 and sum(map(sum, rounds)) < 1):
+    rounds: list[list[Timing]] = []
+    while len(rounds) < 3 or (len(rounds) < 25 and sum(each.seconds for both in rounds for each in both) < 1):
         rounds.append([once(model) for model in models])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [Timing(*map(statistics.median, zip(*each, strict=True))) for each in zip(*rounds, strict=True)]
 
 
 def name_of(device: torch.device) -> str:

@@ -126,7 +126,7 @@ def _sketch(tensor: Tensor) -> _Sketch:
     size, regular = tensor.numel(), unmasked(tensor)
     picks = torch.arange(min(size, _SAMPLE), device=tensor.device) * _STRIDE % max(size, 1)
     peak = float(tensor.where(regular, 0).abs().max()) if size else 0.0
-    return _Sketch(tensor.shape, tensor.flatten()[picks].cpu(), peak, size - int(regular.sum()))
+    return _Sketch(tensor.shape, tensor.flatten()[picks].to("cpu"), peak, size - int(regular.sum()))
 
 
 def _drift(expected: _Sketch, found: _Sketch) -> float:

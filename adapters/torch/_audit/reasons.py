@@ -20,16 +20,20 @@ def reasons(
     device: torch.device,
     precision: str,
     operations: Operations,
-    seconds: float,
+    python_seconds: float,
     kernels: dict[str, float],
     fp32_kernels: dict[str, float],
 ) -> dict[str, str]:
-    """A sentence for each cause that applies."""
+    """A sentence for each cause that applies.
+
+    A GPU waits for Python if its kernels take less time than Python takes to start them. The whole pass's time
+    would not tell: it also grows while other processes have the GPU.
+    """
     causes = {
         "hardware": _hardware(device, precision),
         "fp32": _left_in_fp32(operations),
         "sizes": _sizes(operations.products),
-        "batch": _batch(operations, sum(kernels.values()) / seconds if kernels else None),
+        "batch": _batch(operations, sum(kernels.values()) / python_seconds if kernels else None),
         "tf32": _tf32(fp32_kernels),
     }
     return {cause: text for cause, sentences in causes.items() if (text := " ".join(sentences))}

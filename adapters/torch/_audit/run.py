@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,8 +107,8 @@ class _Trials:
 def _measured(report: Report, subject: Subject, policy: Policy) -> Report:
     operations, fp32_operations = Operations(subject, policy), Operations(subject, FP32)
     models = [subject.build(policy), subject.build(FP32, comparable=False)]
-    seconds, fp32_seconds = device.seconds(subject, models)
-    kernels, fp32_kernels = (device.kernel_seconds(subject.prepare(each), subject.device) for each in models)
+    (seconds, python), (fp32_seconds, _) = device.timings(subject, models)
+    kernels, fp32_kernels = (device.kernel_seconds(partial(subject.prepare, each), subject.device) for each in models)
     return replace(
         report,
         speedup=fp32_seconds / seconds,
@@ -116,7 +117,7 @@ def _measured(report: Report, subject: Subject, policy: Policy) -> Report:
         memory=operations.memory,
         fp32_memory=fp32_operations.memory,
         tensor_core_share=device.tensor_core_share(kernels),
-        reasons=reasons(subject.device, policy.dtype, operations, seconds, kernels, fp32_kernels),
+        reasons=reasons(subject.device, policy.dtype, operations, python, kernels, fp32_kernels),
     )
 
 

@@ -1,12 +1,13 @@
 """O1: autocast left on outside any model, and the functions that users give a precision of their own."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from mpcore._errors import show
@@ -16,21 +17,28 @@ from mpcore.torch.apex._errors import AmpError
 
 Function = Callable[..., Any]
 
-# What apex runs in fp32, and autocast does only on a GPU. And the LSTM, for which most CPUs have no fp16 kernel.
-_FP32_ON_CPU = (
-    "acos", "asin", "cosh", "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "expm1", "group_norm",
-    "layer_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2", "log_softmax.int", "logsumexp",
-    "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal", "renorm", "rsqrt", "sinh", "softmax.int",
-    "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "var.correction", "lstm.data", "lstm.input",
-)  # fmt: skip
+# Operations that apex casts. Each gets a kernel of ours on the devices whose autocast leaves it alone.
+_OPERATIONS = {
+    "float": (
+        "acos", "asin", "cosh", "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "expm1", "gelu",
+        "grid_sampler_2d", "grid_sampler_3d", "group_norm", "layer_norm", "linalg_vector_norm", "log", "log10", "log1p",
+        "log2", "log_softmax.int", "logsumexp", "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal",
+        "renorm", "rsqrt", "sinh", "softmax.int", "softplus", "std.correction", "sum", "sum.dim_IntList", "tan",
+        "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d",
+        "upsample_nearest3d", "upsample_trilinear3d", "var.correction",
+    ),
+    "half": ("addmv", "addr", "mv"),
+    "promote": ("bilinear", "cross", "dot"),
+}  # fmt: skip
+_FLOAT_ON_CPU = ("lstm.data", "lstm.input")  # Most CPUs have no fp16 kernel for them.
 
 
 class Casts:
     def __init__(self) -> None:
         self._devices: tuple[str, ...] = ()
         self._undo = ExitStack()
-        # On a GPU autocast refuses this one, even in fp32.
-        self._registered: list[tuple[Any, str, str]] = [(functional, "binary_cross_entropy", "float")]
+        self._around_backward: list[str] = []  # The devices with casts on where the running backward pass began.
+        self._registered: list[tuple[Any, str, str]] = [(Tensor, "cpu", "float")]
 
     def is_active(self) -> bool:
         return any(map(torch.is_autocast_enabled, self._devices))
@@ -39,16 +47,18 @@ class Casts:
         self._deactivate()
         self._devices = tuple(filter(torch.amp.is_autocast_available, devices))
         for device in self._devices:
-            self._undo.callback(_set_mode, device, _mode(device))
-            # With the cache on, 16-bit copies of the weights would outlive a step or a load.
-            _set_mode(device, _Mode(True, torch.float16, False))
-        if "cpu" in self._devices:
-            library = torch.library.Library("aten", "IMPL")
-            self._undo.callback(library._destroy)
-            for name in _FP32_ON_CPU:
-                library.impl(name, functools.partial(_in_fp32, name), "AutocastCPU")
+            _turn_on(device, self._undo)
+        library = torch.library.Library("aten", "IMPL")
+        self._undo.callback(library._destroy)
+        for device in {"cpu", "cuda"}.intersection(self._devices):
+            _fill_gaps(library, device)
+        if "cuda" in self._devices:  # Its autocast refuses this one, even in fp32.
+            self._patch(functional, "binary_cross_entropy", partial(self.decorated, kind="float"))
         for owner, name, kind in self._registered:
-            self._patch(owner, name, kind)
+            self._patch(owner, name, partial(self.decorated, kind=kind))
+        # apex cast what Python called: a custom function's `backward`, but not PyTorch's own derivatives.
+        self._patch(torch.autograd, "_engine_run_backward", self._backward_pass())
+        self._patch(BackwardCFunction, "apply", self._custom_backward())
 
     def _deactivate(self) -> None:
         self._undo.close()
@@ -70,29 +80,66 @@ class Casts:
             raise AmpError(f"Expected {show(owner)} to have a function {show(name)}, found none.")
         self._registered.append((owner, name, kind))
         if self._devices:
-            self._patch(owner, name, kind)
+            self._patch(owner, name, partial(self.decorated, kind=kind))
 
     def decorated(self, function: Function, kind: str) -> Function:
         """`function` with its floating arguments in "half", in "float", or in the widest of them: "promote"."""
 
-        @functools.wraps(function)
+        @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
             if not self.is_active():
                 return function(*args, **kwargs)
-            dtype = {"half": torch.float16, "float": torch.float32}.get(kind) or _widest((args, kwargs))
-            args, kwargs = _cast((args, kwargs), dtype)
+            args, kwargs = _cast((args, kwargs), kind)
             with self._disable_casts() if kind == "float" else nullcontext():
                 return function(*args, **kwargs)
 
         return call
 
-    def _patch(self, owner: Any, name: str, kind: str) -> None:
-        own, patched = getattr(owner, "__dict__", {}).get(name), self.decorated(getattr(owner, name), kind)
+    @contextmanager
+    def _backward_pass(self) -> Iterator[None]:
+        outer, self._around_backward = self._around_backward, list(filter(torch.is_autocast_enabled, self._devices))
+        try:
+            with self._disable_casts():
+                yield
+        finally:
+            self._around_backward = outer
+
+    @contextmanager
+    def _custom_backward(self) -> Iterator[None]:
+        with ExitStack() as undo:
+            for device in self._around_backward:
+                _turn_on(device, undo)
+            yield
+
+    def _patch(self, owner: Any, name: str, decorator: Callable[[Function], Function]) -> None:
+        own, patched = getattr(owner, "__dict__", {}).get(name), decorator(getattr(owner, name))
         self._undo.callback(setattr, owner, name, own) if own else self._undo.callback(delattr, owner, name)
         setattr(owner, name, staticmethod(patched) if isinstance(own, staticmethod | classmethod) else patched)
 
 
-def _cast(value: Any, dtype: torch.dtype) -> Any:
+def _turn_on(device: str, undo: ExitStack) -> None:
+    undo.callback(_set_mode, device, _mode(device))
+    # With the cache on, 16-bit copies of the weights would outlive a step or a load.
+    _set_mode(device, _Mode(True, torch.float16, False))
+
+
+def _fill_gaps(library: torch.library.Library, device: str) -> None:
+    key = f"Autocast{device.upper()}"
+    kinds = {name: kind for kind, names in _OPERATIONS.items() for name in names}
+    for name, kind in (kinds | dict.fromkeys(_FLOAT_ON_CPU if device == "cpu" else (), "float")).items():
+        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
+            packet, _, overload = name.partition(".")
+            operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
+            library.impl(name, partial(_kernel, operation, kind, key), key)
+
+
+def _kernel(operation: Function, kind: str, key: str, /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))):
+        return operation(*_cast(args, kind), **kwargs)
+
+
+def _cast(value: Any, kind: str) -> Any:
+    dtype = {"half": torch.float16, "float": torch.float32}.get(kind) or _widest(value)
     return map_tensors(lambda x: x.to(dtype) if x.dtype in PRECISIONS else x, value)
 
 
@@ -101,9 +148,3 @@ def _widest(value: Any) -> torch.dtype:
     map_tensors(lambda x: tensors.append(x) or x, value)  # type: ignore[func-returns-value]
     dtypes = {x.dtype for x in tensors if x.dtype in PRECISIONS}
     return dtypes.pop() if len(dtypes) == 1 else torch.float32
-
-
-def _in_fp32(name: str, *args: Any, **kwargs: Any) -> Any:
-    packet, _, overload = name.partition(".")
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)):
-        return getattr(getattr(torch.ops.aten, packet), overload or "default")(*_cast(args, torch.float32), **kwargs)

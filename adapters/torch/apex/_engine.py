@@ -69,14 +69,13 @@ class Engine(MixedOptimizer):
         finally:
             self.part.fed = None
 
-    def apply(self, gradients: Sequence[Tensor | None]) -> bool:
-        """The bare update, which no hook takes for a step. Returns whether the gradients were finite."""
+    def apply(self, gradients: Sequence[Tensor | None]) -> None:
+        """The bare update, which no hook takes for a step."""
         self.part.fed = gradients
         try:
             _step.step(self._routes, self._scaler, None, lambda: None, {})
         finally:
             self.part.fed = None
-        return not self.skipped()
 
     def skipped(self) -> bool:
         """Whether the last step was skipped. This waits for the device."""

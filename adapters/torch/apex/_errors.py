@@ -25,6 +25,7 @@ class NotFound(Error, AttributeError):
 
 
 _RULE = "a rule of your own (mpcore.rules.rule) with mpcore.torch.from_rule"
+_HALF = "apex.fp16_utils.network_to_half"
 _REPLACEMENTS = {  # By a piece of the name, in lower case and without underscores. The first match counts.
     "adagrad": "torch.optim.Adagrad, which amp.initialize fuses",
     "novograd": _RULE,
@@ -33,8 +34,15 @@ _REPLACEMENTS = {  # By a piece of the name, in lower case and without underscor
     "adam": "apex.optimizers.FusedAdam",
     "sgd": "apex.optimizers.FusedSGD",
     "fp16optimizer": "apex.fp16_utils.FP16_Optimizer",
+    "convertnetwork": _HALF,
+    "convertmodule": _HALF,
+    "convertfloat": _HALF,
+    "fp16model": _HALF,
+    "tofp16": _HALF,
     "l2norm": "amp_C.multi_tensor_l2norm",
     "clipgrad": "torch.nn.utils.clip_grad_norm_",
+    "fp16utils": "apex.fp16_utils.FP16_Optimizer, which keeps the masters and the loss scale",
+    "amp.lists": "amp.register_float_function or register_half_function",
     "xentropy": "torch.nn.functional.cross_entropy",
     "attn": "torch.nn.functional.scaled_dot_product_attention",
     "fmha": "torch.nn.functional.scaled_dot_product_attention",

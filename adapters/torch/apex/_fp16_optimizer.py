@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing, show
+from mpcore.torch.apex._backward import begin, finish
 from mpcore.torch.apex._engine import without_model
 from mpcore.torch.apex._errors import AmpTypeError
 from mpcore.torch.apex._masters import Master
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
-from mpcore.torch.apex._stash import Stash, begin, finish
+from mpcore.torch.apex._stash import Stash
 
 
 class FP16_Optimizer(Optimizer):
@@ -74,7 +75,7 @@ class FP16_Optimizer(Optimizer):
     def update_master_grads(self) -> None:
         """Unscale the model's gradients into the masters', and adjust the scale."""
         stash = self._stash
-        if not stash.delayed:
+        if not stash.unchecked:
             if self._unscaled:
                 return
             # The script scaled the loss and called `backward` itself.
@@ -122,8 +123,7 @@ class FP16_Optimizer(Optimizer):
             raise CheckpointError(f"Expected an FP16_Optimizer's state dict, found one without {listing(lacking)}.")
         scaler = state_dict["loss_scaler"]
         if not isinstance(scaler, Mapping):  # apex pickled the object.
-            scale = getattr(scaler, "_loss_scale", getattr(scaler, "cur_scale", None))
-            scaler = {"loss_scale": scale, "unskipped": getattr(scaler, "_unskipped", 0)}
+            scaler = {"loss_scale": getattr(scaler, "_loss_scale", None), "unskipped": getattr(scaler, "_unskipped", 0)}
         scaler = checked_entry("loss_scaler", scaler)
         masters = [master for group in self.fp32_from_fp16_groups for master in group]
         saved = [master.detach().clone() for group in state_dict["fp32_from_fp16"] for master in group]

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,13 +20,15 @@ from mpcore.torch.apex._errors import AmpError
 
 
 class FusedOptimizer(RuleOptimizer):
-    definition: Definition
-    _attributes: ClassVar[tuple[str, ...]]  # The options that apex keeps outside the groups.
     _driven = False  # An engine is stepping, and has no kernels for this step.
     _engine: "FusedEngine | None" = None  # For steps without amp.
     set_grad_none: bool
 
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any], **attributes: Any) -> None:
+    def __init__(
+        self, definition: Definition, params: Iterable[Any], defaults: dict[str, Any], **attributes: Any
+    ) -> None:
+        """`attributes` are the options that apex keeps outside the groups."""
+        self.definition, self._attributes = definition, tuple(attributes)
         vars(self).update(attributes)
         Optimizer.__init__(self, params, defaults)
 
@@ -86,7 +88,7 @@ class FusedOptimizer(RuleOptimizer):
                     state.setdefault("step", torch.tensor(float(group.get("step", 1))))
 
     def __getstate__(self) -> dict[str, Any]:
-        return Optimizer.__getstate__(self) | {name: getattr(self, name) for name in self._attributes}
+        return super().__getstate__() | {name: getattr(self, name) for name in ("_attributes", *self._attributes)}
 
 
 _SWITCHES = {"bias_correction", "adam_w_mode", "grad_averaging", "use_nvlamb", "nesterov", "wd_after_momentum"}

@@ -1,11 +1,12 @@
 """The masters as apex shows them: in the optimizer's groups, in place of the 16-bit parameters."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
+from torch._C import DisableTorchFunctionSubclass
 from torch.optim import Optimizer
 
 from mpcore.torch._tensors import HALF
@@ -27,6 +28,17 @@ class Master(nn.Parameter):
         self.detach().copy_(value)
 
 
+def gradients_of(masters: Iterable[Tensor]) -> list[Tensor | None]:
+    with DisableTorchFunctionSubclass():  # Or each access to a subclass takes three times as long.
+        return [master.grad for master in masters]
+
+
+def set_gradients(masters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
+    with DisableTorchFunctionSubclass():
+        for master, gradient in zip(masters, gradients, strict=False):
+            master.grad = gradient
+
+
 class Masters:
     def __init__(self, engine: Engine, *, shown: bool) -> None:
         """Unless they are `shown`, the groups keep the model's parameters."""
@@ -40,6 +52,7 @@ class Masters:
         self._addresses: list[int] = []
         self._versions: list[int] = []
         self._edits: list[int] = []
+        self.edited = False  # Whether the script had edited masters before the last step.
 
     def stand(self) -> bool:
         """Whether no parameter has joined, left or moved."""
@@ -55,11 +68,11 @@ class Masters:
         finally:
             self._to_masters(self._engine.part.optimizer)
 
-    def take_loads(self) -> None:
-        """Bring up to date the masters of weights that were loaded or edited."""
-        if (versions := list(map(_version, self.parameters))) != self._versions:
+    def take_loads(self, *, by_value: bool = False) -> None:
+        """Bring up to date the masters of weights that were loaded or edited: through `.data` too, if `by_value`."""
+        if (versions := list(map(_version, self.parameters))) != self._versions or by_value:
             for index, (now, before) in enumerate(zip(versions, self._versions, strict=True)):
-                if now != before:
+                if now != before or (by_value and self.masters[index]._version == self._edits[index]):
                     self.weights[index].settle()
                     self._edits[index] = self.masters[index]._version
             self._versions = versions
@@ -67,8 +80,10 @@ class Masters:
     def settle(self, *, low_bits: bool) -> None:
         """Before a step. A master that the script edited wins over a weight that it did not."""
         self.take_loads()
-        edits = list(map(_version, self.masters))
-        if edits != self._edits or not low_bits:
+        with DisableTorchFunctionSubclass():
+            edits = list(map(_version, self.masters))
+        self.edited = edits != self._edits
+        if self.edited or not low_bits:
             for weight, master, now, before in zip(self.weights, self.masters, edits, self._edits, strict=True):
                 if now != before:
                     weight.assign(master.detach().clone())

@@ -53,7 +53,7 @@ class ModelPlacement(Placement):
             if not _is_scripted(model) and _note_parallel not in model._forward_pre_hooks.values():
                 model.register_forward_pre_hook(_note_parallel)
             if isinstance(earlier := vars(model).get("forward"), Forward):
-                earlier.remove()
+                earlier.remove_casts()
             if self._dtype or outputs:
                 Forward(model, self._dtype, outputs or torch.float32).install()
 
@@ -81,7 +81,7 @@ class Forward:
         if self._outputs is not torch.float32 and self._module._forward_hooks:
             self._hook = self._module.register_forward_hook(self._cast_outputs)
 
-    def remove(self) -> None:
+    def remove_casts(self) -> None:
         del vars(self._module)["forward"], vars(self._module)["_replicate_for_data_parallel"]
         if self._own:
             vars(self._module)["forward"] = self._own

@@ -1,6 +1,6 @@
 """`optimizer._amp_stash`: what takes over an optimizer's methods, since apex changes optimizers in place."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -9,15 +9,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mpcore._errors import show
+from mpcore._errors import show, warn
 from mpcore.torch import _generic
 from mpcore.torch._placement import Placement
 from mpcore.torch._tensors import HALF
+from mpcore.torch.apex._backward import finish
 from mpcore.torch.apex._engine import Engine, overlaid
 from mpcore.torch.apex._errors import AmpError, AmpTypeError
 from mpcore.torch.apex._fused import FusedEngine, is_fused
 from mpcore.torch.apex._gradients import Gradients
-from mpcore.torch.apex._masters import Masters
+from mpcore.torch.apex._masters import Masters, gradients_of
 from mpcore.torch.apex._scaler import LossScaler
 from mpcore.torch.apex._state import _amp_state, is_distributed, maybe_print
 
@@ -43,8 +44,9 @@ class Stash:
         self._inside, self._stepped = False, False
         self._layout: object = None
         self.skip: str | None = None  # Why the next step is skipped.
-        self.delayed: tuple[LossScaler, int] | None = None  # The scaler and loss of gradients that are still scaled.
-        self.delay_was_asked = False
+        self.unchecked: tuple[LossScaler, int] | None = None  # The scaler and loss of a backward pass, until `finish`.
+        self.unsynced = False  # That pass ran under DDP's `no_sync`.
+        self.in_block = False  # Of `scale_loss`.
 
     def start(self) -> None:
         self.engine.start(self._placement)
@@ -72,18 +74,27 @@ class Stash:
         return [parameter for parameter in self.engine.part.parameters if parameter.dtype not in HALF]
 
     def master_params(self) -> list[Tensor]:
-        if self.delayed and not self.delay_was_asked:
-            finish([self], *self.delayed)
-        self.refresh()
+        if self.unsynced:
+            self.gradients.close(checked=False, reduced=False)
+        if not self.gradients.in_window:
+            self.refresh()
         return self._masters.listed
 
     def refresh(self) -> None:
         """Notice parameters that joined, left or moved, and weights that were loaded."""
         if not self._inside:
-            if not self._masters.stand():
-                with self._engine_at_work():  # Entering it is what pairs parameters and masters anew.
-                    pass
+            self._follow()
             self._masters.take_loads()
+
+    def open(self, scale: float, taken: set[int]) -> None:
+        """Before a backward pass. Weights may be perturbed for its sake, so as a rule the masters wait for the step."""
+        if not self._inside:
+            self._follow()
+            masters, first = self._masters, not self.gradients.in_window and not self.unchecked
+            if first and (masters.edited or self.engine.part.unsettled.raised):  # The script may edit them next.
+                masters.take_loads(by_value=masters.edited or not (self._stepped or self.engine._restored))
+        self.gradients.open(scale, taken)
+        self.unsynced = False
 
     _lazy_init_maybe_master_weights = _amp_lazy_init = refresh
 
@@ -98,8 +109,10 @@ class Stash:
             return self._search(closure, options)
         with torch.enable_grad():
             loss = closure() if closure else None
-        if self.delayed:
-            finish([self], *self.delayed)
+        if self.unchecked:
+            finish([self], *self.unchecked)
+        if not self.gradients.in_window and self._misses_gradients():
+            warn("The backward pass ran outside amp.scale_loss for this optimizer, so its masters have no gradients.")
         if self.skip:
             maybe_print(self.skip)
         else:
@@ -107,7 +120,7 @@ class Stash:
                 self._settle()
                 # Another rank's overflow may have been added to them since they were checked.
                 checked = self.gradients.finite and not is_distributed()
-                result = self.engine.run([each.grad for each in self._masters.listed], checked, **options)
+                result = self.engine.run(gradients_of(self._masters.listed), checked, **options)
                 self._masters.mark()
             self._stepped, loss = True, result if loss is None else loss
         self._end_window()
@@ -117,7 +130,11 @@ class Stash:
         self._zero_grad(*args, **options)
         for parameter in self._masters.parameters if self.master_weights else ():
             parameter.grad = None
-        self._end_window()
+        if self.in_block:  # The backward pass is yet to come.
+            self.skip = None
+            self.gradients.forget()
+        else:
+            self._end_window()
         self.engine._end_window()
 
     def state_dict(self) -> dict[str, Any]:
@@ -147,6 +164,16 @@ class Stash:
         self._end_window()
         return loss
 
+    def _follow(self) -> None:
+        if not self._masters.stand():
+            with self._engine_at_work():  # Entering it is what pairs parameters and masters anew.
+                pass
+
+    def _misses_gradients(self) -> bool:
+        masters = self._masters
+        ran = self.master_weights and any(weight.gradient.fresh for weight in masters.weights)
+        return ran and all(master.grad is None for master in masters.masters)
+
     def _keeps_low_bits(self) -> bool:
         # Ranks start from one rank's 16-bit weights, while each has the low bits of its own initial ones.
         return self.master_weights and (self._stepped or self.engine._restored or not is_distributed())
@@ -155,8 +182,9 @@ class Stash:
         self._masters.settle(low_bits=self._keeps_low_bits())
 
     def _end_window(self) -> None:
-        self.skip = self.delayed = None
-        self.gradients.end_window()
+        self.skip = self.unchecked = self.gradients.scale = None
+        self.unsynced = False
+        self.gradients.forget()
 
     @contextmanager
     def _engine_at_work(self) -> Iterator[None]:
@@ -187,34 +215,3 @@ def stash_of(optimizer: Any) -> Stash:
         return stash
     error = AmpError if isinstance(optimizer, Optimizer) else AmpTypeError
     raise error(f"Expected an optimizer that has been through amp.initialize, found {show(type(optimizer))}.")
-
-
-def begin(stashes: Sequence[Stash], scaler: LossScaler, loss_id: int) -> float:
-    """Before a backward pass. Returns the scale for its loss."""
-    scale, taken = float(scaler.loss_scale()), set[int]()
-    for stash in stashes:
-        stash.refresh()
-        stash.gradients.open(scale, taken)
-        stash.delayed, stash.delay_was_asked = (scaler, loss_id), True
-        if stash is not stashes[-1]:
-            taken.update(map(id, stash.engine.part.parameters))
-    return scale
-
-
-def finish(stashes: Sequence[Stash], scaler: LossScaler, loss_id: int, *, check: bool = True) -> bool:
-    """After a backward pass: unscale, adjust the scale, and arm the skip. Returns whether it overflowed."""
-    scaler.clear_overflow_state()
-    finite = True
-    for stash in stashes:
-        stash.delayed = None
-        finite &= stash.gradients.close(checked=check)
-    if not finite:
-        scaler._overflow_buf.fill_(1)
-    if check and scaler.update_scale():
-        change = "reducing" if scaler.dynamic else "keeping"
-        for stash in stashes:
-            stash.skip = (
-                f"Gradient overflow.  Skipping step, loss scaler {loss_id} {change} loss scale "
-                f"{'to' if scaler.dynamic else 'at'} {scaler.loss_scale()}"
-            )
-    return not finite

@@ -1,4 +1,4 @@
-"""Unscaling gradients and adding them to earlier ones. Each function says whether the new ones were finite."""
+"""Unscaling gradients and adding them to earlier ones."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from mpcore.torch._placement import Placement
 from mpcore.torch._rule_optimizer import from_rule
 from mpcore.torch._tensors import widened
 from mpcore.torch.apex._engine import Engine
+from mpcore.torch.apex._masters import gradients_of, set_gradients
 
 # A scale that may be set to anything, and never moves by itself.
 _ANY_SCALE = LossScale(growth_factor=1, backoff_factor=1, min_scale=SMALLEST, max_scale=LARGEST, max_skips=2**31 - 1)
@@ -39,31 +40,35 @@ class Widener:
         self._scales: dict[bool, float] = {}
 
     def add(self, incoming: Sequence[Tensor | None], scale: float) -> bool:
-        dense = {place: g for place, g in enumerate(incoming) if g is not None and not g.is_sparse}
-        finite = not dense or self._add_dense(dense, scale)
+        """Returns whether the `incoming` gradients were finite."""
+        dense = [place for place, g in enumerate(incoming) if g is not None and not g.is_sparse]
+        finite = not dense or self._add_dense(incoming, dense, scale)
         if finite and len(dense) == len(incoming):
             return True
         # The kernels store nothing after an overflow, yet scripts look for it in the gradients.
-        rest = {p: g for p, g in enumerate(incoming) if g is not None and (p not in dense or not finite)}
+        rest = {place: g for place, g in enumerate(incoming) if g is not None and (g.is_sparse or not finite)}
         for place, gradient in rest.items():
             self._masters[place].grad = _plus(self._masters[place].grad, widened(gradient) * (1 / scale))
         return finite and are_finite(list(rest.values()))
 
-    def _add_dense(self, incoming: dict[int, Tensor], scale: float) -> bool:
-        masters, sums = self._masters, self._sums
-        for place in sorted(incoming.keys() - sums.keys()):
-            sums[place], self._engines, self._scales = torch.empty_like(masters[place].detach()), {}, {}
-        earlier = {place: grad for place in incoming if (grad := masters[place].grad) is not None}
-        for place in incoming if earlier else ():
-            if place not in earlier:
-                sums[place].zero_()
-            elif earlier[place] is not sums[place]:
-                sums[place].copy_(earlier[place].detach().to_dense())
-        if not self._engine(bool(earlier), scale).apply(list(map(incoming.get, sums))):
-            return False
-        for place in incoming:
-            masters[place].grad = sums[place]
-        return True
+    def _add_dense(self, incoming: Sequence[Tensor | None], places: list[int], scale: float) -> bool:
+        if not all(map(self._sums.__contains__, places)):
+            self._sums |= {p: torch.empty_like(self._masters[p].detach()) for p in places if p not in self._sums}
+            self._engines, self._scales = {}, {}
+        masters, sums = (list(map(each.__getitem__, places)) for each in (self._masters, self._sums))
+        earlier = gradients_of(masters)
+        adds = any(gradient is not None for gradient in earlier)
+        for total, gradient in zip(sums, earlier, strict=True) if adds else ():
+            if gradient is not total:
+                total.zero_() if gradient is None else total.copy_(gradient.detach().to_dense())
+        if len(places) < len(incoming):
+            incoming = [None if g is None or g.is_sparse else g for g in incoming]
+        engine = self._engine(adds, scale)
+        engine.apply(list(map(incoming.__getitem__, self._sums)))
+        set_gradients(masters, sums)  # While a GPU is at work.
+        if skipped := engine.skipped():
+            set_gradients(masters, earlier)
+        return not skipped
 
     def _engine(self, add: bool, scale: float) -> Engine:
         if add not in self._engines:
@@ -76,8 +81,8 @@ class Widener:
         return engine
 
 
-def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], scale: float) -> bool:
-    """For parameters that are their own masters."""
+def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], scale: float) -> list[Tensor | bool]:
+    """For parameters that are their own masters. Returns flags of overflow, and only reading those waits for a GPU."""
     buckets, others = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list), []
     for parameter in parameters:
         if (grad := parameter.grad) is None:
@@ -87,15 +92,14 @@ def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], sca
             others.append(grad)
         else:
             buckets[grad.device, grad.dtype].append(grad)
-    flags = []
+    flags: list[Tensor | bool] = [not are_finite(others)]
     for (device, _), gradients in buckets.items():
-        flags.append(torch.zeros((), dtype=torch.float32, device=device))
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flags[-1], flags[-1].new_full((), 1 / scale))
-    finite = are_finite(others)
+        flags.append(flag := torch.zeros((), dtype=torch.float32, device=device))
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, flag.new_full((), 1 / scale))
     for parameter, each in zip(parameters, earlier, strict=True):
         if each is not None:
             parameter.grad = _plus(parameter.grad, each)
-    return finite and not any(flags)
+    return flags
 
 
 def are_finite(gradients: Sequence[Tensor | None]) -> bool:

@@ -14,13 +14,14 @@ from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._tensors import HALF
+from mpcore.torch.apex._backward import begin, finish
 from mpcore.torch.apex._casts import Function
 from mpcore.torch.apex._engine import without_model
 from mpcore.torch.apex._errors import AmpError, AmpTypeError, absent
 from mpcore.torch.apex._larc import LARC
 from mpcore.torch.apex._model import ModelPlacement, unsynced
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
-from mpcore.torch.apex._stash import Stash, begin, finish, stash_of
+from mpcore.torch.apex._stash import Stash, stash_of
 from mpcore.torch.apex._state import Properties, _amp_state, maybe_print, properties_of
 
 __all__ = [
@@ -96,22 +97,27 @@ def scale_loss(
     stashes = list(dict.fromkeys(map(stash_of, optimizers if isinstance(optimizers, list | tuple) else [optimizers])))
     scaler, wide, _amp_state.loaded = scalers[loss_id], loss.to(torch.promote_types(loss.dtype, torch.float32)), []
     if not scaler.dynamic and scaler.loss_scale() == 1 and not any(stash.master_weights for stash in stashes):
-        with disable_casts():
-            yield wide
+        yield wide
         return
+    if any(stash.in_block for stash in stashes):
+        raise AmpError("amp.scale_loss is already open for this optimizer. Put one block after the other.")
 
     scale = begin(stashes, scaler, loss_id)
     try:
-        with disable_casts():  # Autocast is not for the backward pass.
-            yield wide * scale
+        for stash in stashes:
+            stash.in_block = True
+        yield wide * scale
     except BaseException:  # Such as running out of memory, which scripts catch.
         finish(stashes, scaler, loss_id, check=False)
         raise
+    finally:
+        for stash in stashes:
+            stash.in_block = False
     if delay_unscale:
         return
     if not delay_overflow_check and unsynced(p for stash in stashes for p in stash.engine.part.parameters):
         for stash in stashes:  # DDP reduces only what is still in `.grad` when it syncs again.
-            stash.delay_was_asked = False
+            stash.unsynced = True
     else:
         finish(stashes, scaler, loss_id, check=not delay_overflow_check)
 

@@ -15,9 +15,6 @@ __getattr__ = absent("apex.optimizers")
 class FusedAdam(FusedOptimizer):
     """Adam, or AdamW under `adam_w_mode`. 16-bit parameters get fp32 masters, whatever `master_weights` says."""
 
-    definition = _rules.fused_adam
-    _attributes = ("adam_w_mode", "set_grad_none")
-
     def __init__(
         self, params: Iterable[Any], lr: Any = 1e-3, bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, adam_w_mode: bool = True,
@@ -25,7 +22,7 @@ class FusedAdam(FusedOptimizer):
         master_weights: bool = False,
     ) -> None:  # fmt: skip
         defaults = _adam_defaults(lr, bias_correction, betas, eps, weight_decay, amsgrad)
-        super().__init__(params, defaults, adam_w_mode=adam_w_mode, set_grad_none=set_grad_none)
+        super().__init__(_rules.fused_adam, params, defaults, adam_w_mode=adam_w_mode, set_grad_none=set_grad_none)
 
 
 class FusedLAMB(FusedOptimizer):
@@ -33,9 +30,6 @@ class FusedLAMB(FusedOptimizer):
 
     A group without weight decay has no trust ratio, unless `use_nvlamb` is on.
     """
-
-    definition = _rules.fused_lamb
-    _attributes = ("adam_w_mode", "set_grad_none", "use_nvlamb")
 
     def __init__(
         self, params: Iterable[Any], lr: Any = 1e-3, bias_correction: bool = True,
@@ -46,14 +40,18 @@ class FusedLAMB(FusedOptimizer):
         _checks.clip_norm(max_grad_norm or None)
         defaults = _adam_defaults(lr, bias_correction, betas, eps, weight_decay, amsgrad)
         defaults |= {"grad_averaging": grad_averaging, "max_grad_norm": max_grad_norm}
-        super().__init__(params, defaults, adam_w_mode=adam_w_mode, set_grad_none=set_grad_none, use_nvlamb=use_nvlamb)
+        super().__init__(
+            _rules.fused_lamb,
+            params,
+            defaults,
+            adam_w_mode=adam_w_mode,
+            set_grad_none=set_grad_none,
+            use_nvlamb=use_nvlamb,
+        )
 
 
 class FusedSGD(FusedOptimizer):
     """torch's SGD, with the weight decay optionally after the momentum."""
-
-    definition = _rules.fused_sgd
-    _attributes = ("wd_after_momentum", "set_grad_none")
 
     def __init__(
         self, params: Iterable[Any], lr: Any = None, momentum: float = 0, dampening: float = 0,
@@ -65,7 +63,9 @@ class FusedSGD(FusedOptimizer):
             raise AmpError("nesterov=True needs a momentum, and no dampening.")
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         defaults["nesterov"] = nesterov
-        super().__init__(params, defaults, wd_after_momentum=wd_after_momentum, set_grad_none=set_grad_none)
+        super().__init__(
+            _rules.fused_sgd, params, defaults, wd_after_momentum=wd_after_momentum, set_grad_none=set_grad_none
+        )
         if any(group["lr"] is None for group in self.param_groups):
             raise AmpError("FusedSGD has no default learning rate. Pass lr, or put one in every group.")
 

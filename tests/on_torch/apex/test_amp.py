@@ -390,20 +390,12 @@ def test_a_loss_that_stays_infinite_is_reported():
         [backward(model.loss(w=math.nan), optimizer) for _ in range(101)]
 
 
-@pytest.mark.parametrize(
-    "trace", [t for t in TRACES["traces"] if t["peer"].startswith("apex")], ids=lambda t: t["peer"]
-)
-def test_the_scalers_follow_apexs_recordings(trace):
+@pytest.mark.parametrize("trace", [t for t in TRACES["traces"] if t["peer"] == "apex.amp.LossScaler"])
+def test_the_scaler_follows_apexs_recordings(trace):
     config, found = trace["peer_config"], []
-    if trace["peer"] == "apex.amp.LossScaler":
-        model, optimizer = start(min_loss_scale=config["min_loss_scale"], max_loss_scale=config["max_loss_scale"])
-        amp._amp_state.loss_scalers[0]._scale_seq_len = config["scale_window"]
-        for overflow in TRACES["overflow"]:
-            backward(model.loss(w=math.inf if overflow else 0.0), optimizer)
-            found.append(scale())
-    else:
-        scaler = fp16_utils.DynamicLossScaler(**config)
-        for overflow in TRACES["overflow"]:
-            scaler.update_scale(overflow)
-            found.append(scaler.loss_scale)
+    model, optimizer = start(min_loss_scale=config["min_loss_scale"], max_loss_scale=config["max_loss_scale"])
+    amp._amp_state.loss_scalers[0]._scale_seq_len = config["scale_window"]
+    for overflow in TRACES["overflow"]:
+        backward(model.loss(w=math.inf if overflow else 0.0), optimizer)
+        found.append(scale())
     assert found == trace["scale_after"]

@@ -25,6 +25,7 @@ def test_the_names_are_taken_only_on_request():
     from apex.parallel.LARC import LARC
 
     assert apex is layer
+    assert apex.parallel.LARC.LARC is LARC
     assert importlib.util.find_spec("apex")
     assert apex.parallel.distributed.flat_dist_call is parallel.flat_dist_call
     assert (_amp_state, LARC, FusedLayerNorm) == (layer.amp._amp_state, parallel.LARC, normalization.FusedLayerNorm)
@@ -43,6 +44,8 @@ def test_another_apex_is_not_replaced():
         ("from apex.optimizers import FusedAdagrad", ImportError, "FusedAdagrad.*torch.optim.Adagrad"),
         ("from apex.contrib.xentropy import SoftmaxCrossEntropyLoss", ImportError, "xentropy.*cross_entropy"),
         ("import apex.optimizers.fused_novograd", ImportError, "fused_novograd.*from_rule"),
+        ("from apex.fp16_utils import prep_param_lists", ImportError, "prep_param_lists.*FP16_Optimizer"),
+        ("from apex.fp16_utils import BN_convert_float", ImportError, "BN_convert_float.*network_to_half"),
         ("from apex import transformer", ImportError, "apex.transformer.*Megatron"),
         ("import amp_C; amp_C.multi_tensor_adam", AttributeError, "multi_tensor_adam.*FusedAdam"),
         ("import apex; apex.amp.unheard_of", AttributeError, "unheard_of.*mpcore.torch"),
@@ -75,17 +78,10 @@ def test_the_multi_tensor_operations(device):
         assert flag.item() == 1
 
 
-@pytest.mark.parametrize("flat", [False, True])
-def test_masters_by_hand(flat):
+def test_a_network_in_half_keeps_its_batch_norms_and_apexs_keys():
     model = fp16_utils.network_to_half(network())
-    assert [p.dtype for p in model.parameters()][1:3] == [torch.float16, torch.float32]
-    parameters, masters = fp16_utils.prep_param_lists(model, flat)
-    before = model[1][-1].bias.detach().clone()
-    model(batch(0)).sum().backward()
-    fp16_utils.model_grads_to_master_grads(parameters, masters, flat)
-    torch.optim.SGD(masters, lr=1).step()
-    fp16_utils.master_params_to_model_params(parameters, masters, flat)
-    assert_equal(model[1][-1].bias, before - 6)
+    assert [model.state_dict()[f"1.{layer}.bias"].dtype for layer in "013"] == [torch.half, torch.float, torch.half]
+    torch.testing.assert_close(model(batch(0)).float(), network()(batch(0)), rtol=0, atol=0.01)
     assert fp16_utils.to_python_float(torch.tensor([2.0])) == 2
 
 
