@@ -11,6 +11,9 @@ from itertools import takewhile
 from mpcore._errors import show_path
 from mpcore.torch.apex._install import NAMES, install
 
+# A script's globals live until the interpreter ends. Freed earlier, a DDP model can deadlock with Gloo's threads.
+_namespaces: list[object] = []
+
 
 def main(arguments: list[str]) -> int:
     # torch.distributed.launch puts the rank ahead of all other arguments. It is meant for the script.
@@ -32,9 +35,9 @@ def main(arguments: list[str]) -> int:
     install()
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [NAMES, os.environ.get("PYTHONPATH")]))
     if is_module:
-        runpy.run_module(target, run_name="__main__", alter_sys=True)
+        _namespaces.append(runpy.run_module(target, run_name="__main__", alter_sys=True))
     else:
-        runpy.run_path(os.path.abspath(target), run_name="__main__")
+        _namespaces.append(runpy.run_path(os.path.abspath(target), run_name="__main__"))
     return 0
 
 

@@ -108,8 +108,8 @@ def main(rank):
     reduces_whatever_has_a_gradient(rank, x)
     clips_between_unsynced_micro_batches(rank, x)
     batch_norm_sees_both_ranks(rank)
-    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     main(int(os.environ["RANK"]))
+    distributed.destroy_process_group()  # After the models are gone: freeing the group through one can deadlock.

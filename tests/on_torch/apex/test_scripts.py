@@ -26,7 +26,7 @@ def launch(commands, ranks=1):
         for rank in range(ranks)
     ]
     try:
-        outputs = [process.communicate(timeout=300)[0] for process in processes]
+        outputs = [process.communicate(timeout=180)[0] for process in processes]
     finally:
         for process in processes:
             process.kill()
