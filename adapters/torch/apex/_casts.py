@@ -21,11 +21,11 @@ Function = Callable[..., Any]
 _OPERATIONS = {
     "float": (
         "acos", "asin", "cosh", "cosine_similarity", "cumprod", "cumsum", "dist", "erfinv", "exp", "expm1", "gelu",
-        "grid_sampler_2d", "grid_sampler_3d", "group_norm", "layer_norm", "linalg_vector_norm", "log", "log10", "log1p",
-        "log2", "log_softmax.int", "logsumexp", "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal",
-        "renorm", "rsqrt", "sinh", "softmax.int", "softplus", "std.correction", "sum", "sum.dim_IntList", "tan",
-        "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d",
-        "upsample_nearest3d", "upsample_trilinear3d", "var.correction",
+        "group_norm", "layer_norm", "linalg_vector_norm", "log", "log10", "log1p", "log2", "log_softmax.int",
+        "logsumexp", "pow.Scalar", "pow.Tensor_Scalar", "pow.Tensor_Tensor", "reciprocal", "renorm", "rsqrt", "sinh",
+        "softmax.int", "softplus", "std.correction", "sum", "sum.dim_IntList", "tan", "upsample_bicubic2d",
+        "upsample_bilinear2d", "upsample_linear1d", "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d",
+        "upsample_trilinear3d", "var.correction",
     ),
     "half": ("addmv", "addr", "mv"),
     "promote": ("bilinear", "cross", "dot"),

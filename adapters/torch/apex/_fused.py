@@ -128,6 +128,6 @@ class FusedEngine(Engine):
         self._scaler.clip = Clip(float(limit), eps=0.0) if limit and limit < float("inf") else None
         with overlaid(optimizer, {"_driven": True}):
             super().run(gradients, checked, **options)
-        if counted and not self.skipped():
+        if counted and (self._route.checked or not self.skipped()):
             for group in optimizer.param_groups:
                 group["step"] = group.get("step", 0) + 1

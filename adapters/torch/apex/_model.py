@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcore._errors import show
+from mpcore._errors import listing, show, warn
 from mpcore._policy import Policy
 from mpcore.torch._modules import bare, is_norm, walk
 from mpcore.torch._placement import Placement
@@ -116,6 +116,13 @@ def unsynced(parameters: Iterable[Tensor]) -> bool:
     """Whether DistributedDataParallel is under `no_sync` for any of `parameters`."""
     resting = {id(p) for each in _parallel if not each.require_backward_grad_sync for p in each.parameters()}
     return bool(resting) and not resting.isdisjoint(map(id, parameters))
+
+
+def warn_of_ruined_statistics(model: nn.Module) -> None:
+    """They would show only in evaluation."""
+    statistics = ((name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var")))
+    if ruined := [name for name, x in statistics if not x.isfinite().all()]:
+        warn(f"The forward pass overflowed, and {listing(ruined)} are no longer finite. Call reset_running_stats().")
 
 
 def _is_scripted(module: nn.Module) -> bool:

@@ -19,6 +19,7 @@ from mpcore.torch.apex._errors import AmpError, AmpTypeError
 from mpcore.torch.apex._fused import FusedEngine, is_fused
 from mpcore.torch.apex._gradients import Gradients
 from mpcore.torch.apex._masters import Masters, gradients_of
+from mpcore.torch.apex._model import warn_of_ruined_statistics
 from mpcore.torch.apex._scaler import LossScaler
 from mpcore.torch.apex._state import _amp_state, is_distributed, maybe_print
 
@@ -115,6 +116,7 @@ class Stash:
             warn("The backward pass ran outside amp.scale_loss for this optimizer, so its masters have no gradients.")
         if self.skip:
             maybe_print(self.skip)
+            warn_of_ruined_statistics(self._placement.model)
         else:
             with self._engine_at_work(), _amp_state.handle._disable_casts():
                 self._settle()

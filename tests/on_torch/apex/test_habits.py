@@ -79,7 +79,7 @@ def test_o1_casts_what_apex_did_and_autocast_does_not(device):
         half.cpu(),
         functional.gelu(half),
         functional.interpolate(half[None, None], scale_factor=2),
-        functional.grid_sample(half[None, None], half[None, None, :, :2], align_corners=False),
+        functional.grid_sample(half[None, None], wide[None, None, :, :2], align_corners=False),
         functional.bilinear(half, wide, wide[None]),
         torch.cross(half, wide, dim=1),
     ]
@@ -87,6 +87,24 @@ def test_o1_casts_what_apex_did_and_autocast_does_not(device):
     assert torch.mv(wide, half[:, 2]).dtype is torch.float16
     amp.initialize(nn.Linear(1, 1), opt_level="O0")
     assert half.cpu().dtype is functional.gelu(half).dtype is torch.float16
+
+
+def test_the_casts_for_a_gpu_can_be_set_up_and_taken_down_anywhere():
+    def has_kernel():
+        return torch._C._dispatch_has_kernel_for_dispatch_key("aten::var.correction", "AutocastCUDA")
+
+    amp._amp_state.handle.activate(["cuda"])
+    assert has_kernel()
+    amp._amp_state.handle._deactivate()
+    assert not has_kernel()
+
+
+def test_statistics_that_an_overflow_ruined_are_named():
+    model = network()
+    _, optimizer = amp.initialize(model, optim.SGD(model.parameters()), opt_level="O2")
+    backward(model(batch(0) * 1e6).sum(), optimizer)
+    with pytest.warns(UserWarning, match="1.running_mean"):
+        optimizer.step()
 
 
 class Recompute(torch.autograd.Function):
