@@ -113,7 +113,8 @@ def test_a_plain_run_goes_on_directly_and_through_both_conversions(name, zipped,
     convert(path, tmp_path / "ours", hints=Hints(order=order))
     convert(tmp_path / "ours", tmp_path / "back", to="torch")
     for source in (path, tmp_path / "ours"):
-        assert mp.load(source, *(other := run(OPTIMIZERS[name], 1))) == {"epoch": 2}
+        other = run(OPTIMIZERS[name], 1)
+        assert mp.load(source, *other) == {"epoch": 2}
         assert_go_on_alike(copy.deepcopy((model, opt)), other)
     back, other = torch.load(tmp_path / "back", weights_only=True), run(OPTIMIZERS[name], 1)
     other[0].load_state_dict(back["model"])
@@ -171,6 +172,28 @@ def test_the_live_optimizer_must_fit(path):
         mp.load(path, *run(OPTIMIZERS["sgd"]))
     mp.load(path, other := net(1))
     torch.testing.assert_close(other.state_dict(), model.state_dict())
+    torch.save({"model": model.state_dict(), "optimizer": train(*run(optim.Adamax))[1].state_dict()}, path)
+    with pytest.raises(CheckpointError, match="'Adadelta'"):
+        mp.load(path, *run(optim.Adadelta))
+
+
+def test_renamed_modules_a_subclass_and_a_parameter_outside_the_model(path):
+    class Own(optim.AdamW):
+        pass
+
+    def build(seed):
+        return run(Own, seed, lambda model: [*model.parameters(), nn.Parameter(torch.ones(()))])
+
+    model, opt = build(0)
+    opt.param_groups[0]["params"][-1].grad = torch.ones(())
+    train(model, opt)
+    torch.save({"net": nn.Sequential(model).state_dict(), "optim": opt.state_dict()}, path)
+    other = build(1)
+    with pytest.raises(CheckpointError, match="rename="):
+        mp.load(path, *other)
+    with pytest.warns(UserWarning, match="starts afresh"):
+        mp.load(path, *other, rename={"0": ""}, strict=False)
+    assert_go_on_alike((model, opt), other)
 
 
 def test_unique_shapes_and_saved_names_need_no_order(path, tmp_path):
@@ -224,8 +247,10 @@ def test_which_adam_it_was_stays_open_until_it_is_loaded(fused, path, tmp_path):
 def test_apex_s_optimizers_take_their_state(name, path):
     from mpcore.torch.apex import optimizers
 
+    cls = type(name, (getattr(optimizers, name),), {})  # torch gives a class a `step` of its own when it is first used.
+
     def make(members):
-        return getattr(optimizers, name)(members, lr=0.01, **({"momentum": 0.9} if name == "FusedSGD" else {}))
+        return cls(members, lr=0.01, **({"momentum": 0.9} if name == "FusedSGD" else {}))
 
     model, opt = train(*run(make))
     torch.save({"model": model.state_dict(), "optimizer": opt.state_dict()}, path)
@@ -275,7 +300,8 @@ def test_several_models(path, tmp_path):
     for key in parts:
         assert_go_on_alike(parts[key], other[key])
     torch.save({"ema": net(1).state_dict(), "model": saved["G"]}, path)
-    assert list(mp.load(path, model := net(2))) == ["ema"]
+    model = net(2)
+    assert list(mp.load(path, model)) == ["ema"]
     torch.testing.assert_close(model.state_dict(), saved["G"])
 
 
@@ -357,6 +383,9 @@ def test_a_folder_of_the_hugging_face_trainer(tmp_path):
         trainer.train()
     with pytest.raises(CheckpointError, match="no names"):  # Its weights are sorted, so the model's order is lost.
         convert(tmp_path / "checkpoint-2", tmp_path / "out")
+    names = tuple(dict(model.named_parameters()))
+    convert(tmp_path / "checkpoint-2", tmp_path / "out", hints=Hints(order=names, usual_order=True))
+    assert_moments(tmp_path / "out", model, trainer.optimizer.optimizer)
     other = transformers.GPT2LMHeadModel(config)
     opt = optim.AdamW(other.parameters(), lr=arguments.learning_rate, weight_decay=0)
     with pytest.warns(UserWarning, match="saved in several"):

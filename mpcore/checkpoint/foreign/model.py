@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import matching, names
 from mpcore.checkpoint.binary import Located
@@ -18,6 +19,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged
 
 Path = tuple[Any, ...]
+MAX_PARTS = 100  # Models or optimizers in one run.
 
 
 @dataclass
@@ -171,12 +173,12 @@ def choose(candidates: Mapping[Path, Mapping[str, Any]], usual: Sequence[str], r
             renamed = {matching.renamed(dotted((*prefix, name)), live.rename) for name in candidates[path]}
             return bool(renamed & live.shapes.keys() if prefix else renamed >= live.shapes.keys())
 
-        if (parts := [path for path in candidates if fits(path, path[-1:])])[1:]:
+        if (parts := [path for path in candidates if fits(path, path[-1:])])[1:] and len(parts) <= MAX_PARTS:
             return parts
         candidates = {path: x for path, x in candidates.items() if fits(path, ())} or candidates
     named = [path for path in candidates if all(str(key).lower() in usual for key in path[-1:])]
     named = [path for path in named if not any("ema" in str(key).lower() for key in path)]
-    if len(found := named or list(candidates)) == 1 or request.tolerant:
+    if len(found := named or list(candidates)) == 1 or (request.tolerant and len(found) <= MAX_PARTS):
         return found
     raise CheckpointError(
         f"expected one model, found weights under {listing(map(dotted, found), 20)}. Convert it with `mpcore convert`, "
@@ -191,8 +193,13 @@ def joined(candidates: Mapping[Path, Mapping[str, Any]], chosen: Sequence[Path])
 
 
 def negated(tensor: Stored) -> Stored:
-    if tensor.dtype == "BF16":
-        return Stored("BF16", tensor.shape, lambda: np.asarray(tensor.fetch() ^ np.uint16(0x8000)))
     if tensor.dtype not in evidence.FLOATS:
         raise TypeError(f"expected a floating momentum, found {tensor.dtype}")
-    return Stored(tensor.dtype, tensor.shape, lambda: np.asarray(-tensor.fetch()))
+
+    def fetch() -> Array:
+        values = tensor.fetch()  # From a file, so it is new.
+        if tensor.dtype == "BF16":
+            return np.bitwise_xor(values, np.uint16(0x8000), out=values)
+        return np.negative(values, out=values)
+
+    return Stored(tensor.dtype, tensor.shape, fetch)
