@@ -48,7 +48,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         overlaps, self._queued = bool(self._overlaps) and self._trainable() == self._bucketed, False
         self._armed |= overlaps and self.require_backward_grad_sync and torch.is_grad_enabled()
         with nullcontext() if overlaps else self.no_sync():
-            return super().forward(*inputs, **kwargs)
+            return super().forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
 
     def enable_allreduce(self) -> None:
         self.require_backward_grad_sync = True
@@ -57,7 +57,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         self.require_backward_grad_sync = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         self._watch()
 
     def _passing_sync_batchnorm_handle(self, module: nn.Module) -> None:

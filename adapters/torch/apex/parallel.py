@@ -38,9 +38,9 @@ class SyncBatchNorm(nn.SyncBatchNorm):
     def _normalized(self, x: Tensor) -> Tensor:
         if not (x.is_cpu and self.training and is_distributed() and dist.get_world_size(self.process_group) > 1):
             return super().forward(x)
-        rows = x.movedim(1, -1).reshape(-1, self.num_features).double()
+        rows: Tensor = x.movedim(1, -1).reshape(-1, self.num_features).double()
         sums = torch.stack([torch.ones_like(rows).sum(0), rows.sum(0), rows.square().sum(0)])
-        count, total, squares = _Sum.apply(sums, self.process_group)
+        count, total, squares = _Sum.apply(sums, self.process_group)  # type: ignore[no-untyped-call]
         mean = total / count
         variance = (squares / count - mean.square()).clamp(min=0)
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
@@ -64,7 +64,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Sum.apply(gradient, ctx.group), None
+        return _Sum.apply(gradient, ctx.group), None  # type: ignore[no-untyped-call]
 
 
 def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
