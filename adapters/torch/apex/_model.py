@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcore._errors import show
+from mpcore._errors import listing, show, warn
 from mpcore._policy import Policy
 from mpcore.torch._modules import bare, is_norm, walk
 from mpcore.torch._placement import Placement
@@ -53,7 +53,7 @@ class ModelPlacement(Placement):
             if not _is_scripted(model) and _note_parallel not in model._forward_pre_hooks.values():
                 model.register_forward_pre_hook(_note_parallel)
             if isinstance(earlier := vars(model).get("forward"), Forward):
-                earlier.remove()
+                earlier.remove_casts()
             if self._dtype or outputs:
                 Forward(model, self._dtype, outputs or torch.float32).install()
 
@@ -81,7 +81,7 @@ class Forward:
         if self._outputs is not torch.float32 and self._module._forward_hooks:
             self._hook = self._module.register_forward_hook(self._cast_outputs)
 
-    def remove(self) -> None:
+    def remove_casts(self) -> None:
         del vars(self._module)["forward"], vars(self._module)["_replicate_for_data_parallel"]
         if self._own:
             vars(self._module)["forward"] = self._own
@@ -116,6 +116,13 @@ def unsynced(parameters: Iterable[Tensor]) -> bool:
     """Whether DistributedDataParallel is under `no_sync` for any of `parameters`."""
     resting = {id(p) for each in _parallel if not each.require_backward_grad_sync for p in each.parameters()}
     return bool(resting) and not resting.isdisjoint(map(id, parameters))
+
+
+def warn_of_ruined_statistics(model: nn.Module) -> None:
+    """They would show only in evaluation."""
+    statistics = ((name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var")))
+    if ruined := [name for name, x in statistics if not x.isfinite().all()]:
+        warn(f"The forward pass overflowed, and {listing(ruined)} are no longer finite. Call reset_running_stats().")
 
 
 def _is_scripted(module: nn.Module) -> bool:
