@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from mpcore._errors import CheckpointError, show, warn
-from mpcore.checkpoint import container, matching, names, schema, sources
-from mpcore.checkpoint.fitting import Fit
-from mpcore.checkpoint.matching import Guide, Layout, Rename
+from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint.moving import matching, names
+from mpcore.checkpoint.moving.fitting import Fit
+from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._load_state import check_kind, read, read_weights, restored_state

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint import conventions, matching, schema
-from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint import schema
+from mpcore.checkpoint.moving import conventions, matching
+from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts

@@ -10,8 +10,8 @@ import numpy as np
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore.checkpoint import schema
-from mpcore.checkpoint.conventions import HOLDS_RATE, UNKNOWN_FAMILY, Target
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
+from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY, Target
 from mpcore.jax._dialects import Place, places
 from mpcore.jax._rule_optimizer import DECAY, Description, RuleState, as_written, options_at, scheduled
 from mpcore.jax._state import MixedState, find_mixed, parameters, setup_of

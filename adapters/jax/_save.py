@@ -13,7 +13,7 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import start
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
-from mpcore.checkpoint.layouts import flax_axes
+from mpcore.checkpoint.moving.layouts import flax_axes
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of

@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
-from mpcore.checkpoint.mxnet_dialects import Dialect
+from mpcore.checkpoint.moving.mxnet_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant

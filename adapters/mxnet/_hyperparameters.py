@@ -12,8 +12,8 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
-from mpcore.checkpoint.mxnet_dialects import DIALECTS
-from mpcore.checkpoint.mxnet_files import Pickled
+from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
+from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.mxnet._conventions import CLIPS

@@ -9,11 +9,13 @@ import numpy as np
 from mxnet.gluon import Block, Parameter, Trainer
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import container, conventions, matching, mxnet_files, schema, sources
-from mpcore.checkpoint.fitting import Fit
+from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
-from mpcore.checkpoint.matching import Guide, Layout, Rename
-from mpcore.checkpoint.mxnet_files import Pickled
+from mpcore.checkpoint.moving import conventions, matching
+from mpcore.checkpoint.moving.fitting import Fit
+from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.parsers import mxnet_files
+from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.mxnet import _rescue

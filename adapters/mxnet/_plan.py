@@ -8,7 +8,7 @@ from mxnet.gluon import Parameter
 
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
-from mpcore.checkpoint.mxnet_files import Pickled
+from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.mxnet import _hyperparameters, _slots, _state
 from mpcore.mxnet._blocks import shape_of
 from mpcore.mxnet._part import Part

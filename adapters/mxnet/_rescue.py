@@ -11,9 +11,9 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint import container
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.mxnet_dialects import DIALECTS
-from mpcore.checkpoint.mxnet_files import States
+from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
+from mpcore.checkpoint.parsers.inert_pickle import Inert
+from mpcore.checkpoint.parsers.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _slots, _state
 from mpcore.mxnet._blocks import shape_of

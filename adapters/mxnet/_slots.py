@@ -9,7 +9,7 @@ from mxnet.optimizer import Optimizer
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import schema
-from mpcore.checkpoint.mxnet_dialects import Dialect
+from mpcore.checkpoint.moving.mxnet_dialects import Dialect
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.mxnet import _state

@@ -9,8 +9,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.mxnet_dialects import Dialect
+from mpcore.checkpoint.moving.mxnet_dialects import Dialect
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import optim
 
 from mpcore._errors import listing
-from mpcore.checkpoint.torch_dialects import DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.checkpoint.moving.torch_dialects import DIALECTS, IMPLEMENTATION_KEYS, Dialect
 from mpcore.torch._rule_optimizer import RuleOptimizer
 
 _DIALECTS = {getattr(optim, name): dialect for name, dialect in DIALECTS.items()}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
-from mpcore.checkpoint.torch_dialects import Dialect
+from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.plan import Variant
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule

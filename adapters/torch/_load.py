@@ -8,9 +8,10 @@ from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import container, matching, schema, sources
-from mpcore.checkpoint.fitting import Fit
-from mpcore.checkpoint.matching import Guide, Layout, Rename
+from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint.moving import matching
+from mpcore.checkpoint.moving.fitting import Fit
+from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch import _generators
 from mpcore.torch._engines import together

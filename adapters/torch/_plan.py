@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import CheckpointError, listing, warn
-from mpcore.checkpoint import conventions, matching, schema
+from mpcore.checkpoint import schema
+from mpcore.checkpoint.moving import conventions, matching
+from mpcore.checkpoint.moving.torch_dialects import IMPLEMENTATION_KEYS
 from mpcore.checkpoint.tensor import Stored
-from mpcore.checkpoint.torch_dialects import IMPLEMENTATION_KEYS
 from mpcore.checkpoint.values import resolve
 from mpcore.torch import _state_dict
 from mpcore.torch._part import Part, undone_on_error

@@ -15,7 +15,7 @@ from mpcore.checkpoint.export import carrying, to_flax, to_mxnet, to_torch
 from mpcore.checkpoint.export.output import Output
 from mpcore.checkpoint.foreign import detection, evidence
 from mpcore.checkpoint.foreign.request import Hints, Note, Request
-from mpcore.checkpoint.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.sources import Source
 
 TARGETS = {"torch": to_torch, "mxnet": to_mxnet, "flax": to_flax}

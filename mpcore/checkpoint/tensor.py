@@ -35,6 +35,10 @@ class Stored:
         return widen(self.fetch(), "bf16") if self.dtype == "BF16" else self.fetch()
 
 
+def zeros(shape: tuple[int, ...]) -> Stored:
+    return Stored("F32", shape, lambda: np.zeros(shape, np.float32))
+
+
 def from_numpy(array: Any) -> Stored:
     for tag, code in NUMPY_DTYPES.items():
         if array.dtype.newbyteorder("<") == code:

@@ -4,9 +4,9 @@ import warnings
 from dataclasses import replace
 
 from mpcore._errors import CheckpointError
-from mpcore.checkpoint import conventions, names
-from mpcore.checkpoint.fitting import Fit
-from mpcore.checkpoint.matching import Guide, Live
+from mpcore.checkpoint.moving import conventions, names
+from mpcore.checkpoint.moving.fitting import Fit
+from mpcore.checkpoint.moving.matching import Guide, Live
 from mpcore.checkpoint.schema import Contents, Entry, Optimizer, State
 
 

@@ -8,8 +8,8 @@ import pytest
 import mpcore
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
-from mpcore.checkpoint.fitting import Fit, counterparts
-from mpcore.checkpoint.matching import Guide, Live
+from mpcore.checkpoint.moving.fitting import Fit, counterparts
+from mpcore.checkpoint.moving.matching import Guide, Live
 from mpcore.checkpoint.tensor import from_numpy
 
 TO_JAX, SAME = ("torch", "jax"), ("torch", "torch")

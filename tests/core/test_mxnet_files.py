@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import mpcore
-from mpcore.checkpoint import inert_pickle, mxnet_files
+from mpcore.checkpoint.parsers import inert_pickle, mxnet_files
 from mpcore.checkpoint.values import resolve
 from tests.fuzzing import mutations
 

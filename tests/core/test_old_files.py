@@ -14,9 +14,10 @@ import pytest
 import safetensors.numpy
 
 from mpcore import Checkpoint, CheckpointError
-from mpcore.checkpoint import inert_pickle, sources
+from mpcore.checkpoint import sources
 from mpcore.checkpoint.conversion import convert
 from mpcore.checkpoint.foreign.request import Hints
+from mpcore.checkpoint.parsers import inert_pickle
 from tests import fuzzing
 
 ROOT = Path(__file__).parents[2]

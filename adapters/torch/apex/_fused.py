@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing
 from mpcore._scaler import Clip
-from mpcore.checkpoint.torch_dialects import Dialect
+from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.rules._rule import Definition, Rule
 from mpcore.torch._placement import Placement
 from mpcore.torch._rule_optimizer import RuleOptimizer

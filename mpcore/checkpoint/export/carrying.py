@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Any
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
-from mpcore.checkpoint import conventions, layouts, matching, names
-from mpcore.checkpoint.conventions import Target, builtin
-from mpcore.checkpoint.fitting import Fit, counterparts
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.matching import Guide
+from mpcore.checkpoint.moving import conventions, layouts, matching, names
+from mpcore.checkpoint.moving.conventions import Target, builtin
+from mpcore.checkpoint.moving.fitting import Fit, counterparts
+from mpcore.checkpoint.moving.matching import Guide
 from mpcore.checkpoint.schema import Contents, Entry, Group, Optimizer
 
 ALONE = "Pass --weights-only to write the weights alone."

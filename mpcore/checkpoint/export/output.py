@@ -10,8 +10,8 @@ import numpy as np
 
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.layouts import Transposed
+from mpcore.checkpoint.moving.layouts import Transposed
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 Part: TypeAlias = bytes | Stored

@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import conventions
-from mpcore.checkpoint.conventions import HOLDS_RATE, Target
 from mpcore.checkpoint.export import carrying
 from mpcore.checkpoint.export.output import Output, Part
-from mpcore.checkpoint.foreign import flax_runs, model, msgpack_files
+from mpcore.checkpoint.foreign import flax_runs, model
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving import conventions
+from mpcore.checkpoint.moving.conventions import HOLDS_RATE, Target
+from mpcore.checkpoint.parsers import msgpack_files
 from mpcore.checkpoint.schema import Contents, Group, Optimizer
-from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
+from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy, zeros
 
 FRAMEWORK = "jax"
 SUFFIXES = ("",)
@@ -75,7 +76,8 @@ def _opt_state(saved: Optimizer, contents: Contents, request: Request) -> Any:
 
     def slot(name: str) -> dict[str, Any]:
         found = {
-            key: states[key].slots[name] if key in states else _zeros(x.tensor) for key, x in contents.weights.items()
+            key: states[key].slots[name] if key in states else zeros(x.tensor.shape)
+            for key, x in contents.weights.items()
         }
         return _tree(
             {key: model.negated(x) if (rule, name) == ("rmsprop", "velocity") else x for key, x in found.items()}
@@ -130,10 +132,6 @@ def _was_scheduled(saved: Optimizer, rule: str) -> bool:
     counts = [key for key in saved.native["shared"] if key.endswith(".count")]
     own = rule in ("adam", "adamw", "lamb", "lion")
     return len(counts) > own or any("lr" in group.native.get("scheduled", ()) for group in saved.groups)
-
-
-def _zeros(like: Stored) -> Stored:
-    return Stored("F32", like.shape, lambda: np.zeros(like.shape, np.float32))
 
 
 def _packed(value: Any) -> Iterator[Part]:

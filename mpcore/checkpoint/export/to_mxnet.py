@@ -6,19 +6,18 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import conventions, mxnet_files, names
-from mpcore.checkpoint.conventions import Target
 from mpcore.checkpoint.export import carrying
 from mpcore.checkpoint.export.output import Output, Part, Raw, named, pickled
 from mpcore.checkpoint.foreign import gluon_names, mxnet_runs, settling
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.mxnet_dialects import DIALECTS
+from mpcore.checkpoint.moving import conventions, names
+from mpcore.checkpoint.moving.conventions import Target
+from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
+from mpcore.checkpoint.parsers import mxnet_files
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
-from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.tensor import Stored, zeros
 
 FRAMEWORK = "mxnet"
 SUFFIXES = (".params", ".states")
@@ -163,8 +162,7 @@ def _state(name: str, state: State) -> Any:
     dialect = DIALECTS[name]
     slots = mxnet_runs.signed(state.slots, dialect)
     if name == "RMSProp" and "m" in slots:  # Centered, it has a momentum even where that is 0.
-        shape = slots["m"].shape
-        slots.setdefault("velocity", Stored("F32", shape, lambda: np.zeros(shape, np.float32)))
+        slots.setdefault("velocity", zeros(slots["m"].shape))
     return slots.get(dialect.slots[0]) if dialect.bare else tuple(slots[x] for x in dialect.slots if x in slots)
 
 

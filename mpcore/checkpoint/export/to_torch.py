@@ -9,17 +9,17 @@ import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore._policy import scale_settings
-from mpcore.checkpoint import names
-from mpcore.checkpoint.conventions import Target
 from mpcore.checkpoint.export import carrying
 from mpcore.checkpoint.export.output import Output, Part, Raw, instructions, named, pickled
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.foreign.torch_files import STORAGES
-from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.conventions import Target
+from mpcore.checkpoint.moving.torch_dialects import DECOUPLED, DIALECTS
+from mpcore.checkpoint.parsers.inert_pickle import Inert
+from mpcore.checkpoint.parsers.torch_files import STORAGES
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, from_numpy
-from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS
 from mpcore.checkpoint.values import untagged
 
 FRAMEWORK = "torch"

@@ -1,1 +1,1 @@
-"""Other tools' files, read without those tools and without running anything that they name. See docs/old-files.md."""
+"""Finding the run among the values of other tools' files: the model, whose state is whose, and what was lost."""

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import container, mxnet_files
-from mpcore.checkpoint.binary import Check, Span
-from mpcore.checkpoint.foreign import msgpack_files, orbax_files, safetensors_files, torch_files
+from mpcore.checkpoint import container
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.parsers import msgpack_files, mxnet_files, orbax_files, safetensors_files, torch_files
+from mpcore.checkpoint.parsers.binary import Check, Span
 from mpcore.checkpoint.tensor import Stored
 
 OURS, ZIP, LEGACY, SAFETENSORS = "mpcore", "torch zip", "torch legacy", "safetensors"

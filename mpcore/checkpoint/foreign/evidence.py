@@ -10,8 +10,8 @@ import numpy as np
 
 from mpcore._dtypes import Array, narrow, widen
 from mpcore._errors import listing
-from mpcore.checkpoint.binary import HEAD, Located
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.parsers.binary import HEAD, Located
 from mpcore.checkpoint.schema import Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 

@@ -11,12 +11,13 @@ from mpcore._errors import CheckpointError, listing
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy
 from mpcore._stats import Progress
-from mpcore.checkpoint import names, schema
-from mpcore.checkpoint.conventions import HOLDS_RATE, UNKNOWN_FAMILY
+from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign import evidence, model, scalers
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.model import Model, Path
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 FRAMEWORK = "jax"

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from mpcore.checkpoint import names
 from mpcore.checkpoint.foreign.request import Live
+from mpcore.checkpoint.moving import names
 
 
 def is_prefixed(saved: Sequence[str]) -> bool:

@@ -8,12 +8,12 @@ import numpy as np
 
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import matching, names
-from mpcore.checkpoint.binary import Located
 from mpcore.checkpoint.foreign import evidence
 from mpcore.checkpoint.foreign.request import Live, Request
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.layouts import flax_axes
+from mpcore.checkpoint.moving import matching, names
+from mpcore.checkpoint.moving.layouts import flax_axes
+from mpcore.checkpoint.parsers.binary import Located
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.schema import Entry
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged

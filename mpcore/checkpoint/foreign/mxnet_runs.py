@@ -6,16 +6,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing
-from mpcore.checkpoint import names, schema
+from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
 from mpcore.checkpoint.foreign.model import Model
 from mpcore.checkpoint.foreign.naming import OWN_ORDER, UNNAMED, Naming, Order, Place
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.foreign.torch_optimizers import UNKNOWN
-from mpcore.checkpoint.inert_pickle import Inert
-from mpcore.checkpoint.mxnet_dialects import DIALECTS, Dialect
-from mpcore.checkpoint.mxnet_files import Pickled, States
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS, Dialect
+from mpcore.checkpoint.parsers.inert_pickle import Inert
+from mpcore.checkpoint.parsers.mxnet_files import Pickled, States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 

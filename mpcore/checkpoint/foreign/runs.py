@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mpcore._errors import CheckpointError
-from mpcore.checkpoint import container, names, schema
+from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.foreign import detection, evidence, flax_runs, mxnet_runs, settling, torch_runs
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving import names
 
 _READERS = {
     **dict.fromkeys((detection.ZIP, detection.LEGACY), torch_runs),
@@ -26,6 +27,7 @@ def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
         raise CheckpointError(f"expected the files of one run, found {formats}. Pass them apart.")
     reader = readers.pop() if readers else flax_runs if _is_flax(files[0]) else torch_runs
     with container.malformed("checkpoint"):
+        contents: schema.Contents
         contents, tool = reader.read(files, request)
         name = formats + (f" ({tool})" if tool else "")
         for saved in contents.optimizers:

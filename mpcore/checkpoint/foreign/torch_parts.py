@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from mpcore.checkpoint import matching
 from mpcore.checkpoint.foreign import model, scalers
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.model import Path
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.foreign.torch_optimizers import is_state_dict
-from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.moving import matching
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 EXTRA_STATE = "_extra_state"

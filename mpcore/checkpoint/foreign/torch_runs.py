@@ -14,7 +14,7 @@ from mpcore.checkpoint.foreign.naming import OWN_ORDER, Naming, Order
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.foreign.torch_optimizers import Saved
 from mpcore.checkpoint.foreign.torch_parts import EXTRA_STATE, Parts, merged, unwrapped
-from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 FRAMEWORK = "torch"

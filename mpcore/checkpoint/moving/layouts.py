@@ -8,7 +8,7 @@ import numpy as np
 
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint import names
+from mpcore.checkpoint.moving import names
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 Axes: TypeAlias = tuple[str, ...]

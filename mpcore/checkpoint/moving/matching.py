@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 from mpcore import _checks
 from mpcore._errors import CheckpointError, ConfigError, listing, show
-from mpcore.checkpoint import names
-from mpcore.checkpoint.layouts import Axes, Rearrangement
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.layouts import Axes, Rearrangement
 from mpcore.checkpoint.schema import Entry, Group, Optimizer
 
 Rename: TypeAlias = Mapping[str, str | Sequence[str]]

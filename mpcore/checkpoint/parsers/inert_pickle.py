@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpcore._errors import CheckpointError, show
-from mpcore.checkpoint.binary import Cursor, Span
+from mpcore.checkpoint.parsers.binary import Cursor, Span
 from mpcore.checkpoint.values import MAX_DEPTH
 
 MAX_VALUES = 2_000_000  # Arrays count as one each, so this is far beyond any real model.

@@ -9,9 +9,9 @@ import numpy as np
 
 from mpcore import rules
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.differences import Differences
+from mpcore.checkpoint.moving.differences import Differences
 from mpcore.checkpoint.schema import Group, Optimizer, State
-from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.tensor import Stored, zeros
 from mpcore.rules._rule import Definition, Rule
 
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
@@ -169,7 +169,7 @@ class _Pair:
         for slot in self._target.slots:
             stored = self._slots.get(slot)
             factor = self._velocity_factor(report) if slot == "velocity" and stored else 1.0
-            slots[slot] = _scaled(stored, factor) if stored else _zeros(next(iter(self._slots.values())).shape)
+            slots[slot] = _scaled(stored, factor) if stored else zeros(next(iter(self._slots.values())).shape)
         return slots
 
     def _velocity_factor(self, report: Differences) -> float:
@@ -249,7 +249,3 @@ def _scaled(stored: Stored, factor: float) -> Stored:
         return np.multiply(stored.numpy(), factor, out=np.empty(stored.shape, dtype), dtype=np.float64)
 
     return Stored(tag, stored.shape, fetch)
-
-
-def _zeros(shape: tuple[int, ...]) -> Stored:
-    return Stored("F32", shape, lambda: np.zeros(shape, np.float32))

@@ -12,9 +12,10 @@ import numpy as np
 
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
-from mpcore.checkpoint import container, inert_pickle
-from mpcore.checkpoint.binary import Check, Cursor, Span, allocate, checked_shape
-from mpcore.checkpoint.inert_pickle import Inert, Unfolder
+from mpcore.checkpoint import container
+from mpcore.checkpoint.parsers import inert_pickle
+from mpcore.checkpoint.parsers.binary import Check, Cursor, Span, allocate, checked_shape
+from mpcore.checkpoint.parsers.inert_pickle import Inert, Unfolder
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import Tagged
 

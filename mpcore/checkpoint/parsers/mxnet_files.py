@@ -9,9 +9,10 @@ import numpy as np
 
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
-from mpcore.checkpoint import container, inert_pickle
-from mpcore.checkpoint.binary import MAX_RANK, Cursor, Span, allocate, checked_shape
-from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint import container
+from mpcore.checkpoint.parsers import inert_pickle
+from mpcore.checkpoint.parsers.binary import MAX_RANK, Cursor, Span, allocate, checked_shape
+from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 LIST = struct.pack("<Q", 0x112)

@@ -7,8 +7,8 @@ import numpy as np
 
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
-from mpcore.checkpoint.binary import Cursor, Span, checked_shape
-from mpcore.checkpoint.inert_pickle import MAX_VALUES
+from mpcore.checkpoint.parsers.binary import Cursor, Span, checked_shape
+from mpcore.checkpoint.parsers.inert_pickle import MAX_VALUES
 from mpcore.checkpoint.tensor import NUMPY_DTYPES, Stored
 from mpcore.checkpoint.values import MAX_DEPTH
 

@@ -10,8 +10,8 @@ import numpy as np
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
-from mpcore.checkpoint.binary import Span, checked_shape
-from mpcore.checkpoint.foreign import msgpack_files
+from mpcore.checkpoint.parsers import msgpack_files
+from mpcore.checkpoint.parsers.binary import Span, checked_shape
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import MAX_DEPTH
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint import layouts, matching, names
-from mpcore.checkpoint.layouts import Move, Side
-from mpcore.checkpoint.matching import Guide, Live
+from mpcore.checkpoint.moving import layouts, matching, names
+from mpcore.checkpoint.moving.layouts import Move, Side
+from mpcore.checkpoint.moving.matching import Guide, Live
 from mpcore.checkpoint.schema import Entry, Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
-from mpcore.checkpoint.binary import Cursor, Span, checked_shape
+from mpcore.checkpoint.parsers.binary import Cursor, Span, checked_shape
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 

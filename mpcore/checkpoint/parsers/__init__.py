@@ -1,0 +1,1 @@
+"""Other tools' file formats as plain values and lazy tensors. They need none of those tools, and run nothing."""
