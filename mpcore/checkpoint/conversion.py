@@ -11,7 +11,7 @@ from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.export import carrying, to_flax, to_mxnet, to_torch
+from mpcore.checkpoint.export import carrying, renaming, to_flax, to_mxnet, to_torch
 from mpcore.checkpoint.export.output import Output
 from mpcore.checkpoint.foreign import detection, evidence
 from mpcore.checkpoint.foreign.request import Hints, Note, Request
@@ -63,8 +63,7 @@ def convert(
             contents = found.contents
             with _warnings_as_notes(request), _blaming_the_file():
                 if writer or rename or layout:
-                    framework = writer.FRAMEWORK if writer else contents.framework
-                    contents = carrying.renamed(contents, framework, guide, request)
+                    contents = renaming.renamed(contents, writer and writer.FRAMEWORK, guide, request)
                 if writer and writer is not to_torch and contents.optimizers[1:]:
                     raise CheckpointError(
                         f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"

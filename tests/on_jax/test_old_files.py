@@ -200,6 +200,19 @@ def test_a_wrapped_run_is_written_as_the_plain_state(tx, hint, path, tmp_path, m
     assert_equal(mp.load(tmp_path / "flax", draw(9))[0], state.params)
 
 
+def test_linen_s_collections_and_its_sequential_are_no_part_of_a_written_name(path, tmp_path):
+    dense, statistics = draw(0)["a"], {"mean": draw(1)["a"]["bias"], "var": jnp.ones(3)}
+    params = {"layers_0": dense, "layers_1": {"scale": draw(2)["a"]["bias"], "bias": dense["bias"]}}
+    mp.save(path, variables := {"params": params, "batch_stats": {"layers_1": statistics}})
+    convert(path, tmp_path / "torch", to="torch")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    model.load_state_dict(torch.load(tmp_path / "torch")["model"])
+    assert_equal([model[0].weight.detach().T, model[1].running_mean], [dense["kernel"], statistics["mean"]])
+    for source in (path, tmp_path / "torch"):
+        convert(source, tmp_path / "flax", to="flax", overwrite=True)
+        assert_equal(serialization.from_bytes(variables, (tmp_path / "flax").read_bytes()), variables)
+
+
 def test_an_old_torch_file_must_say_which_weights_are_embeddings(path, tmp_path):
     model = torch.nn.Sequential(torch.nn.Embedding(3, 3), torch.nn.Linear(3, 3, bias=False))
     torch.save(model.state_dict(), path)

@@ -157,6 +157,9 @@ def test_an_embedding_sorts_after_the_dense_layers_that_follow_it(tmp_path, path
     for name, p in net._collect_params_with_prefix().items():
         mean, _ = trainer._updaters[0].states[trainer._param2idx[p.name]]
         np.testing.assert_array_equal(Checkpoint.read(path).slots[name]["m"], mean.asnumpy())
+    expected = train(net, trainer, [4])
+    resumed(convert(path, tmp_path / "plain", to="mxnet").outputs, net, trainer)
+    np.testing.assert_equal(train(net, trainer, [4]), expected)
 
 
 def test_a_matrix_that_may_be_an_embedding_is_spoken_of(tmp_path, path):
@@ -165,9 +168,11 @@ def test_a_matrix_that_may_be_an_embedding_is_spoken_of(tmp_path, path):
     net.initialize()
     train(net, trainer := gluon.Trainer(net.collect_params(), "adam"))
     done = convert(saved(net, trainer, tmp_path), path, to="mxnet", hints=Hints(usual_order=True))
-    doubts = " ".join(note.text for note in done.notes if note.kind == "approximate")
-    assert "'0.weight', '1.weight' may be swapped" in doubts
-    assert "takes '0.weight', '1.weight' for dense layers" in doubts
+    assert any("'0.weight', '1.weight' may be swapped" in note.text for note in done.notes)
+    model = torch.nn.Sequential(torch.nn.Embedding(3, 3), torch.nn.Linear(3, 3))
+    torch.save({"model": model.state_dict(), "optimizer": torch.optim.Adam(model.parameters()).state_dict()}, path)
+    done = convert(path, tmp_path / "out", to="mxnet")
+    assert any("takes '0.weight' for dense layers" in note.text for note in done.notes)
 
 
 def test_sgd_without_momentum_needs_no_order(tmp_path, path):

@@ -76,12 +76,10 @@ def _opt_state(saved: Optimizer, contents: Contents, request: Request) -> Any:
 
     def slot(name: str) -> dict[str, Any]:
         found = {
-            key: states[key].slots[name] if key in states else zeros(x.tensor.shape)
-            for key, x in contents.weights.items()
+            k: states[k].slots[name] if k in states else zeros(x.tensor.shape) for k, x in contents.weights.items()
         }
-        return _tree(
-            {key: model.negated(x) if (rule, name) == ("rmsprop", "velocity") else x for key, x in found.items()}
-        )
+        is_negated = (rule, name) == ("rmsprop", "velocity")
+        return _tree({key: model.negated(x) if is_negated else x for key, x in found.items()})
 
     decays = {bool(group.options.get("weight_decay")) for group in saved.groups}
     links = {

@@ -50,25 +50,38 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
         name: entries[name].tensor.shape for name in (entries if keeps_order else sorted(entries, key=names.natural))
     }
     embeddings = [name for name, entry in entries.items() if entry.axes and "index" in entry.axes]
-    order = carrying.in_order(gluon_names.usual_order(shapes, embeddings), request)
+    usual = gluon_names.usual_order(shapes, embeddings)
+    known = _trainer_order(contents, usual)
+    order = carrying.in_order(known or usual, request)
     arrays = {name: entries[name].tensor for name in order}
     params = _params(arrays | {alias: entry.tensor for entry in entries.values() for alias in entry.aliases})
     if contents.extra is not None:
         request.note("approximate", "MXNet's files have no place for `extra`, which is left out.")
     if not contents.optimizers:
         return [params]
-    request.note(
-        "exact" if request.hints.order else "approximate",
-        f"Gluon matches state by position. It is in the order of the .params file: {listing(order)}. That is the "
-        "order of collect_params() for a flat net of standard layers. For another net, pass the trainer's order as "
-        "--order FILE, or give gluon.Trainer a list in this one.",
-    )
-    if not request.hints.order and (lone := [name for name in names.unbiased(shapes) if not entries[name].axes]):
+    if known or request.hints.order:
+        request.note("exact", f"Gluon matches state by position. It is in the trainer's order: {listing(order)}.")
+    else:
+        lone = names.unbiased(shapes) if settling.IMPORTED in contents.native and contents.framework != "jax" else []
         request.note(
-            "approximate", f"That order takes {listing(lone)} for dense layers. An Embedding sorts after those."
+            "approximate",
+            f"Gluon matches state by position. It is in the order of the .params file: {listing(order)}. That is the "
+            "order of collect_params() for a flat net of standard layers"
+            f"{f', if it takes {listing(lone)} for dense layers and not embeddings' * bool(lone)}. For another net, "
+            "pass the trainer's order as --order FILE, or give gluon.Trainer a list in this one.",
         )
     (saved,) = contents.optimizers
     return [params, Output(pickled(_states(saved, contents, order, request), 4, _ndarray))]
+
+
+def _trainer_order(contents: Contents, usual: Sequence[str]) -> list[str] | None:
+    """That of the `.states` file that the run was read from. What has no state fills the gaps."""
+    saved = contents.optimizers[0].native if contents.framework == FRAMEWORK and contents.optimizers else {}
+    places = saved.get("places")
+    if not places or not places.keys() <= {*usual} or not {*places.values()} <= {*range(len(usual))}:
+        return None
+    named, rest = {place: name for name, place in places.items()}, [x for x in reversed(usual) if x not in places]
+    return [named[place] if place in named else rest.pop() for place in range(len(usual))]
 
 
 def _array(tensor: Stored) -> list[Part]:

@@ -99,7 +99,12 @@ class _Trainer:
         under_amp = "old_update_multi_precision" in self._pickled.attributes
         progress = scalers.absent("fp16" if under_amp else precision, request)
         last_lr = self._last_lr()
-        native = {"optimizer": _plain(self._pickled), "scheduler": _plain(saved.scheduler), "last_lr": last_lr}
+        native: dict[str, Any] = {
+            "optimizer": _plain(self._pickled),
+            "scheduler": _plain(saved.scheduler),
+            "last_lr": last_lr,
+        }
+        native["places"] = {name: index for index, name in found.items()}
         steps = max(saved.counts.values(), default=0)
         return schema.Optimizer(scalers.after(progress, steps), [self._group(states, last_lr)], states, native)
 
