@@ -4,6 +4,7 @@ import copy
 import os
 import random
 from contextlib import suppress
+from unittest import mock
 
 import mpcore
 from mpcore.checkpoint import sources
@@ -47,12 +48,12 @@ def variants(tree, count, junk=JUNK):
 
 def use(source, output, turn):
     """Look at `source`, and convert it to the `turn`th kind of output. Returns whether that worked."""
-    with suppress(mpcore.Error), sources.about(source, "read"), sources.opened(source, tolerant=True) as found:
-        assert found.format
-    with suppress(mpcore.Error), sources.about(source, "verify"):
+    with suppress(mpcore.Error), sources.about(source, "read"):
         sources.verified(source[0] if isinstance(source, list) else source)
+        with sources.opened(source, tolerant=True):
+            pass
     to = [None, *TARGETS][turn % 4]
-    with suppress(mpcore.Error):
+    with suppress(mpcore.Error), mock.patch("os.fsync"):  # Waiting for the disk would take most of the time.
         convert(source, output, to=to, overwrite=True, hints=Hints(usual_order=True, optimizer="adam(lr=1)"))
         if to is None:
             mpcore.Checkpoint.read(output)

@@ -63,7 +63,7 @@ def convert(
             contents = found.contents
             with _warnings_as_notes(request), _blaming_the_file():
                 if writer or rename or layout:
-                    contents = renaming.renamed(contents, writer and writer.FRAMEWORK, guide, request)
+                    contents = renaming.renamed(contents, writer.FRAMEWORK if writer else None, guide, request)
                 if writer and writer is not to_torch and contents.optimizers[1:]:
                     raise CheckpointError(
                         f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"

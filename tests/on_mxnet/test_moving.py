@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import os
 import re
 import subprocess
 import sys
@@ -415,7 +416,8 @@ def test_a_trace_after_the_learning_rate_is_mxnets_momentum(path):
 
 def test_the_relay_follows_the_uninterrupted_run(tmp_path):
     command = [sys.executable, Path(__file__).parents[2] / "examples" / "relay.py", "--steps", "8"]
-    output = subprocess.check_output(command, cwd=tmp_path, encoding="utf-8")
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | quick, encoding="utf-8")
     assert "in 24 steps" in output
     assert float(re.search(r"Largest gap.*: (\S+)%", output)[1]) < 0.5
     assert (tmp_path / "out" / "relay.png").stat().st_size > 0

@@ -11,9 +11,9 @@ from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import names
 
 _READERS = {
-    **dict.fromkeys((detection.ZIP, detection.LEGACY), torch_runs),
-    **dict.fromkeys((detection.PARAMS, detection.STATES), mxnet_runs),
-    **dict.fromkeys((detection.MSGPACK, detection.ORBAX), flax_runs),
+    **dict.fromkeys((detection.ZIP, detection.LEGACY), torch_runs.read),
+    **dict.fromkeys((detection.PARAMS, detection.STATES), mxnet_runs.read),
+    **dict.fromkeys((detection.MSGPACK, detection.ORBAX), flax_runs.read),
 }
 
 
@@ -25,10 +25,9 @@ def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
     )
     if len(readers) > 1:
         raise CheckpointError(f"expected the files of one run, found {formats}. Pass them apart.")
-    reader = readers.pop() if readers else flax_runs if _is_flax(files[0]) else torch_runs
+    read_run = readers.pop() if readers else flax_runs.read if _is_flax(files[0]) else torch_runs.read
     with container.malformed("checkpoint"):
-        contents: schema.Contents
-        contents, tool = reader.read(files, request)
+        contents, tool = read_run(files, request)
         name = formats + (f" ({tool})" if tool else "")
         for saved in contents.optimizers:
             evidence.note_lost_moments(request, saved.state)
