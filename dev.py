@@ -20,7 +20,9 @@ DEMO_EXTRAS = ("torch", "jax", "demo")
 GPU_TESTS = (
     "--ignore=tests/contract/test_config.py",  # Its parsers may not be installed.
     "tests/contract",
+    "tests/core/test_cuda_c.py",
     "tests/on_torch/test_triton.py",
+    *(f"tests/on_torch/test_sharded.py::test_on_one_gpu_{name}" for name in ("with_nccl", "that_two_ranks_share")),
     *(f"tests/on_jax/test_{name}.py" for name in ("cast", "from_rule", "wrap")),
 )
 MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
