@@ -113,7 +113,7 @@ class Stash:
         if self.unchecked:
             finish([self], *self.unchecked)
         if not self.gradients.in_window and self._misses_gradients():
-            warn("The backward pass ran outside amp.scale_loss for this optimizer, so its masters have no gradients.")
+            warn("The masters have no gradients: backward ran outside amp.scale_loss and FP16_Optimizer.backward.")
         if self.skip:
             maybe_print(self.skip)
             warn_of_ruined_statistics(self._placement.model)
