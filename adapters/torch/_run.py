@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
@@ -40,6 +40,13 @@ class Run:
         self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
         outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
         self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
+
+    @property
+    def is_replicated(self) -> bool:
+        """Whether DDP is known to train the model, right now."""
+        held = any(weight.replicated for weight in self.weights.values())
+        inside = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
+        return (held or inside) and distributed.is_initialized() and distributed.get_world_size() > 1
 
     def axes(self) -> dict[Tensor, tuple[str, ...] | None]:
         """A tied tensor takes those of its first name."""
