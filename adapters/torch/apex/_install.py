@@ -38,7 +38,6 @@ def install() -> None:
         for submodule in submodules:
             modules[f"apex.{name}.{submodule}"] = module
             vars(module).setdefault(submodule, module)
-    package.parallel.LARC.LARC = package.parallel.LARC  # In apex that name is also the class's module.
     sys.modules.update(modules)
     if not any(isinstance(finder, _Refuser) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Refuser())

@@ -39,3 +39,6 @@ class LARC:
         finally:
             for group, decay in decaying:
                 group["weight_decay"] = decay
+
+
+LARC.LARC = LARC  # type: ignore[attr-defined]  # In apex, `parallel.LARC` is the class's module.

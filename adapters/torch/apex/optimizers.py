@@ -15,6 +15,8 @@ __getattr__ = absent("apex.optimizers")
 class FusedAdam(FusedOptimizer):
     """Adam, or AdamW under `adam_w_mode`. 16-bit parameters get fp32 masters, whatever `master_weights` says."""
 
+    step = FusedOptimizer.step  # torch gives each class its own, but only with the first instance.
+
     def __init__(
         self, params: Iterable[Any], lr: Any = 1e-3, bias_correction: bool = True,
         betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, adam_w_mode: bool = True,
@@ -30,6 +32,8 @@ class FusedLAMB(FusedOptimizer):
 
     A group without weight decay has no trust ratio, unless `use_nvlamb` is on.
     """
+
+    step = FusedOptimizer.step
 
     def __init__(
         self, params: Iterable[Any], lr: Any = 1e-3, bias_correction: bool = True,
@@ -52,6 +56,8 @@ class FusedLAMB(FusedOptimizer):
 
 class FusedSGD(FusedOptimizer):
     """torch's SGD, with the weight decay optionally after the momentum."""
+
+    step = FusedOptimizer.step
 
     def __init__(
         self, params: Iterable[Any], lr: Any = None, momentum: float = 0, dampening: float = 0,
