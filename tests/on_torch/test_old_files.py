@@ -372,6 +372,14 @@ def test_an_optimizer_that_was_pickled_whole_names_its_own_state(zipped, path, t
     assert_go_on_alike((model, opt), other)
 
 
+def test_optimizers_that_nothing_tells_apart_keep_their_places_aloud(path):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    opts = [train(layer, optim.Adam(layer.parameters()))[1] for layer in model]
+    torch.save({"model": model.state_dict(), "a": opts[0].state_dict(), "b": opts[1].state_dict()}, path)
+    with pytest.warns(UserWarning, match="may be swapped"):
+        mp.load(path, model, opts)
+
+
 def test_optimizers_of_one_size_are_told_apart_by_their_shapes(path):
     def build():
         model = nn.Sequential(*(nn.Linear(n, n) for n in (2, 2, 3, 3)))

@@ -30,7 +30,7 @@ class Order(NamedTuple):
 
     names: Sequence[str | None]
     source: str
-    is_likely: bool = False  # It is only the likeliest reading of that word, and others may follow.
+    is_likely: bool = False  # It is one reading of that word among several, which come likeliest first.
 
 
 @dataclass
@@ -112,8 +112,8 @@ class Naming:
         if differing := {name for names in orders for k, name in self._names.items() if names[k] != name}:
             self.request.note(
                 "approximate",
-                "The order depends on the kinds of the layers, which the file does not say. So the state of "
-                f"{listing(sorted(differing))} may be swapped: to be sure, pass {OWN_ORDER}.",
+                f"Several orders fit the file, and the first is taken. So the state of {listing(sorted(differing))} "
+                f"may be swapped. To be sure, pass `mpcore convert` {OWN_ORDER}.",
             )
 
     def _conflict(self, names: Sequence[str | None]) -> str | None:

@@ -163,7 +163,8 @@ class _Run:
             yield Order(self._known(self._request.hints.order), "--order")
         sizes = [len(group["params"]) for group in saved.groups]
         for groups in (groups for groups in lives if [len(group.names) for group in groups] == sizes):
-            yield Order([self._saved_names.get(name) for group in groups for name in group.names], "the live optimizer")
+            names = [self._saved_names.get(name) for group in groups for name in group.names]
+            yield Order(names, "the live optimizer", is_likely=True)
 
     def _take_masters(self, saved: Saved, names: Sequence[str]) -> None:
         weights = self._model.weights
