@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from itertools import accumulate
 
 from mpcore._dtypes import precision_name
@@ -78,6 +79,7 @@ def as_policy(precision: object) -> Policy:
     return precision if isinstance(precision, Policy) else Policy(precision)
 
 
+@lru_cache  # Each step asks, and making a LossScale checks all its options.
 def scale_settings(policy: Policy) -> LossScale:
     """The policy's loss scale in one form. No scaling is a static scale of 1."""
     scale = policy.loss_scale

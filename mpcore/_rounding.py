@@ -25,9 +25,10 @@ def split_remainder(master: Any, xp: Any) -> Any:
 
 
 def join(weight: Any, remainder: Any, xp: Any) -> Any:
-    """The master again. A weight that was set to zero drops its remainder, which could make it NaN."""
+    """The master again. An old remainder must neither move a weight that was set to zero, nor make an infinity NaN."""
     bits = weight.view(xp.int32)
-    return xp.where(bits << 1 == 0, bits, bits + remainder).view(xp.float32)
+    joined = bits + remainder
+    return xp.where((bits << 1 == 0) | xp.isnan(joined.view(xp.float32)), bits, joined).view(xp.float32)
 
 
 def name_key(name: str) -> int:

@@ -1,5 +1,7 @@
 """What a run reports about its steps."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -7,7 +9,7 @@ from mpcore import _checks
 from mpcore._errors import StalledError, listing
 from mpcore._loss_scale import LossScale, checked_scale
 from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import ScalerState, resume, start
+from mpcore._scaler import ScalerState, Verdict, advance, resume, start
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,12 @@ class Progress(NamedTuple):
             self.overflowed, path,
         )  # fmt: skip
 
+    def after(self, verdict: Verdict, sums: Iterable[float], names: Iterable[str]) -> "Progress":
+        """With one more step, which was decided from the `sums` of squares of the gradients of `names`."""
+        state = advance(scale_settings(self.policy), self.scaler, verdict.finite)
+        overflowed = self.overflowed if verdict.finite else not_finite(sums, names)
+        return Progress(self.policy, state, verdict.grad_norm, overflowed)
+
     def raise_if_stalled(self) -> None:
         if self.scaler.streak and self.stalled:
             raise StalledError(
@@ -93,3 +101,7 @@ class Progress(NamedTuple):
         )
         scaler = ScalerState(checked_scale("scale", saved.scale), *counts)
         return cls(Policy(**policy), scaler, float(plain["grad_norm"]), tuple(map(str, plain["overflowed"])))
+
+
+def not_finite(sums: Iterable[float], names: Iterable[str]) -> tuple[str, ...]:
+    return tuple(name for name, total in zip(names, sums, strict=True) if not math.isfinite(total))

@@ -1,14 +1,10 @@
 """Several processes that each hold a part of one run, and must all fail if one does.
 
 Replicated arrays are no such case: a process may save or load them alone, so nothing may wait for the others.
-
-Each collective comes after an `agree`, and so does the end. A process that fails sends its error in the place of its
-next `agree`. So the others hear of it wherever they have got to, and nobody waits for good.
 """
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -16,16 +12,14 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from mpcore._errors import CheckpointError, Error, show
+from mpcore import _together
+from mpcore._errors import CheckpointError, Error
+from mpcore._together import Apart
 from mpcore.jax._sharding import sharding_of
 from mpcore.jax._trees import Tree
 
 _MESSAGE_BYTES = 1024
 _SOUND, _FAILED = b"+", b"-"
-
-
-class _Apart(Exception):
-    """The processes did not agree, and all know it."""
 
 
 def needs_others(tree: Tree) -> bool:
@@ -36,23 +30,15 @@ def needs_others(tree: Tree) -> bool:
     )
 
 
-@contextmanager
-def together(is_shared: bool, kind: type[Error] = CheckpointError) -> Iterator[None]:
+def together(is_shared: bool, kind: type[Error] = CheckpointError) -> AbstractContextManager[None]:
     """If the run `is_shared`, all processes enter this block, and leave it together: well, or with an error."""
     if not is_shared:
-        yield
-        return
-    try:
-        try:
-            yield
-        except _Apart:
-            raise
-        except Exception as error:
-            _exchange(_FAILED + (str(error) if isinstance(error, Error) else show(error, 900)).encode(errors="replace"))
-            raise
-        agree("the number of sharded arrays", "")
-    except _Apart as error:
-        raise kind(str(error)) from None
+        return nullcontext()
+    return _together.together(
+        kind,
+        fail=lambda text: _exchange(_FAILED + text.encode(errors="replace")),
+        finish=lambda: agree("the number of sharded arrays", ""),
+    )
 
 
 def agree(what: str, value: object) -> None:
@@ -60,9 +46,9 @@ def agree(what: str, value: object) -> None:
     messages = _exchange(_SOUND + hashlib.sha256(repr((what, value)).encode()).hexdigest().encode())
     for index, message in enumerate(messages):
         if message.startswith(_FAILED):
-            raise _Apart(f"Process {index} failed: {message[1:].decode(errors='replace')}")
+            raise Apart(f"Process {index} failed: {message[1:].decode(errors='replace')}")
     if (other := next((index for index, each in enumerate(messages) if each != messages[0]), None)) is not None:
-        raise _Apart(f"Processes 0 and {other} differ in {what}. Make the same call, with the same arguments, on all.")
+        raise Apart(f"Processes 0 and {other} differ in {what}. Make the same call, with the same arguments, on all.")
 
 
 def _exchange(message: bytes) -> list[bytes]:

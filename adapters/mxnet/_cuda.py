@@ -64,18 +64,11 @@ def check(variant: Variant, rule: Rule, context: mx.Context) -> None:
         return
     rows = reference.sample(variant, [CHUNK + THREADS + 3, 5])
     arrays = [[upload(x.view(np.float16) if x.itemsize == 2 else x, context) for x in row] for row in rows]
-    batch = CudaBatch(variant, [len(row[0]) for row in rows], context)
+    trial = reference.Trial(variant, rule, rows)
+    batch = CudaBatch(variant, trial.sizes, context)
     _memory.quiesce()
     batch.addresses[:] = np.array(list(map(_memory.addresses, arrays))).T
-    reference.compare(
-        "the norm", batch.measure(_NO_THREADS), np.array([reference.measure(variant, row) for row in rows])
-    )
-
-    # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
-    options = [float(np.max(rule.options[key])) or 0.01 for key in variant.trace.options]
-    numbers = [3.0, *options, *variant.trace.graph.constants]
-    batch.update(list(map(np.float64, numbers)), 0.5, _NO_THREADS)
-    for before, after in zip(rows, arrays, strict=True):
-        found = [array.asnumpy().view(old.dtype) for array, old in zip(after, before, strict=True)]
-        reference.compare_rows(variant, found, reference.update(variant, before, numbers, 0.5))
+    trial.check_sums(batch.measure(_NO_THREADS))
+    batch.update(list(map(np.float64, [trial.STEP, *trial.numbers])), trial.UNSCALE, _NO_THREADS)
+    trial.check_update([[array.asnumpy() for array in row] for row in arrays])
     _checked.add((variant, str(context)))

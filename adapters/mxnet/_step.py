@@ -5,10 +5,9 @@ from collections.abc import Sequence
 import mxnet as mx
 import numpy as np
 
-from mpcore._policy import scale_settings
-from mpcore._scaler import Clip, advance, judge
+from mpcore._scaler import Clip, judge
 from mpcore._stats import Progress
-from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
+from mpcore.kernels.fallback import Choice, Unfusable
 from mpcore.mxnet._fused import Fused, backend
 from mpcore.mxnet._generic import Generic, Item
 from mpcore.mxnet._part import Part
@@ -18,16 +17,12 @@ class Route:
     """The path of one trainer."""
 
     def __init__(self, part: Part, clip_norm: float | None, fused: bool | None) -> None:
-        self._part, self._insist = part, fused is True
+        self._part, self._choice = part, Choice(fused)
         self._clip = None if clip_norm is None else Clip(clip_norm, eps=1e-8)  # As `clip_global_norm` has it.
-        self._for_good = "fused=False" if fused is False else None
         self._fused: dict[int, Fused] = {}
 
     def path(self, contexts: Sequence[mx.Context]) -> str:
-        try:
-            return f"generic: {self._for_good}" if self._for_good else backend(self._part, contexts)
-        except Unfusable as reason:
-            return f"generic: {reason}"
+        return self._choice.path(lambda: backend(self._part, contexts))
 
     def step(
         self, progress: Progress, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]], reduced: bool
@@ -49,24 +44,18 @@ class Route:
         finally:
             for fused in self._fused.values():
                 fused.release()
-        overflowed = tuple(part.names[place] for place in np.flatnonzero(~np.isfinite(worst)))
-        state = advance(scale_settings(progress.policy), progress.scaler, verdict.finite)
-        return Progress(progress.policy, state, verdict.grad_norm, overflowed or progress.overflowed)
+        return progress.after(verdict, worst, part.names)
 
     def _prepare(self, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]]) -> Sequence[Fused | Generic]:
         try:
-            if not self._for_good:
+            if not self._choice.never:
                 backend(self._part, contexts)
                 for replica, items in enumerate(replicas):
                     self._fused.setdefault(replica, Fused(self._part, replica)).prepare(items)
                 return [self._fused[replica] for replica in range(len(replicas))]
         except Unfusable as reason:
             self._fused.clear()
-            if self._insist:
-                raise refusal(str(reason)) from reason.__cause__
-            if isinstance(reason, Broken):
-                self._for_good = str(reason)
-                warn_of(reason)
+            self._choice.fall_back(reason)
         return [Generic(self._part, replica, items) for replica, items in enumerate(replicas)]
 
     def _update(

@@ -141,18 +141,11 @@ def check(variant: Variant, rule: Rule, device: torch.device) -> None:
     rows = reference.sample(variant, [2 * BLOCK + 3, 2 * TAIL])
     tensors = [[upload(array.view(f"i{array.itemsize}"), device) for array in row] for row in rows]
     rows[1], tensors[1] = [array[1:] for array in rows[1]], [tensor[1:] for tensor in tensors[1]]
-    batch = TritonBatch(variant, [len(row[0]) for row in rows], [0, 0], device)
+    trial = reference.Trial(variant, rule, rows)
+    batch = TritonBatch(variant, trial.sizes, [0, 0], device)
     batch.addresses[:] = np.array([[tensor.data_ptr() for tensor in row] for row in tensors]).T
-    expected_sums = np.array([reference.measure(variant, row) for row in rows])
-    reference.compare("the norm", np.array(batch.measure().tolist()), expected_sums)
-
-    # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
-    numbers = [float(x) or 0.01 for x in map(rule.options.get, variant.trace.options)]  # type: ignore[arg-type]
-    numbers += variant.trace.graph.constants
-    row = upload(np.array(control.pack(start(LossScale()), Verdict(True, 0.5, 0.0))), device)
-    batch.update([numbers], upload(np.full(2, 2, np.float32), device), row)
-    for before, after in zip(rows, tensors, strict=True):
-        expected = reference.update(variant, before, [3, *numbers], 0.5)
-        found = [tensor.cpu().numpy().view(want.dtype) for tensor, want in zip(after, expected, strict=True)]
-        reference.compare_rows(variant, found, expected)
+    trial.check_sums(np.array(batch.measure().tolist()))
+    row = upload(np.array(control.pack(start(LossScale()), Verdict(True, trial.UNSCALE, 0.0))), device)
+    batch.update([trial.numbers], upload(np.full(2, trial.STEP - 1, np.float32), device), row)
+    trial.check_update([[tensor.cpu().numpy() for tensor in row] for row in tensors])
     _checked.add((variant, device))

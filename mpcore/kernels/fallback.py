@@ -1,7 +1,7 @@
 """Why a step cannot be fused, and what the user hears of that."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -23,6 +23,29 @@ def building(device: object) -> Iterator[None]:
         yield
     except Exception as error:
         raise Broken(f"the kernel for {device} failed: {show(error, 300)}") from error
+
+
+class Choice:
+    """What the user's `fused` option allows."""
+
+    def __init__(self, fused: bool | None) -> None:
+        self.insists = fused is True
+        self.never = "fused=False" if fused is False else None  # Why no more steps will be fused.
+
+    def path(self, backend: Callable[[], str], why_generic: str | None = None) -> str:
+        """What `stats.path` says. `backend` may raise Unfusable."""
+        try:
+            return f"generic: {why}" if (why := why_generic or self.never) else backend()
+        except Unfusable as reason:
+            return f"generic: {reason}"
+
+    def fall_back(self, reason: Unfusable) -> None:
+        """Raise if the user insists. After a broken kernel, warn and stop trying."""
+        if self.insists:
+            raise refusal(str(reason)) from reason.__cause__
+        if isinstance(reason, Broken):
+            self.never = str(reason)
+            warn(f"Taking the slower generic path from here on, because {reason}.")
 
 
 def warn_of(reason: Broken) -> None:

@@ -77,10 +77,9 @@ class Lanes:
 
     def join(self, remainders: Any, weights: Any) -> Any:
         b, bits = self.b, self._bits(self.load(weights, "bf16"))
+        weight, joined = self._floats(bits), self._floats(b.add(bits, b.sext(self._load(remainders, I16), bits.type)))
         zero = b.icmp_unsigned("==", self._int("shl", bits, 1), self.constant(0))
-        return self._floats(
-            b.add(bits, b.select(zero, self.constant(0), b.sext(self._load(remainders, I16), bits.type)))
-        )
+        return b.select(b.or_(zero, b.fcmp_unordered("!=", joined, joined)), weight, joined)
 
     def split(self, remainders: Any, weights: Any, x: Any) -> None:
         self._store(weights, self._top(self._unless_nan(x, self._int("add", self._bits(x), 0x8000))))

@@ -1,6 +1,7 @@
 """The step in plain NumPy: what every kernel must equal, bit for bit but for the order of its sums."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from mpcore import _rounding
 from mpcore._dtypes import Array, narrow, widen
 from mpcore.kernels.plan import Variant
 from mpcore.rules._graph import NUMPY, evaluate
-from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT
+from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
 
 
 def measure(variant: Variant, row: Sequence[Array]) -> float:
@@ -61,6 +62,28 @@ def sample(variant: Variant, sizes: Sequence[int], seed: int = 0) -> list[list[A
         kept = master if variant.master == "copy" else _rounding.split_remainder(master, np).astype(np.int16)
         rows.append([kept, narrow(gradient, variant.gradient), *slots, *rounded])
     return rows
+
+
+class Trial:
+    """A step on the `rows` of a sample, which a GPU's kernels must get right before they touch a user's tensors."""
+
+    STEP, UNSCALE = 3.0, 0.5
+
+    def __init__(self, variant: Variant, rule: Rule, rows: Sequence[Sequence[Array]]) -> None:
+        self._variant, self._rows, self.sizes = variant, rows, [len(row[0]) for row in rows]
+        options: list[Any] = [rule.options[key] for key in variant.trace.options]  # Numbers, or any kind of arrays.
+        # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
+        self.numbers = [float(x.max() if hasattr(x, "max") else x) or 0.01 for x in options]
+        self.numbers += variant.trace.graph.constants
+
+    def check_sums(self, found: Array) -> None:
+        compare("the norm", found, np.array([measure(self._variant, row) for row in self._rows]))
+
+    def check_update(self, found: Sequence[Sequence[Array]]) -> None:
+        """The arrays that were `found` may have any dtypes of the right widths."""
+        for before, after in zip(self._rows, found, strict=True):
+            expected = update(self._variant, before, [self.STEP, *self.numbers], self.UNSCALE)
+            compare_rows(self._variant, [x.view(old.dtype) for x, old in zip(after, before, strict=True)], expected)
 
 
 def compare_rows(variant: Variant, found: Sequence[Array], expected: Sequence[Array]) -> None:

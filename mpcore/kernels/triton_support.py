@@ -66,7 +66,8 @@ def settle(master: tl.tensor, rounded: tl.tensor, weight: tl.tensor) -> tl.tenso
 @jit
 def join(remainder: tl.tensor, weight: tl.tensor) -> tl.tensor:
     bits = weight.to(tl.int32) << 16
-    return tl.where(bits << 1 == 0, bits, bits + remainder.to(tl.int32)).to(tl.float32, bitcast=True)
+    joined = (bits + remainder.to(tl.int32)).to(tl.float32, bitcast=True)
+    return tl.where((bits << 1 != 0) & (joined == joined), joined, bits.to(tl.float32, bitcast=True))
 
 
 @jit

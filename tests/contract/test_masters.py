@@ -59,6 +59,16 @@ def test_an_edited_split_weight_lands_within_a_step_and_zero_stays_zero(backend)
         np.testing.assert_allclose(found, edited, rtol=2**-7, atol=0)
 
 
+def test_a_split_weight_that_is_set_to_infinity_does_not_become_nan(backend):
+    start = random_arrays({"w": (64,)}, 0)
+    run = backend.start(start, "sgd", precision=policy(backend, "split"), lr=1e-3)
+    run.step(start)
+    run.edit("w", banned := np.float32([-INF, INF] * 32))  # As for the bias of a token that must never come.
+    assert not np.isnan(run.masters()["w"]).any()
+    run.step({"w": np.zeros(64)})
+    assert_same(run.weights(), {"w": banned})
+
+
 @pytest.mark.parametrize(("dtype", "start"), [("bf16", 1.0), ("fp16", -1.0), ("fp16", 2.0**-20)])
 def test_stochastic_rounding_is_unbiased_and_keeps_updates_far_below_one_step(backend, dtype, start):
     step = 2.0**-7 if dtype == "bf16" else max(2.0**-10 * abs(start), 2.0**-24)
