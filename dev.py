@@ -100,7 +100,7 @@ def test(arguments: list[str]) -> None:
 def gpu(arguments: list[str]) -> None:
     """In this very Python, whose builds of torch and JAX fit its GPU."""
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    workers = ["-n", str(min(os.cpu_count() or 1, 8))] if importlib.util.find_spec("xdist") else []
+    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
     pytest = (sys.executable, "-m", "pytest", "-q", "--gpu", *arguments)
     run(*pytest, *workers, *GPU_TESTS)
     run(*pytest, "tests/on_torch/test_audit_gpu.py")  # It profiles, so it has the GPU to itself.
