@@ -1,4 +1,4 @@
-"""The Python in each page of the manual runs, block after block."""
+"""The Python in each page of the manual runs, block after block, and its links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -24,7 +24,28 @@ def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     exec(compile(code_of(page), str(page), "exec"), {"__name__": "page"})
 
 
-def test_links_between_pages_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.MULTILINE | re.DOTALL)
+
+
+def anchors_of(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links_of(page):
+    for target in re.findall(r"\]\((?!http)([^)]+)\)", prose_of(page)):
+        file, _, anchor = target.partition("#")
+        yield ((page.parent / file).resolve() if file else page), anchor
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files_and_headings(page):
+    for file, anchor in links_of(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors_of(file), file.name
+
+
+def test_the_readme_leads_to_every_page():
+    assert {page.resolve() for page in PAGES[1:]} <= {file for file, _ in links_of(PAGES[0])}
