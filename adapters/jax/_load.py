@@ -14,9 +14,9 @@ from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._load_state import check_kind, read, read_weights, restored_state
-from mpcore.jax._processes import agree, needs_others, together
+from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
-from mpcore.jax._sharding import replicated_beside, sharded_like
+from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._tensors import stored_shape, to_numpy
 from mpcore.jax._trees import Tree, arrays, named, replaced
 from mpcore.rules._rule import Rule

@@ -17,7 +17,7 @@ from mpcore._errors import ConfigError, listing, show
 from mpcore.jax._axes import OVER_SHARDS, entered_axes
 from mpcore.jax._mapping import states_being_mapped
 from mpcore.jax._operations import OPERATIONS, Inputs, evaluate_shards
-from mpcore.jax._sharding import replicated_beside, sharded_like
+from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, paths

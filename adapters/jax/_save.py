@@ -17,7 +17,7 @@ from mpcore.checkpoint.moving.layouts import flax_axes
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of
-from mpcore.jax._processes import agree, needs_others, to_host, together
+from mpcore.jax._ranks import agree, needs_others, to_host, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._state import progress, setup_of
 from mpcore.jax._tensors import is_inexact, store, to_numpy
@@ -82,8 +82,8 @@ def save(
         if not is_shared or jax.process_index() == 0:
             container.write(path, tensors, manifest)
         else:  # The others join each gathering, in the order of the file.
-            for key in sorted(tensors, key=lambda key: (-CARRIERS[tensors[key].dtype].itemsize, key)):
-                tensors[key].fetch()
+            for stored in container.ordered(tensors).values():
+                stored.fetch()
     schema.warn_of_spoiled([name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()])
 
 

@@ -9,8 +9,8 @@ from jax import Array
 
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint.tensor import CARRIERS, NUMPY_DTYPES, Stored
-from mpcore.jax._processes import to_host
-from mpcore.jax._sharding import sharding_of, spread
+from mpcore.jax._ranks import to_host
+from mpcore.jax._shards import sharding_of, spread
 from mpcore.jax._trees import is_key
 
 DTYPES = {"fp16": jnp.float16, "bf16": jnp.bfloat16, "fp32": jnp.float32}

@@ -19,8 +19,8 @@ from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
 from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts
-from mpcore.jax._processes import agree, needs_others, together
-from mpcore.jax._sharding import replicated_beside, sharded_like
+from mpcore.jax._ranks import agree, needs_others, together
+from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._state import MixedState, Setup, Window, find_mixed, parameters, progress, setup_of
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_key, is_traced, named

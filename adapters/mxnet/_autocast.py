@@ -12,7 +12,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn, rnn
 
-from mpcore.mxnet._blocks import is_buffer, is_norm, own_parameters, walk
+from mpcore.mxnet._modules import is_buffer, is_norm, own_parameters, walk
 from mpcore.mxnet._tensors import precision
 
 _BATCH_NORMS = (nn.BatchNorm, nn.BatchNormReLU)  # They take either width.

@@ -14,14 +14,15 @@ from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.names import is_outside
 from mpcore.checkpoint.parsers import mxnet_files
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.mxnet import _rescue
-from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, shape_of
 from mpcore.mxnet._dialects import dialect_of
-from mpcore.mxnet._part import OUTSIDE, Part
+from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names, shape_of
+from mpcore.mxnet._part import Part
 from mpcore.mxnet._plan import Plan
 from mpcore.mxnet._save import FRAMEWORK
 from mpcore.mxnet._tensors import fetch
@@ -60,7 +61,7 @@ def load(
         with sources.loading(path, _describe(names, part, guide)) as contents:
             saved = contents.weights | contents.buffers
             if not part:  # Parameters outside the net come and go with their trainer.
-                saved = {name: entry for name, entry in saved.items() if not name.startswith(OUTSIDE)}
+                saved = {name: entry for name, entry in saved.items() if not is_outside(name)}
             fit = _fit(saved, net, names, guide, contents.framework)
             plan = _plan(contents, part, fit, guide.strict) if part else None
             extra = resolve(untagged(contents.extra), _array)

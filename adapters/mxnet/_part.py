@@ -9,12 +9,11 @@ from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
+from mpcore.checkpoint.moving.names import outside
 from mpcore.mxnet import _state
-from mpcore.mxnet._blocks import shape_of
+from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._tensors import at_least_fp32, widened
 from mpcore.mxnet._weight import Weight
-
-OUTSIDE = "<outside>."
 
 
 class Part:
@@ -32,8 +31,8 @@ class Part:
         self.optimizer, self.parameters = trainer._optimizer, list(trainer._params)
         if not any(parameter in names for parameter in self.parameters):
             raise ConfigError("The trainer holds none of this net's parameters. Build it from net.collect_params().")
-        outside = [parameter for parameter in self.parameters if parameter not in names]
-        self.names = [names[p][0] if p in names else f"{OUTSIDE}{outside.index(p)}" for p in self.parameters]
+        others = [parameter for parameter in self.parameters if parameter not in names]
+        self.names = [names[p][0] if p in names else outside(others.index(p)) for p in self.parameters]
         if trainer._contains_sparse_weight:
             name = next(n for n, p in zip(self.names, self.parameters, strict=True) if p._stype != "default")
             raise ConfigError(

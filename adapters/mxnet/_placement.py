@@ -10,7 +10,7 @@ from mxnet.gluon import Block, Parameter
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._policy import Policy, kept_paths
 from mpcore.mxnet import _autocast
-from mpcore.mxnet._blocks import checked_net, is_buffer, norm_parameters, parameter_names, walk
+from mpcore.mxnet._modules import checked_net, is_buffer, norm_parameters, parameter_names, walk
 from mpcore.mxnet._tensors import DTYPES, classic, precision
 from mpcore.mxnet._weight import Weight
 

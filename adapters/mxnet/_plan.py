@@ -10,7 +10,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.mxnet import _hyperparameters, _slots, _state
-from mpcore.mxnet._blocks import shape_of
+from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._part import Part
 
 

@@ -16,8 +16,8 @@ from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.parsers.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _slots, _state
-from mpcore.mxnet._blocks import shape_of
 from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._plan import Plan, expected_shape
 from mpcore.mxnet._rule_optimizer import RuleOptimizer

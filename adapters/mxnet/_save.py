@@ -13,8 +13,8 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _hyperparameters, _slots
-from mpcore.mxnet._blocks import axes, checked_net, is_buffer, parameter_names, shape_of
 from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names, shape_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._tensors import store
 from mpcore.mxnet._weight import Weight

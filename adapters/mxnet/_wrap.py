@@ -10,11 +10,11 @@ from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy
 from mpcore._stats import Progress
 from mpcore.kernels.fallback import refusal
-from mpcore.mxnet._blocks import is_buffer
+from mpcore.mxnet._modules import is_buffer
+from mpcore.mxnet._optimizer import SCALED_TWICE, MixedTrainer
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._placement import Placement
 from mpcore.mxnet._step import Route
-from mpcore.mxnet._trainer import SCALED_TWICE, MixedTrainer
 from mpcore.mxnet._weight import Weight, reduce_exactly
 
 _Net = TypeVar("_Net", bound=Block)

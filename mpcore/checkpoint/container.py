@@ -59,10 +59,13 @@ def counter(progress: OnProgress | None, total: int) -> Callable[[int], None]:
     return advance
 
 
+def ordered(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
+    """As `write` fetches them: widest first, so that every tensor is aligned for readers that map the file."""
+    return dict(sorted(tensors.items(), key=lambda item: (-CARRIERS[item[1].dtype].itemsize, item[0])))
+
+
 def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str, progress: OnProgress | None = None) -> None:
-    # Widest first, so that every tensor is aligned for readers that map the file.
-    order = sorted(tensors, key=lambda key: (-CARRIERS[tensors[key].dtype].itemsize, key))
-    tensors = {key: tensors[key] for key in order}
+    tensors = ordered(tensors)
     checksums = dict.fromkeys(tensors, 0)
     draft = _header(tensors, checksums, manifest)  # Checksums have a fixed width, so this has the final size.
     advance = counter(progress, sum(tensor.nbytes for tensor in tensors.values()))

@@ -14,7 +14,7 @@ from mxnet import autograd, gluon, nd
 
 import mpcore
 import mpcore.mxnet as mp
-from mpcore.mxnet._trainer import MixedTrainer
+from mpcore.mxnet._optimizer import MixedTrainer
 from tests.contract import INF, fixed
 from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
 from tests.test_docs import code_of

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 Shape = tuple[int, ...]
 
+_OUTSIDE = "<outside>."
 _ROLES = {
     **dict.fromkeys(("kernel", "embedding", "scale", "gamma"), "weight"),
     "beta": "bias",
@@ -28,6 +29,15 @@ def split(name: str) -> tuple[str, str]:
 
 def join(module: str, leaf: str) -> str:
     return f"{module}.{leaf}" if module else leaf
+
+
+def outside(place: int) -> str:
+    """The name of a parameter that an optimizer holds but the model does not, by its place among such."""
+    return f"{_OUTSIDE}{place}"
+
+
+def is_outside(name: str) -> bool:
+    return name.startswith(_OUTSIDE)
 
 
 def role(name: str) -> str:

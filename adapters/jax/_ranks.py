@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 from mpcore import _together
 from mpcore._errors import CheckpointError, Error
 from mpcore._together import Apart
-from mpcore.jax._sharding import sharding_of
+from mpcore.jax._shards import sharding_of
 from mpcore.jax._trees import Tree
 
 _MESSAGE_BYTES = 1024

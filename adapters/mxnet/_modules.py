@@ -7,6 +7,7 @@ from typing import Any
 from mxnet.gluon import Block, Parameter, SymbolBlock, nn
 
 from mpcore._errors import ConfigError, show
+from mpcore.checkpoint.moving.names import join
 
 _NORM = re.compile(r"Norm(?![a-z])")
 
@@ -15,10 +16,6 @@ def checked_net(net: object) -> Block:
     if not isinstance(net, Block):
         raise ConfigError(f"net: expected a gluon.Block, found {show(type(net))}.")
     return net
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def walk(block: Block, path: str = "") -> Iterator[tuple[str, Block]]:

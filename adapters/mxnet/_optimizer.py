@@ -15,9 +15,9 @@ from mpcore._policy import scale_settings
 from mpcore._stats import Progress, Stats
 from mpcore.checkpoint.container import PathLike
 from mpcore.mxnet import _load, _save
-from mpcore.mxnet._blocks import is_buffer
 from mpcore.mxnet._generic import Item
 from mpcore.mxnet._gradient import Gradient
+from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._step import Route
 from mpcore.mxnet._tensors import classic
