@@ -51,6 +51,13 @@ def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:
     return state
 
 
+def start(part: Part) -> None:
+    """Create the state without a step, which would count in Adam's bias correction for the rest of the run."""
+    for place, entry in completed(part, {}).items():
+        part.optimizer.state[part.parameters[place]] = entry
+        part.unstepped.append(part.parameters[place])
+
+
 def is_blank(part: Part, entry: Any) -> bool:
     """Whether `completed` made an entry, which is then not loaded. SGD would take its buffer for an earlier step."""
     if not part.dialect or not isinstance(entry, dict) or entry.get("step") != 0:

@@ -75,7 +75,8 @@ class Driven:
         if optimizer := self._can_defer(chosen, max_norm, float(order)):
             gradients = [g for part in optimizer._parts for g in part.gradients() if g is not None]
             if max_norm < math.inf:
-                optimizer._scaler.clip, self._deferred = Clip(float(max_norm), _EPS), optimizer
+                optimizer._scaler.clip, optimizer._postponed = Clip(float(max_norm), _EPS), self._clip_now
+                self._deferred = optimizer
             return _norm(gradients, 2, torch.float32) / optimizer._scaler.scale
         return _clip(list(self._gradients(chosen)), max_norm, float(order))
 
@@ -88,11 +89,12 @@ class Driven:
     def stepped(self, optimizer: Optimizer) -> None:
         """To be called after each step: a clip holds for one."""
         if self._deferred and self._deferred is optimizer:
-            self._deferred._scaler.clip, self._deferred = None, None
+            self._deferred._scaler.clip = self._deferred._postponed = None
+            self._deferred = None
 
     def _can_defer(self, chosen: set[Tensor], max_norm: float, order: float) -> MixedOptimizer | None:
         """The optimizer whose step can do this clip as it updates, which needs no fp32 copy of the gradients."""
-        # A GPU compiles a kernel for each limit. That suits one that was typed, and not one that adapts.
+        # A GPU keeps a launch for each limit. That suits one that was typed, and not one that adapts.
         typed = isinstance(max_norm, int | float) and max_norm > 0 and round(max_norm, 4) == max_norm
         touched = [each for each in self.optimizers if not chosen.isdisjoint(_parameters(each))]
         if typed and order == 2 and len(touched) == 1 and not touched[0]._scaler.clip:

@@ -58,15 +58,41 @@ def check_not_sharded_since(model: nn.Module) -> None:
         )
 
 
+def is_narrow_shard(parameter: Tensor) -> bool:
+    """Whether it is to be trained, and cannot be its own master."""
+    return parameter.dtype in HALF and parameter.requires_grad and is_sharded(parameter)
+
+
+def too_narrow(name: str, parameter: Tensor) -> ConfigError:
+    return ConfigError(
+        f"{show(name)}: expected fp32 shards, which are the masters, found {parameter.dtype}. `wrap` widens only those "
+        "that it is to train, in a model that has not yet run or loaded its optimizer. Call model.float() before "
+        "sharding. To gather in 16 bits, give fully_shard a MixedPrecisionPolicy(param_dtype=...)."
+    )
+
+
+def may_widen(model: nn.Module) -> bool:
+    """FSDP2 reads the shards' dtypes and addresses when it first gathers them, and never again."""
+    if getattr(model, "_is_fsdp_managed_module", False) and not _is_fsdp2(model):
+        return False  # A part of a larger unit, which we cannot see.
+    states = [module._get_fsdp_state() for module in model.modules() if _is_fsdp2(module)]  # type: ignore[operator]
+    groups = (g for x in states for g in getattr(x, "_fsdp_param_groups", None) or [x._fsdp_param_group] if g)
+    return not any(getattr(group, "_reset_sharded_params", True) for group in groups)
+
+
+def widen(shard: Any) -> None:
+    """In place, since an optimizer holds it. A DTensor's `.data` is only its shell."""
+    wide, grad, shard.grad = shard.detach().float(), shard.grad, None
+    shard.data, shard._local_tensor, shard._spec = wide, wide._local_tensor, wide._spec
+    shard.grad = None if grad is None else grad.float()
+
+
 def check_shard(name: str, parameter: Any) -> None:
-    if parameter.requires_grad and parameter.dtype in HALF:
-        raise ConfigError(
-            f"{name}: expected fp32 shards, which are the masters, found {parameter.dtype}. Call model.float() before "
-            "sharding. To gather in 16 bits, give fully_shard a MixedPrecisionPolicy(param_dtype=...)."
-        )
+    if is_narrow_shard(parameter):
+        raise too_narrow(name, parameter)
     if parameter.device_mesh.get_coordinate() is None or any(each.is_partial() for each in parameter.placements):
         raise ConfigError(
-            f"{name}: expected a shard or a replica on this rank, found {parameter.placements} on "
+            f"{show(name)}: expected a shard or a replica on this rank, found {parameter.placements} on "
             f"{parameter.device_mesh}. Give each rank a model of the parameters that it holds."
         )
 

@@ -44,6 +44,7 @@ class MixedOptimizer(Optimizer):
         self._scale_is_known = self._scaler.settings.max_scale == 1
         self._gradients: dict[str, Tensor] = {}  # What `gradients()` last handed out.
         self._has_stepped = False
+        self._postponed: Callable[[], None] | None = None  # A trainer's clip, which is otherwise left to the step.
         super().__setstate__({})  # The hook tables, without the groups and state that `__init__` would make.
 
     def scale(self, loss: Any) -> Any:
@@ -76,6 +77,8 @@ class MixedOptimizer(Optimizer):
     def gradients(self) -> dict[str, Tensor]:
         """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""
         self._track()
+        if self._postponed:
+            self._postponed()
         weights, scale = self._named_weights(), self._scaler.scale
         standing = {name: x for name, weight in weights.items() if (x := weight.gradient.exposure) and x.stands()}
         if len(standing) < len(weights) or any(x.mapping is not self._gradients for x in standing.values()):
@@ -261,9 +264,11 @@ class MixedOptimizer(Optimizer):
 
     def _prime(self) -> None:
         """A step that is only to create the optimizers' state is none of the run's."""
-        before = self._scaler.read()
-        _step.step(self._routes, self._scaler, None, self._track, {})
-        self._scaler.write(before)
+        self._track()
+        for part in self._parts:
+            _dcp.start(part)
+        if unknown := [route for route in self._routes if not route.part.dialect]:
+            _step.step(unknown, Scaler(self._policy, None), None, self._track, {})
 
     def _restore(self, loaded: _state_dict.Loaded) -> None:
         progress = loaded.progress.under(self._policy) if loaded.progress else None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore.torch._dialects import dialect_of
+from mpcore.torch._engines import is_narrow_shard, too_narrow
 from mpcore.torch._shards import is_sharded, placed_as
 from mpcore.torch._tensors import HALF, laid_out_as, map_tensors
 from mpcore.torch._weight import Flag, Weight
@@ -77,6 +78,9 @@ class Part:
 
     def follow(self) -> None:
         """Move masters and state to where the parameters now are."""
+        for name, parameter in zip(self.names, self.parameters, strict=True) if self.sharded else ():
+            if is_narrow_shard(parameter):  # It was thawed, or cast, after `wrap`.
+                raise too_narrow(name, parameter)
         for weight in self.weights:
             weight.follow()
             device = weight.parameter.device

@@ -42,11 +42,11 @@ class Placement:
             for parameter in module.parameters()
         }
         for parameter in parameters:
-            name = show(self.names.get(parameter, ["a parameter outside the model"])[0])
+            name = show(path := self.names.get(parameter, ["a parameter outside the model"])[0])
             if nn.parameter.is_lazy(parameter):
                 raise ConfigError(f"{name} has no shape yet. Run the model once, then call this.")
             if shards and is_sharded(parameter) and is_plain(local(parameter)):
-                _engines.check_shard(name, parameter)
+                _engines.check_shard(path, parameter)
             elif not is_plain(parameter):
                 raise ConfigError(
                     f"{name}: expected a dense tensor in memory, found a {type(parameter.data).__name__} with "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from mpcore._dtypes import Array
 from mpcore._policy import Policy, scale_settings
@@ -15,6 +15,8 @@ from mpcore.kernels import control
 from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
 from mpcore.torch._shards import Totals
 from mpcore.torch._triton import Decision
+
+_LAG = 8  # Steps. The host is never so far ahead of its device.
 
 
 class Scaler:
@@ -79,6 +81,7 @@ class _OnDevice:
         self.decision, self.row, self.names = decision, decision.row, names
         self._copy = torch.zeros(len(self.row), dtype=torch.float64, device="cpu", pin_memory=self.row.is_cuda)
         self._copied = torch.cuda.Event() if self.row.is_cuda else None
+        self._calls = 0
 
     def read(self, before: Progress) -> Progress:
         state, verdict = control.unpack(self.row.tolist())
@@ -88,13 +91,22 @@ class _OnDevice:
 
     def recent_streak(self) -> int:
         """The streak of skips in the latest copy of the row that has reached the host. Asks for another."""
-        if self._copied and (is_capturing() or not self._copied.query()):
+        if self._copied and (is_capturing() or not self._has_arrived(self._copied)):
             return 0
         streak = int(self._copy.numpy()[control.STREAK])
         self._copy.copy_(self.row, non_blocking=True)
         if self._copied:
             self._copied.record(torch.cuda.current_stream(self.row.device))
         return streak
+
+    def _has_arrived(self, copy: torch.cuda.Event) -> bool:
+        """Ranks go by a count and not by the clock: one that stalled a step before the others would hang them."""
+        if not (distributed.is_available() and distributed.is_initialized()):
+            return bool(copy.query())
+        self._calls += 1
+        if self._calls % _LAG == 0 and not copy.query():
+            copy.synchronize()
+        return self._calls % _LAG == 0
 
 
 def _overflowed(sums: Sequence[float], names: Sequence[str]) -> tuple[str, ...]:

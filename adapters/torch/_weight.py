@@ -139,7 +139,8 @@ class Weight:
                 del self._memory
                 self.raise_flags()
         elif master is None or master.shape != parameter.shape:
-            if trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None:
+            wanted = trained or master is not None or self.parameter.requires_grad or self.parameter.grad is not None
+            if wanted and not is_sharded(parameter):  # A 16-bit shard is refused by the step.
                 self._keep(parameter.float())
                 self.pack()
         elif parameter.dtype is not self._dtype:

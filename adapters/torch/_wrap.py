@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import as_policy
 from mpcore.kernels.fallback import refusal
-from mpcore.torch import _ddp, _state_dict
-from mpcore.torch._engines import together
+from mpcore.torch import _ddp, _engines, _state_dict
 from mpcore.torch._modules import checked_model
 from mpcore.torch._optimizer import MixedOptimizer, name_parts
 from mpcore.torch._placement import Placement
@@ -30,14 +29,14 @@ def wrap(
     """Put `model` into mixed precision, in place, and return the optimizer to train it with.
 
     Args:
-        model: Any module. Only the optimizer's trainable parameters are rounded, and none if it is sharded.
+        model: Any module. Only the optimizer's trainable parameters are rounded. Shards are kept in fp32.
         optimizer: Any optimizer, or a list that shares one scale, one norm and one skip. Its state is kept.
             A wrapped one may be wrapped again, to change its precision.
         precision: "fp16", "bf16", "fp32", a torch dtype, or an `mpcore.Policy`.
         clip_norm: The largest global norm of the unscaled gradients.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
-    with together(model, ConfigError) as ranks:
+    with _engines.together(model, ConfigError) as ranks:
         placement = Placement(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
         clip_norm, fused = _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused)
@@ -59,7 +58,8 @@ def _wrap(
     name_parts(parts, placement.names)
     if not any(parameter in placement.names for part in parts for parameter in part.parameters):
         raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
-    placement.check((parameter for part in parts for parameter in part.parameters), shards=True)
+    narrow = _shards_to_widen(placement, optimizers)
+    placement.check((p for part in parts for p in part.parameters if p not in narrow), shards=True)
     for path in (route.path() for route in mixed._routes if fused):
         if path.startswith("generic: "):
             raise refusal(path.removeprefix("generic: "))
@@ -71,6 +71,8 @@ def _wrap(
 
     if clip_norm is None and any(each._scaler.clip for each in wrapped):
         warn("The optimizer clipped its gradients, and now does not. Pass clip_norm again, or math.inf for none.")
+    for shard in narrow:
+        _engines.widen(shard)
     mixed._track(placement)
     placement.install_hooks()
     for part, loaded in loaded_first:
@@ -79,6 +81,14 @@ def _wrap(
     if progress := next(filter(None, earlier), None):
         mixed._scaler.write(progress.under(placement.policy))
     return mixed
+
+
+def _shards_to_widen(placement: Placement, optimizers: Sequence[Optimizer]) -> set[Tensor]:
+    """Those of a model that came in 16 bits. If state was loaded over one, its master has been rounded for good."""
+    if not placement.sharded or not _engines.may_widen(placement.model):
+        return set()
+    fresh = (p for each in optimizers for group in each.param_groups for p in group["params"] if not each.state.get(p))
+    return {p for p in fresh if p in placement.names and _engines.is_narrow_shard(p) and not p.is_meta}
 
 
 def cast(model: _Model, precision: Any) -> _Model:

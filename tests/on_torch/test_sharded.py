@@ -114,6 +114,36 @@ def in_16_bits():
             torch.testing.assert_close(masters(opt), reference("sgd")[0], rtol=0, atol=tolerance)
 
 
+def came_in_16_bits():
+    for make in (
+        shard,
+        lambda model: shard(model, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)),
+        lambda model: parallelize_module(model, init_device_mesh("cpu", (2,)), tensor_parallel()),
+    ):
+        results = []
+        for dtype in (torch.bfloat16, torch.float32):
+            opt = adamw(model := make(Net().bfloat16().to(dtype)), clip_norm=0.5)
+            train(model, opt, range(3), split=False)
+            results.append(everything(opt))
+        assert_equal(*results)
+
+    ran, gathered, loaded, frozen = (shard(Net().bfloat16()) for _ in range(4))
+    ran(batch(0).bfloat16())
+    gathered.unshard()
+    (plain := optim.AdamW(loaded.parameters())).state[loaded[0].bias]["step"] = torch.ones(())
+    opt = adamw(frozen.requires_grad_(False))
+    for refused in (
+        lambda: adamw(ran),
+        lambda: adamw(ran[3]),
+        lambda: adamw(gathered),
+        lambda: mp.wrap(loaded, plain, precision="bf16"),
+        lambda: train(frozen.requires_grad_(), opt, range(1)),
+    ):
+        with pytest.raises(mpcore.ConfigError, match="expected fp32 shards"):
+            refused()
+    assert loaded[0].weight.dtype is torch.bfloat16
+
+
 def edits():
     model = shard(Net())
     opt = mp.wrap(model, optim.SGD(model.parameters(), lr=1), precision=SCALED)
@@ -178,7 +208,6 @@ def refusals():
     rank, half = distributed.get_rank(), MixedPrecisionPolicy(torch.float16)
     for message, model, precision in [
         ("ranks differ in their policy", shard(Net()), ["fp16", "bf16"][rank]),
-        ("expected fp32 shards", shard(Net().bfloat16()), "bf16"),
         ("in fp16, but the precision is bf16", shard(Net(), mp_policy=half), "bf16"),
         ("is to compute in fp32", shard(Net(), mp_policy=half), Policy("fp16", keep_fp32=["5"])),
         ("FSDP1", fsdp.FullyShardedDataParallel(Net(), device_id=torch.device("cpu")), "bf16"),
@@ -196,7 +225,8 @@ def refusals():
 
 
 def test_on_two_ranks():
-    launch(2, in_turn, [follow_one_process, in_16_bits, edits, partial_gradients, as_models_are_built, refusals])
+    steps = [follow_one_process, in_16_bits, came_in_16_bits, edits, partial_gradients, as_models_are_built]
+    launch(2, in_turn, [*steps, refusals])
 
 
 def interpreted():
@@ -204,11 +234,19 @@ def interpreted():
     check_steps(shard, cases=[("lamb", True)])
     assert adamw(shard(Net())).stats.path == "triton"
 
+    # A GPU's news of a stall reaches each host in its own time.
+    opt = adamw(model := shard(nn.Sequential(nn.Linear(4, 1))), Policy("fp32", loss_scale=LossScale(max_skips=2)))
+    train(model, opt, range(1), factor=INF)
+    opt._scaler._device._copied = mock.Mock(query=lambda: distributed.get_rank() == 0)
+    with mock.patch("torch.cuda.current_stream"), pytest.raises(mpcore.StalledError):
+        train(model, opt, range(20), factor=INF)
+    return opt.stats.skips
+
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the tests below run the real thing")
 def test_the_gpu_path_in_tritons_interpreter():
     pytest.importorskip("triton")
-    launch(2, interpreted)
+    assert_equal(*launch(2, interpreted))
 
 
 def on_a_gpu(path):

@@ -216,8 +216,15 @@ def through_torchs_checkpoints(folder):
             dcp.save(dict(zip("mo", get_state_dict(model, opt, options=options), strict=True)), checkpoint_id=place)
             load_named(place, *(pair := make(1)), options)
             assert_equal(everything(pair[1]), everything(opt))
-    get_state_dict(*(pair := new()))
-    assert pair[1].stats.steps == 0
+
+    for options in ({}, {"fused": False}, {"name": "lamb"}):  # Asking a fresh optimizer changes nothing in its run.
+        asked, left_alone = new(**options), new(**options)
+        get_state_dict(*asked)
+        for pair in (asked, left_alone):
+            train(*pair, range(1))
+        assert_equal(everything(asked[1]), everything(left_alone[1]))
+    model, opt = new(name="nadam")
+    assert (len(get_state_dict(model, opt)[1]["state"]), opt.stats.steps) == (8, 0)
 
 
 def errors(folder):

@@ -132,6 +132,10 @@ class Dot(nn.Module):
         return (self.weight * torch.tensor(gradient, device=self.weight.device)).sum()
 
 
+def gradients_of(accelerator):
+    return accelerator._optimizers[0].optimizer.gradients()
+
+
 def prepared_dots(task, count):
     accelerator, models = new_accelerator(task), [Dot() for _ in range(count)]
     prepared = accelerator.prepare(*models, *(optim.SGD(model.parameters(), 1) for model in models))
@@ -146,6 +150,10 @@ def prepared_dots(task, count):
         (lambda a, model: a.clip_grad_value_(model.parameters(), 3.5), [3, 3.5]),
         (lambda a, model: (a.clip_grad_norm_(model.weight, 1), a.clip_grad_value_(model.weight, 0.7)), [0.6, 0.7]),
         (lambda a, model: (a.clip_grad_norm_(model.weight, 1), a.backward(model(1.0, 1.0))), [1.6, 1.8]),
+        (
+            lambda a, model: (a.clip_grad_norm_(model.weight, 1), gradients_of(a)["weight"].add_(1)),
+            [1.6, 1.8],
+        ),
     ],
 )
 def test_each_clip_sees_unscaled_gradients_and_holds_for_one_step(task, clip, update):
