@@ -34,6 +34,7 @@ class Batch:
     ) -> None:
         self.pieces = pieces
         self.variant, self.device, self.places = variant, device, np.array(places)
+        self.index = upload(self.places, device)  # The same, on the device.
         self._groups = list(dict.fromkeys(groups))
         rows = {group: row for row, group in enumerate(self._groups)}
         self._rows = np.array([rows[group] for group in groups])
@@ -41,7 +42,6 @@ class Batch:
         self.kernels: HostBatch | TritonBatch
         if self.on_device:
             self.kernels = TritonBatch(variant, sizes, self._rows.tolist(), device)
-            self._device_places = upload(self.places, device)
         else:
             self.kernels = HostBatch(variant, sizes)
         self.counts = torch.empty(0)  # Each tensor's steps. Its state's "step" is a view of this.
@@ -57,9 +57,9 @@ class Batch:
     def measure_into(self, sums: Tensor) -> None:
         assert isinstance(self.kernels, TritonBatch)
         if sums.device == self.device:
-            self.kernels.measure_into(sums, self._device_places)
+            self.kernels.measure_into(sums, self.index)
         else:
-            sums.index_copy_(0, self._device_places.to(sums.device), self.kernels.measure().to(sums.device))
+            sums.index_copy_(0, self.index.to(sums.device), self.kernels.measure().to(sums.device))
 
     def update_on_device(self, by_group: Sequence[Sequence[Any]], row: Tensor) -> Iterator[Tensor]:
         """The update, which pauses with its sums after each pass that reduces."""

@@ -59,10 +59,11 @@ class Meeting:
             _check({rank: store.get(key).decode() for rank, key in enumerate(keys) if store.check([key])})
         elif distributed.is_initialized():
             ranks = Ranks([self._group], self._device)
-            heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
-            _check({rank: text for rank, (text, _) in heard.items() if text})
-            if all(names == list(self._weights) for _, names in heard.values()):  # Or a rank dropped its optimizer.
-                _share_masters(ranks, list(self._weights.values()))
+            with ranks.together(ConfigError):
+                heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
+                _check({rank: text for rank, (text, _) in heard.items() if text})
+                if all(names == list(self._weights) for _, names in heard.values()):  # Or one dropped its optimizer.
+                    _share_masters(ranks, list(self._weights.values()))
         for weight in self._weights.values():
             weight.meeting = None
 
@@ -92,15 +93,19 @@ class _Doorbell(list[str]):
 
     def __iter__(self) -> Iterator[str]:
         caller = sys._getframe(1)
-        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
-            DistributedDataParallel.__module__,
-            "__init__",
-        ):
-            Meeting(caller.f_locals["self"], caller.f_locals["module"], self[:]).hold()
+        ddp, module = caller.f_locals.get("self"), caller.f_locals.get("module")
+        if caller.f_globals.get("__name__") == DistributedDataParallel.__module__ and _is_being_built(ddp, module):
+            Meeting(ddp, module, self[:]).hold()
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)  # A copy of the model has no masters.
+
+
+def _is_being_built(ddp: Any, module: Any) -> bool:
+    """Another release of PyTorch may ask at another point. The ranks then meet in the first step."""
+    knows_its_ranks = isinstance(ddp, DistributedDataParallel) and "process_group" in vars(ddp)
+    return knows_its_ranks and isinstance(module, nn.Module) and "reducer" not in vars(ddp)
 
 
 def expect(model: nn.Module) -> None:

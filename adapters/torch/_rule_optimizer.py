@@ -11,7 +11,7 @@ from mpcore._errors import ConfigError, show
 from mpcore.rules._graph import Operations, evaluate, operations
 from mpcore.rules._rule import Rule, as_rule
 from mpcore.rules._symbols import REDUCTIONS
-from mpcore.torch._shards import add_up, local, pieces, placed_as, ranks_of
+from mpcore.torch._shards import local, pieces, placed_as, ranks_of
 from mpcore.torch._tensors import HALF, widened
 
 _TORCH = operations(torch, Tensor.to)
@@ -31,8 +31,8 @@ def _operations(parameter: Tensor) -> Operations:
         return _TORCH
 
     def reduction(kind: str, x: Tensor) -> Tensor:
-        total: Tensor = _TORCH[kind](x)
-        add_up(ranks, [(total, pieces(parameter))])
+        total: Tensor = _TORCH[kind](x) * (pieces(parameter) / ranks.size)
+        ranks.reduce(total)
         return total
 
     return {**_TORCH, **{kind: partial(reduction, kind) for kind in REDUCTIONS}}

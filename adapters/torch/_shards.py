@@ -97,11 +97,3 @@ class Totals:
         if sums.device not in self._uploaded:
             self._uploaded[sums.device] = upload(self._shares, sums.device)
         self.ranks.reduce(sums.mul_(self._uploaded[sums.device]))
-
-
-def add_up(ranks: Ranks, sums: Sequence[tuple[Tensor, int]]) -> None:
-    """Make `sums` whole, in place and in one collective. Each comes with the number of pieces of its tensors."""
-    joined = torch.cat([(x * (cut / ranks.size)).reshape(-1).to(ranks.device) for x, cut in sums])
-    ranks.reduce(joined)
-    for (x, _), total in zip(sums, joined.split([x.numel() for x, _ in sums]), strict=True):
-        x.copy_(total.view(x.shape))

@@ -1,7 +1,7 @@
 """One step over all of a wrapper's optimizers: one norm, one decision, and each on the best path it has."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from mpcore._errors import ConfigError, listing, show
 from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
 from mpcore.kernels.plan import passes
-from mpcore.torch import _generic, _shards
+from mpcore.torch import _generic
 from mpcore.torch._batch import Batch
 from mpcore.torch._device import is_capturing
 from mpcore.torch._dialects import obstacle
@@ -49,7 +49,7 @@ class Route:
             self.fused.forget()
             if self._insist:
                 raise refusal(str(reason)) from reason.__cause__
-            if isinstance(reason, Broken) and self.part.sharded and self._has_norms():
+            if isinstance(reason, Broken) and self.part.sharded and any(self.norms()):
                 # The other ranks' kernels may work, and they would wait for this one in other collectives.
                 raise ConfigError(f"On this rank {reason}. Pass fused=False on all ranks.") from reason.__cause__
             self.why_generic = str(reason)
@@ -61,8 +61,9 @@ class Route:
         self.gradients = ()
         self.fused.release()
 
-    def _has_norms(self) -> bool:
-        return any(passes(rule.trace().graph)[1:] for rule in self.fused.rules)
+    def norms(self) -> Iterator[list[int]]:
+        """For each group's rule, how many sums each of its passes takes, but for the last."""
+        return ([len(sweep.sums) for sweep in passes(rule.trace().graph)[:-1]] for rule in self.fused.rules)
 
 
 def step(
@@ -151,13 +152,30 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
 
 def _update(routes: Sequence[Route], scaler: Scaler, start: Callable[[Batch, Any], Iterator[Tensor]]) -> None:
     """Batches of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
-    running = []
+    running, count = [], 0
     for route in routes:
         for batch in route.fused.batches:
             if batch.pieces > 1:
-                running.append((start(batch, route.fused.numbers), batch.pieces))
+                running.append((start(batch, route.fused.numbers), batch, count))
             else:
                 for _ in start(batch, route.fused.numbers):
                     pass
-    while scaler.totals and (paused := [(x, cut) for update, cut in running if (x := next(update, None)) is not None]):
-        _shards.add_up(scaler.totals.ranks, paused)
+        count += len(route.part.parameters)
+    if not scaler.totals:
+        return
+    # The table goes by the rules alone: a rank may lack gradients that the others have, and must still take part.
+    rules = (widths for route in routes if not route.why_generic for widths in route.norms())
+    for widths in zip_longest(*rules, fillvalue=0):
+        table = torch.zeros(max(widths), count, dtype=torch.float64, device=scaler.totals.ranks.device)
+        paused = [
+            (sums, table[: len(sums), first:], batch.index.to(table.device))
+            for update, batch, first in running
+            if (sums := next(update, None)) is not None
+        ]
+        for sums, columns, index in paused:
+            columns.index_copy_(1, index, sums.to(table.device))
+        scaler.totals.in_place(table)
+        for sums, columns, index in paused:
+            sums.copy_(columns.index_select(1, index))
+    for update, _, _ in running:
+        next(update, None)  # The last pass, which stores.

@@ -1,6 +1,7 @@
 """Real processes on loopback. Importing torch takes seconds, so one server does that, and each rank is a fork of it."""
 
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import sys
@@ -22,10 +23,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([*_HEAVY, "triton.language", "mpcore.torch", "mpcore.kernels.numba_support"])
 
 
-def launch(size, work, *args, backend="gloo", may_die=()):
+def launch(size, work, *args, backend="gloo", may_die=(), context=_CONTEXT):
     """What `work(*args)` returns on each of `size` ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [_CONTEXT.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
+        ranks = [context.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
         try:
             # Triton's own functions are made interpretable, or not, when the server imports it.
             with mock.patch.dict(os.environ, {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}):
@@ -48,6 +49,12 @@ def in_turn(checks, *args):
     """Several checks to one launch, since each rank first spends a second on filling DTensor's caches."""
     for check in checks:
         check(*args)
+
+
+def loaded_by(*modules):
+    for module in modules:
+        importlib.import_module(module)
+    return set(sys.modules)
 
 
 def _rank(folder, rank, size, backend, work, args):

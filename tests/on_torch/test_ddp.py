@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import mpcore
 import mpcore.torch as mp
 from mpcore import Policy
+from mpcore.torch import _ddp
 from tests.contract import INF, fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, launch, masters, train
 
@@ -82,6 +83,12 @@ def start():
         assert_equal(masters(opt), masters(reference))
 
     opt = adamw(model := Net(rank))
+    with mock.patch.object(_ddp, "_is_being_built", return_value=False):  # As if PyTorch's constructor had changed.
+        parallel = DDP(model)
+    train(parallel, opt, range(2))
+    assert_equal(masters(opt), masters(reference))
+
+    opt = adamw(model := Net(rank))
     DDP.__dict__["_set_params_and_buffers_to_ignore_for_model"](model, ["0.weight"])
     train(DDP(model), opt, range(1), factor=0)
     assert torch.allclose(masters(opt)["0.weight"], Net(rank)[0].weight, rtol=2e-4, atol=0)
@@ -115,6 +122,17 @@ def disagree():
 
 def test_ranks_with_different_policies_get_an_error():
     launch(2, disagree)
+
+
+def wrapped_by_one():
+    model = Net()
+    opt = adamw(model, "fp32") if distributed.get_rank() == 0 else None
+    with pytest.raises(mpcore.ConfigError if opt else RuntimeError, match=r"did not make this call|same model"):
+        DDP(model)
+
+
+def test_a_model_that_only_one_rank_wraps_hangs_none():
+    launch(2, wrapped_by_one)
 
 
 def keep_apart(folder):
@@ -210,4 +228,5 @@ def test_a_copy_of_the_model_holds_nothing_of_ours_for_ddp():
     opt = adamw(model := Net(), "fp32")
     assert b"_Doorbell" not in pickle.dumps(model)
     assert_equal(torch.jit.script(model)(batch(0)), model(batch(0)))
+    assert_equal(torch.export.export(model, (batch(0),)).module()(batch(0)), model(batch(0)))
     assert opt.state_dict()["state"] == {}

@@ -174,6 +174,22 @@ def partial_gradients():
             torch.testing.assert_close(model["w"].to_local(), torch.tensor([-0.6, -0.8]))
 
 
+def lacking_gradients():
+    """As when no token reaches a rank's experts. Its shard then sits the step out, and the others are as ever."""
+    results = []
+    for lacks in (True, False):
+        model = shard(Net())
+        opt = mp.wrap(model, OPTIMIZERS["lamb"](model.parameters()), precision="bf16")
+        model(batch(0)).sum().backward()
+        if lacks and distributed.get_rank() == 1:
+            model[3].weight.grad = None
+        opt.step()
+        results.append(masters(opt))
+    moved = (results[0].pop("3.weight") != Net()[3].weight).any(1)
+    assert moved.tolist() == [True] * 3 + [False] * 3
+    assert_equal(results[0], {name: results[1][name] for name in results[0]})
+
+
 def as_models_are_built():
     """On the meta device, partly frozen, with recomputed and compiled layers, two optimizers and a closure."""
     results = []
@@ -226,7 +242,7 @@ def refusals():
 
 def test_on_two_ranks():
     steps = [follow_one_process, in_16_bits, came_in_16_bits, edits, partial_gradients, as_models_are_built]
-    launch(2, in_turn, [*steps, refusals])
+    launch(2, in_turn, [*steps, lacking_gradients, refusals])
 
 
 def interpreted():

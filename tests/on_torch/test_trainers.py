@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import mpcore
 import mpcore.torch as mp
 from tests.contract import INF, fixed
-from tests.on_torch import trainers
+from tests.on_torch import ranks, trainers
 from tests.on_torch.trainers import BATCH, Module, Task, assert_follows, assert_same, new_accelerator, new_trainer
 
 ROOT = Path(__file__).parents[2]
@@ -93,23 +93,12 @@ def test_a_flag_for_another_precision_is_overruled_aloud(run, task):
 
 def test_two_ranks_skip_together_and_restart_exactly(tmp_path):
     command = [sys.executable, "-m", "tests.on_torch.trainers_rank", str(tmp_path)]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, env=hidden) for rank in "01"]
-    try:
-        first, second = (rank.communicate(timeout=400)[0].splitlines()[-1:] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert first == second
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}, check=True)
 
 
 def test_importing_the_modules_imports_no_trainer():
-    code = (
-        "import sys, mpcore.torch.accelerate, mpcore.torch.transformers, mpcore.torch.lightning\n"
-        "print({'accelerate', 'transformers', 'lightning', 'pytorch_lightning'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+    (loaded,) = ranks.launch(1, ranks.loaded_by, *(f"mpcore.torch.{name}" for name in trainers.RUNS))
+    assert loaded.isdisjoint({"accelerate", "transformers", "lightning", "pytorch_lightning"})
 
 
 @pytest.mark.parametrize("module", trainers.RUNS)

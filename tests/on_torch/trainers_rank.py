@@ -1,5 +1,6 @@
-"""One of two ranks on this machine, under each trainer in turn. It prints its masters, which must be the other's."""
+"""Two ranks under each trainer in turn. They are forks of this script, so that the trainers are imported once."""
 
+import multiprocessing
 import os
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import mpcore
 from tests.contract import fixed
+from tests.on_torch.ranks import launch
 from tests.on_torch.trainers import RUNS, Manual, Task, assert_follows, assert_same, new_accelerator, new_trainer
 
 
@@ -66,18 +68,17 @@ def check_manual_optimization_from_different_seeds(folder):
     return [master.tolist() for optimizer in trainer.optimizers for master in optimizer.masters().values()]
 
 
-def main(folder, rank):
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+def check_all(folder):
+    rank = str(distributed.get_rank())
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")  # The trainers ask for these, and find a group.
-    distributed.init_process_group("gloo", init_method=f"file://{folder}/rendezvous", rank=int(rank), world_size=2)
     results = [list(check_trainer(run, folder / name)) for name, run in RUNS.items()]
     results.append(check_a_model_that_is_prepared_first(folder))
     results.append(check_different_seeds(folder / "seeds"))
     results.append(check_manual_optimization_from_different_seeds(folder))
-    distributed.destroy_process_group()
-    print(results)
+    return results
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    first, second = launch(2, check_all, Path(sys.argv[1]), context=multiprocessing.get_context("fork"))
+    assert first == second
