@@ -1,6 +1,7 @@
 """Real processes on loopback. Importing torch takes seconds, so one server does that, and each rank is a fork of it."""
 
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -61,6 +62,7 @@ def _rank(folder, rank, size, backend, work, args):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     os.environ.pop("TRITON_INTERPRET", None)
     faulthandler.enable()
+    gc.freeze()  # Or each collection walks, and so copies, all that was imported.
     warnings.filterwarnings("error", module="tests|mpcore")
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=PATIENCE)}

@@ -1,6 +1,7 @@
 """accelerate, the Hugging Face Trainer and Lightning, each against its own fp32 run."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
@@ -26,6 +27,14 @@ from tests.on_torch.trainers import BATCH, Module, Task, assert_follows, assert_
 ROOT = Path(__file__).parents[2]
 PRECISIONS = pytest.mark.parametrize("precision", [fixed(1024, growth_interval=3), "bf16"], ids=["fp16", "bf16"])
 pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\..*")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The trainers collect garbage several times a run, which would walk all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

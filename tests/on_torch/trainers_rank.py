@@ -38,7 +38,8 @@ def check_trainer(run, folder):
         assert_follows(result, reference, 0.003)
         assert (result.optimizer.stats.steps, result.optimizer.stats.skips) == (6, 2)
         assert result.optimizer.param_groups[0]["params"][0].to_local().shape == (4, 6)
-        task = replace(task, folder=task.folder / "adam", adam=True)
+        dtype = torch.bfloat16 if kind == "full" else torch.float32
+        task = replace(task, folder=task.folder / "adam", adam=True, dtype=dtype)
         assert_same(run(task), run(replace(task, resume=True, seed=5)))
 
 
