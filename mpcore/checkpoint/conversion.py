@@ -11,11 +11,11 @@ from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.export import carrying, to_flax, to_mxnet, to_torch
+from mpcore.checkpoint.export import carrying, renaming, to_flax, to_mxnet, to_torch
 from mpcore.checkpoint.export.output import Output
 from mpcore.checkpoint.foreign import detection, evidence
 from mpcore.checkpoint.foreign.request import Hints, Note, Request
-from mpcore.checkpoint.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.sources import Source
 
 TARGETS = {"torch": to_torch, "mxnet": to_mxnet, "flax": to_flax}
@@ -61,10 +61,9 @@ def convert(
             has_list = found.format != detection.OURS and found.contents.framework != "jax"
             request = Request(hints=replace(hints, order=()) if has_list else hints, notes=list(found.notes))
             contents = found.contents
-            with _warnings_as_notes(request), container.malformed("checkpoint"):
+            with _warnings_as_notes(request), _blaming_the_file():
                 if writer or rename or layout:
-                    framework = writer.FRAMEWORK if writer else contents.framework
-                    contents = carrying.renamed(contents, framework, guide, request)
+                    contents = renaming.renamed(contents, writer.FRAMEWORK if writer else None, guide, request)
                 if writer and writer is not to_torch and contents.optimizers[1:]:
                     raise CheckpointError(
                         f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"
@@ -105,6 +104,18 @@ def _warnings_as_notes(request: Request) -> Iterator[None]:
     for warning in caught:
         text = str(warning.message).replace("layout=", "--layout").replace("The live optimizer's", "The output's")
         request.note("approximate", text)
+
+
+@contextmanager
+def _blaming_the_file() -> Iterator[None]:
+    """For a wrong structure, but not for a wrong option."""
+    try:
+        with container.malformed("checkpoint"):
+            yield
+    except CheckpointError as error:
+        if isinstance(error.__cause__, ConfigError):
+            raise error.__cause__ from None
+        raise
 
 
 @contextmanager

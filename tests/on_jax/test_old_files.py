@@ -3,6 +3,7 @@
 import shutil
 import warnings
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -98,13 +99,18 @@ def test_orbax_s_other_layouts(options, path):
 
 def test_a_manager_s_latest_step_of_an_nnx_run(path):
     def build(seed):
-        model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(seed)), nnx.BatchNorm(2, rngs=nnx.Rngs(seed)))
+        def values(_, shape, dtype):  # JAX's generators take seconds to compile.
+            return jnp.asarray(np.random.default_rng(seed).standard_normal(shape), dtype)
+
+        rngs = SimpleNamespace(params=lambda: None)
+        model = nnx.Sequential(nnx.Linear(3, 3, kernel_init=values, rngs=rngs), nnx.BatchNorm(3, rngs=rngs))
+        model.layers[1].mean.set_value(values(None, (3,), np.float32))
         return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
 
     model, opt = build(0)
     with ocp.CheckpointManager(path) as manager:
         for step in (9, 10):
-            opt.update(model, nnx.grad(lambda model: model(jnp.eye(2))[0].sum())(model))
+            opt.update(model, jax.tree.map(lambda p: p + 1, nnx.state(model, nnx.Param)))
             items = {"model": ocp.args.StandardSave(nnx.state(model)), "opt": ocp.args.StandardSave(nnx.state(opt))}
             manager.save(step, args=ocp.args.Composite(**items, notes=ocp.args.JsonSave({"at": step})))
     params, statistics = nnx.state(build(1)[0], nnx.Param, nnx.BatchStat)
@@ -122,6 +128,12 @@ def test_parts_under_other_keys_and_in_several_files(tmp_path):
     for source in (["pair"], ["w", "o"], ["ema"]):
         loaded = mp.load([tmp_path / name for name in source], draw(9), state.tx.init(draw(9)))
         assert_equal(loaded[:2], (state.params, state.opt_state))
+
+
+def test_a_replicated_state_is_not_called_damaged(path, tmp_path):
+    save_msgpack(path, jax.tree.map(lambda x: np.stack([x, x]), started(optax.adam(0.1))))
+    with pytest.raises(CheckpointError, match=r"safetensors': expected one count.*unreplicate"):
+        convert(path, tmp_path / "out")
 
 
 def torch_run(make):
@@ -186,6 +198,19 @@ def test_a_wrapped_run_is_written_as_the_plain_state(tx, hint, path, tmp_path, m
     plain = serialization.from_bytes(started(tx, 9), (tmp_path / "flax").read_bytes())
     assert_equal(plain, state.replace(opt_state=state.opt_state.inner))
     assert_equal(mp.load(tmp_path / "flax", draw(9))[0], state.params)
+
+
+def test_linen_s_collections_and_its_sequential_are_no_part_of_a_written_name(path, tmp_path):
+    dense, statistics = draw(0)["a"], {"mean": draw(1)["a"]["bias"], "var": jnp.ones(3)}
+    params = {"layers_0": dense, "layers_1": {"scale": draw(2)["a"]["bias"], "bias": dense["bias"]}}
+    mp.save(path, variables := {"params": params, "batch_stats": {"layers_1": statistics}})
+    convert(path, tmp_path / "torch", to="torch")
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    model.load_state_dict(torch.load(tmp_path / "torch")["model"])
+    assert_equal([model[0].weight.detach().T, model[1].running_mean], [dense["kernel"], statistics["mean"]])
+    for source in (path, tmp_path / "torch"):
+        convert(source, tmp_path / "flax", to="flax", overwrite=True)
+        assert_equal(serialization.from_bytes(variables, (tmp_path / "flax").read_bytes()), variables)
 
 
 def test_an_old_torch_file_must_say_which_weights_are_embeddings(path, tmp_path):

@@ -9,17 +9,17 @@ import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore._policy import scale_settings
-from mpcore.checkpoint import names
-from mpcore.checkpoint.conventions import Target
 from mpcore.checkpoint.export import carrying
 from mpcore.checkpoint.export.output import Output, Part, Raw, instructions, named, pickled
 from mpcore.checkpoint.foreign import settling
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.foreign.torch_files import STORAGES
-from mpcore.checkpoint.inert_pickle import Inert
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.conventions import Target
+from mpcore.checkpoint.moving.torch_dialects import DECOUPLED, DIALECTS
+from mpcore.checkpoint.parsers.inert_pickle import Inert
+from mpcore.checkpoint.parsers.torch_files import STORAGES
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, from_numpy
-from mpcore.checkpoint.torch_dialects import DECOUPLED, DIALECTS
 from mpcore.checkpoint.values import untagged
 
 FRAMEWORK = "torch"
@@ -76,11 +76,12 @@ def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Req
         entries = {k: _entry(group, saved.state[x]) for k, x in zip(places, members, strict=True) if x in saved.state}
         state |= {place: entry for place, entry in entries.items() if entry}
     if framework != FRAMEWORK:
+        written = "; ".join(listing(group["param_names"]) for group in packed[:3])
         request.note(
             "exact" if request.hints.order else "approximate",
-            f"torch matches state by position. Build torch.optim.{saved.groups[0].optimizer} over the parameters in "
-            f"the order of each group's `param_names`: {'; '.join(listing(x['param_names']) for x in packed[:3])}. "
-            "If model.parameters() has another, pass that as --order FILE.",
+            f"torch matches state by position, and it is written for {written}. If model.parameters() has another "
+            f"order, pass that as --order FILE, or build each group of torch.optim.{saved.groups[0].optimizer} from "
+            "the saved one: [model.get_parameter(name) for name in group['param_names']].",
         )
     rest = (saved.native or [{}])[0]
     return dict(rest.get("whole") or rest.get("top", {}) | {"state": state, "param_groups": packed})

@@ -11,12 +11,13 @@ from mpcore._errors import CheckpointError, listing
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy
 from mpcore._stats import Progress
-from mpcore.checkpoint import names, schema
-from mpcore.checkpoint.conventions import HOLDS_RATE, UNKNOWN_FAMILY
+from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign import evidence, model, scalers
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.model import Model, Path
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 FRAMEWORK = "jax"
@@ -237,6 +238,11 @@ def _item(value: Any) -> Any:
 
 
 def _count(value: Any) -> int:
-    if not isinstance(count := _item(value), int | float) or not 0 <= count < 2**53:
-        raise ValueError("expected a count of updates. After `pmap`, save one replica of the state")
+    if isinstance(count := _item(value), Stored):
+        raise CheckpointError(
+            f"expected one count of updates, found an array of shape {count.shape}. The state is replicated, as for "
+            "`pmap`: restore it with Flax, and save `flax.jax_utils.unreplicate(state)`."
+        )
+    if not isinstance(count, int | float) or not 0 <= count < 2**53:
+        raise ValueError("expected a count of updates")
     return int(count)

@@ -9,9 +9,9 @@ import numpy as np
 
 from mpcore import rules
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.differences import Differences
+from mpcore.checkpoint.moving.differences import Differences
 from mpcore.checkpoint.schema import Group, Optimizer, State
-from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.tensor import Stored, zeros
 from mpcore.rules._rule import Definition, Rule
 
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
@@ -169,7 +169,7 @@ class _Pair:
         for slot in self._target.slots:
             stored = self._slots.get(slot)
             factor = self._velocity_factor(report) if slot == "velocity" and stored else 1.0
-            slots[slot] = _scaled(stored, factor) if stored else _zeros(next(iter(self._slots.values())).shape)
+            slots[slot] = _scaled(stored, factor) if stored else zeros(next(iter(self._slots.values())).shape)
         return slots
 
     def _velocity_factor(self, report: Differences) -> float:
@@ -209,6 +209,18 @@ def known_options(side: Group | Target, framework: str, rule: str) -> dict[str, 
     return options
 
 
+def without_rate(saved: Optimizer, framework: str) -> Optimizer:
+    """`saved` with the learning rate divided out of each momentum that holds a known one."""
+    states = dict(saved.state)
+    for group in saved.groups:
+        options = known_options(group, framework, group.rule or group.optimizer.removesuffix(HOLDS_RATE))
+        if options.get("lr_in_momentum") and isinstance(rate := group.last_lr or options.get("lr"), float) and rate:
+            for name in (name for name in group.names if name in states and "velocity" in states[name].slots):
+                slots = states[name].slots
+                states[name] = replace(states[name], slots=slots | {"velocity": _scaled(slots["velocity"], 1 / rate)})
+    return replace(saved, state=states)
+
+
 def builtin(name: str | None) -> Definition | None:
     found = getattr(rules, name or "", None)
     return found if isinstance(found, Definition) else None
@@ -237,7 +249,3 @@ def _scaled(stored: Stored, factor: float) -> Stored:
         return np.multiply(stored.numpy(), factor, out=np.empty(stored.shape, dtype), dtype=np.float64)
 
     return Stored(tag, stored.shape, fetch)
-
-
-def _zeros(shape: tuple[int, ...]) -> Stored:
-    return Stored("F32", shape, lambda: np.zeros(shape, np.float32))

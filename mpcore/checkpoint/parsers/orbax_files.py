@@ -10,8 +10,8 @@ import numpy as np
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
-from mpcore.checkpoint.binary import Span, checked_shape
-from mpcore.checkpoint.foreign import msgpack_files
+from mpcore.checkpoint.parsers import msgpack_files
+from mpcore.checkpoint.parsers.binary import Span, checked_shape
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import MAX_DEPTH
 
@@ -86,8 +86,8 @@ class _Arrays:
     def __init__(self, folder: Path, *, zarr3: bool) -> None:
         try:
             import tensorstore
-        except ImportError:
-            raise CheckpointError("an Orbax folder is read with TensorStore: pip install tensorstore") from None
+        except ImportError as error:
+            raise CheckpointError("an Orbax folder is read with TensorStore: pip install tensorstore") from error
         self._open, self._context = tensorstore.open, tensorstore.Context()
         self._base = {"driver": "file", "path": f"{folder.resolve()}/"}
         self._driver, self._packed = "zarr3" if zarr3 else "zarr", (folder / "manifest.ocdbt").exists()
