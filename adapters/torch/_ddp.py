@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -93,19 +94,19 @@ class _Doorbell(list[str]):
 
     def __iter__(self) -> Iterator[str]:
         caller = sys._getframe(1)
-        ddp, module = caller.f_locals.get("self"), caller.f_locals.get("module")
-        if caller.f_globals.get("__name__") == DistributedDataParallel.__module__ and _is_being_built(ddp, module):
-            Meeting(ddp, module, self[:]).hold()
+        if _is_being_built(caller):
+            Meeting(caller.f_locals["self"], caller.f_locals["module"], self[:]).hold()
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)  # A copy of the model has no masters.
 
 
-def _is_being_built(ddp: Any, module: Any) -> bool:
+def _is_being_built(caller: FrameType) -> bool:
     """Another release of PyTorch may ask at another point. The ranks then meet in the first step."""
-    knows_its_ranks = isinstance(ddp, DistributedDataParallel) and "process_group" in vars(ddp)
-    return knows_its_ranks and isinstance(module, nn.Module) and "reducer" not in vars(ddp)
+    if (caller.f_globals.get("__name__"), caller.f_code.co_name) != (DistributedDataParallel.__module__, "__init__"):
+        return False
+    return "module" in caller.f_locals and hasattr(caller.f_locals.get("self"), "process_group")
 
 
 def expect(model: nn.Module) -> None:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from mpcore._errors import ConfigError, Error, show
-from mpcore.torch._extend import unsupported
 from mpcore.torch._ranks import Ranks
 from mpcore.torch._shards import is_sharded, ranks_of
 from mpcore.torch._tensors import HALF, PRECISIONS
@@ -18,6 +17,13 @@ _REFUSED = {
     "FullyShardedDataParallel": "FSDP1 (FullyShardedDataParallel)",
     "DeepSpeedEngine": "DeepSpeed (DeepSpeedEngine)",
 }
+
+
+def unsupported(engine: str) -> ConfigError:
+    return ConfigError(
+        f"{engine} manages the precision of its weights itself, so mpcore cannot be used with it. "
+        "Use DDP or FSDP2, or leave mpcore out."
+    )
 
 
 def expose_parameters(model: nn.Module) -> None:
@@ -60,7 +66,7 @@ def check_not_sharded_since(model: nn.Module) -> None:
 
 def is_narrow_shard(parameter: Tensor) -> bool:
     """Whether it is to be trained, and cannot be its own master."""
-    return parameter.dtype in HALF and parameter.requires_grad and is_sharded(parameter)
+    return parameter.dtype in HALF and is_sharded(parameter) and (parameter.requires_grad or parameter.grad is not None)
 
 
 def too_narrow(name: str, parameter: Tensor) -> ConfigError:

@@ -3,8 +3,6 @@
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from mpcore._errors import ConfigError
-
 
 class Extension:
     """The base of what `extend` puts in front of an object's class."""
@@ -23,13 +21,6 @@ def extend(instance: Any, extension: type) -> Any:
         bases: tuple[type, ...] = extension, type(instance)
         instance.__class__ = _joined(bases)
     return instance
-
-
-def unsupported(engine: str) -> ConfigError:
-    return ConfigError(
-        f"{engine} manages the precision of its weights itself, so mpcore cannot be used with it. "
-        "Use DDP or FSDP2, or leave mpcore out."
-    )
 
 
 @cache

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import Policy, scale_settings
 from mpcore.torch._driven import Driven
-from mpcore.torch._extend import Extension, extend, unsupported
+from mpcore.torch._engines import unsupported
+from mpcore.torch._extend import Extension, extend
 from mpcore.torch._modules import bare
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._placement import Placement

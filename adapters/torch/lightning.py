@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
 from mpcore.torch._driven import Driven
-from mpcore.torch._extend import Extension, extend, unsupported
+from mpcore.torch._engines import unsupported
+from mpcore.torch._extend import Extension, extend
 from mpcore.torch._placement import Placement
 from mpcore.torch._weight import weights_of
 

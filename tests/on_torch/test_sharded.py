@@ -141,6 +141,9 @@ def came_in_16_bits():
     ):
         with pytest.raises(mpcore.ConfigError, match="expected fp32 shards"):
             refused()
+    frozen.requires_grad_(False)  # Its gradients are still there.
+    with pytest.raises(mpcore.ConfigError, match="expected fp32 shards"):
+        opt.step()
     assert loaded[0].weight.dtype is torch.bfloat16
 
 
@@ -268,7 +271,7 @@ def test_the_gpu_path_in_tritons_interpreter():
 def on_a_gpu(path):
     torch.cuda.set_device(0)
     check_steps(lambda model: shard(model, "cuda"))
-    model = shard(Net(dropout=0.5), "cuda", mp_policy=MixedPrecisionPolicy(torch.float16, torch.float32))
+    model = shard(Net(dropout=0.5).half(), "cuda", mp_policy=MixedPrecisionPolicy(torch.float16, torch.float32))
     opt = mp.wrap(model, OPTIMIZERS["lamb"](model.parameters()), precision=fixed(8), clip_norm=1)
     train(model, opt, range(2))
     mp.save(path, model, opt)
