@@ -8,6 +8,7 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from types import FrameType
 from typing import Any
 
 import torch
@@ -59,10 +60,11 @@ class Meeting:
             _check({rank: store.get(key).decode() for rank, key in enumerate(keys) if store.check([key])})
         elif distributed.is_initialized():
             ranks = Ranks([self._group], self._device)
-            heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
-            _check({rank: text for rank, (text, _) in heard.items() if text})
-            if all(names == list(self._weights) for _, names in heard.values()):  # Or a rank dropped its optimizer.
-                _share_masters(ranks, list(self._weights.values()))
+            with ranks.together(ConfigError):
+                heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
+                _check({rank: text for rank, (text, _) in heard.items() if text})
+                if all(names == list(self._weights) for _, names in heard.values()):  # Or one dropped its optimizer.
+                    _share_masters(ranks, list(self._weights.values()))
         for weight in self._weights.values():
             weight.meeting = None
 
@@ -92,15 +94,19 @@ class _Doorbell(list[str]):
 
     def __iter__(self) -> Iterator[str]:
         caller = sys._getframe(1)
-        if (caller.f_globals.get("__name__"), caller.f_code.co_name) == (
-            DistributedDataParallel.__module__,
-            "__init__",
-        ):
+        if _is_being_built(caller):
             Meeting(caller.f_locals["self"], caller.f_locals["module"], self[:]).hold()
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)  # A copy of the model has no masters.
+
+
+def _is_being_built(caller: FrameType) -> bool:
+    """Another release of PyTorch may ask at another point. The ranks then meet in the first step."""
+    if (caller.f_globals.get("__name__"), caller.f_code.co_name) != (DistributedDataParallel.__module__, "__init__"):
+        return False
+    return "module" in caller.f_locals and hasattr(caller.f_locals.get("self"), "process_group")
 
 
 def expect(model: nn.Module) -> None:

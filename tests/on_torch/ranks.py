@@ -1,6 +1,8 @@
 """Real processes on loopback. Importing torch takes seconds, so one server does that, and each rank is a fork of it."""
 
 import faulthandler
+import gc
+import importlib
 import multiprocessing
 import os
 import sys
@@ -22,10 +24,10 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload([*_HEAVY, "triton.language", "mpcore.torch", "mpcore.kernels.numba_support"])
 
 
-def launch(size, work, *args, backend="gloo", may_die=()):
+def launch(size, work, *args, backend="gloo", may_die=(), context=_CONTEXT):
     """What `work(*args)` returns on each of `size` ranks."""
     with tempfile.TemporaryDirectory() as folder:
-        ranks = [_CONTEXT.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
+        ranks = [context.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
         try:
             # Triton's own functions are made interpretable, or not, when the server imports it.
             with mock.patch.dict(os.environ, {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}):
@@ -50,10 +52,17 @@ def in_turn(checks, *args):
         check(*args)
 
 
+def loaded_by(*modules):
+    for module in modules:
+        importlib.import_module(module)
+    return set(sys.modules)
+
+
 def _rank(folder, rank, size, backend, work, args):
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
     os.environ.pop("TRITON_INTERPRET", None)
     faulthandler.enable()
+    gc.freeze()  # Or each collection walks, and so copies, all that was imported.
     warnings.filterwarnings("error", module="tests|mpcore")
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=PATIENCE)}

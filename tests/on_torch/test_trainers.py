@@ -1,6 +1,7 @@
 """accelerate, the Hugging Face Trainer and Lightning, each against its own fp32 run."""
 
 import copy
+import gc
 import os
 import pickle
 import subprocess
@@ -20,12 +21,20 @@ from torch.utils.data import DataLoader
 import mpcore
 import mpcore.torch as mp
 from tests.contract import INF, fixed
-from tests.on_torch import trainers
+from tests.on_torch import ranks, trainers
 from tests.on_torch.trainers import BATCH, Module, Task, assert_follows, assert_same, new_accelerator, new_trainer
 
 ROOT = Path(__file__).parents[2]
 PRECISIONS = pytest.mark.parametrize("precision", [fixed(1024, growth_interval=3), "bf16"], ids=["fp16", "bf16"])
 pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\..*")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_collections():
+    """The trainers collect garbage several times a run, which would walk all that the suite has imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -93,23 +102,12 @@ def test_a_flag_for_another_precision_is_overruled_aloud(run, task):
 
 def test_two_ranks_skip_together_and_restart_exactly(tmp_path):
     command = [sys.executable, "-m", "tests.on_torch.trainers_rank", str(tmp_path)]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    ranks = [subprocess.Popen([*command, rank], cwd=ROOT, stdout=subprocess.PIPE, env=hidden) for rank in "01"]
-    try:
-        first, second = (rank.communicate(timeout=400)[0].splitlines()[-1:] for rank in ranks)
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert [rank.returncode for rank in ranks] == [0, 0]
-    assert first == second
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}, check=True)
 
 
 def test_importing_the_modules_imports_no_trainer():
-    code = (
-        "import sys, mpcore.torch.accelerate, mpcore.torch.transformers, mpcore.torch.lightning\n"
-        "print({'accelerate', 'transformers', 'lightning', 'pytorch_lightning'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+    (loaded,) = ranks.launch(1, ranks.loaded_by, *(f"mpcore.torch.{name}" for name in trainers.RUNS))
+    assert loaded.isdisjoint({"accelerate", "transformers", "lightning", "pytorch_lightning"})
 
 
 @pytest.mark.parametrize("module", trainers.RUNS)
@@ -132,6 +130,10 @@ class Dot(nn.Module):
         return (self.weight * torch.tensor(gradient, device=self.weight.device)).sum()
 
 
+def gradients_of(accelerator):
+    return accelerator._optimizers[0].optimizer.gradients()
+
+
 def prepared_dots(task, count):
     accelerator, models = new_accelerator(task), [Dot() for _ in range(count)]
     prepared = accelerator.prepare(*models, *(optim.SGD(model.parameters(), 1) for model in models))
@@ -146,6 +148,10 @@ def prepared_dots(task, count):
         (lambda a, model: a.clip_grad_value_(model.parameters(), 3.5), [3, 3.5]),
         (lambda a, model: (a.clip_grad_norm_(model.weight, 1), a.clip_grad_value_(model.weight, 0.7)), [0.6, 0.7]),
         (lambda a, model: (a.clip_grad_norm_(model.weight, 1), a.backward(model(1.0, 1.0))), [1.6, 1.8]),
+        (
+            lambda a, model: (a.clip_grad_norm_(model.weight, 1), gradients_of(a)["weight"].add_(1)),
+            [1.6, 1.8],
+        ),
     ],
 )
 def test_each_clip_sees_unscaled_gradients_and_holds_for_one_step(task, clip, update):
