@@ -17,9 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy
+from mpcore.torch._listener import weights_of
 from mpcore.torch._modules import walk
 from mpcore.torch._ranks import Ranks, first_difference
-from mpcore.torch._weight import Weight, weights_of
+from mpcore.torch._weight import Weight
 
 _IGNORED, _SEEN = "_ddp_params_and_buffers_to_ignore", "_mpcore_seen"
 TERMS = "their policy or clip_norm"

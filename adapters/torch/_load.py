@@ -12,6 +12,7 @@ from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.moving import matching
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.names import is_outside
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch import _generators
 from mpcore.torch._engines import together
@@ -56,7 +57,7 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: R
     is_native = contents.framework == FRAMEWORK
     saved = contents.weights | contents.buffers
     if not run.trainers:  # Parameters outside the model come and go with their optimizer.
-        saved = {name: entry for name, entry in saved.items() if not name.startswith("<outside>.")}
+        saved = {name: entry for name, entry in saved.items() if not is_outside(name)}
     live, axes = run.names | run.buffers, run.axes()
     tensors = [matching.Live(names, tuple(x.shape), axes.get(x)) for x, names in live.items()]
     fit = Fit(saved, tensors, guide, (contents.framework, FRAMEWORK))

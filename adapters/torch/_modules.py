@@ -8,6 +8,7 @@ from torch.nn.utils import parametrize
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, kept_paths
+from mpcore.checkpoint.moving.names import join
 
 # Wrappers whose child stands for them in names, by the name of their class: importing them all is slow.
 _WRAPPERS = {
@@ -42,10 +43,6 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module._modules.items():
         if child is not None:
             yield from walk(child, join(path, name))
-
-
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path else name
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:

@@ -17,7 +17,7 @@ from mpcore._stats import Stats
 from mpcore.torch import _autocast, _dcp, _ddp, _engines, _generic, _state_dict, _step
 from mpcore.torch._exposure import Exposure
 from mpcore.torch._joined import JoinedGroups, JoinedState
-from mpcore.torch._part import Part
+from mpcore.torch._part import Part, check_disjoint, name_parts
 from mpcore.torch._placement import Placement
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._shards import Totals, ranks_of
@@ -237,7 +237,7 @@ class MixedOptimizer(Optimizer):
         placement = placement or Placement(self._model, self._policy)
         known = {weight.parameter: weight for part in self._parts for weight in part.weights}
         dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
-        check_disjoint(listed, placement)
+        check_disjoint(listed, placement.names)
         placement.check(dtypes, shards=True)
         known |= placement.track(dtypes, keep_dtypes=keep_dtypes)
         name_parts(self._parts, placement.names)
@@ -292,22 +292,3 @@ class MixedOptimizer(Optimizer):
     def _call_on_masters(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._track()
         return _generic.call(self._parts[0], self._scaler, method, *args, **kwargs)
-
-
-def name_parts(parts: Sequence[Part], names: Mapping[Tensor, Sequence[str]]) -> None:
-    """List and name the parts' parameters. One outside the model is named by its place among such."""
-    outside = 0
-    for part in parts:
-        part.parameters, part.names = part.listed(), []
-        for parameter in part.parameters:
-            part.names.append(names[parameter][0] if parameter in names else f"<outside>.{outside}")
-            outside += parameter not in names
-
-
-def check_disjoint(listed: Sequence[Sequence[Tensor]], placement: Placement) -> None:
-    seen: set[Tensor] = set()
-    for parameters in listed:
-        for parameter in seen.intersection(parameters):
-            name = placement.names.get(parameter, ["a parameter"])[0]
-            raise ConfigError(f"{show(name)} is in two of the optimizers. Give each parameter to one of them.")
-        seen.update(parameters)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from mpcore._errors import ConfigError, show
+from mpcore.checkpoint.moving.names import outside
 from mpcore.torch._dialects import dialect_of
 from mpcore.torch._engines import is_narrow_shard, too_narrow
 from mpcore.torch._shards import is_sharded, placed_as
@@ -155,6 +158,23 @@ class Part:
             if self.optimizer.state.get(parameter, {}).get("step") == 0:
                 del self.optimizer.state[parameter]
         self.unstepped = []
+
+
+def name_parts(parts: Sequence[Part], names: Mapping[Tensor, Sequence[str]]) -> None:
+    """List and name the parts' parameters."""
+    others = map(outside, count())
+    for part in parts:
+        part.parameters = part.listed()
+        part.names = [names[parameter][0] if parameter in names else next(others) for parameter in part.parameters]
+
+
+def check_disjoint(listed: Sequence[Sequence[Tensor]], names: Mapping[Tensor, Sequence[str]]) -> None:
+    seen: set[Tensor] = set()
+    for parameters in listed:
+        for parameter in seen.intersection(parameters):
+            name = names.get(parameter, ["a parameter"])[0]
+            raise ConfigError(f"{show(name)} is in two of the optimizers. Give each parameter to one of them.")
+        seen.update(parameters)
 
 
 @contextmanager

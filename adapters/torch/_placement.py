@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._policy import Policy
 from mpcore.torch import _autocast, _engines
+from mpcore.torch._listener import announce, weights_of
 from mpcore.torch._modules import fp32_parts, is_norm, parameter_names, walk
 from mpcore.torch._shards import is_sharded, local
 from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, is_plain
-from mpcore.torch._weight import Weight, announce, weights_of
+from mpcore.torch._weight import Weight
 
 
 class Placement:

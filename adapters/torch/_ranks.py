@@ -1,18 +1,15 @@
 """The ranks that hold one run. They must agree, and must all fail if one does."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, distributed
 
 from mpcore._errors import Error, show
-
-
-class _Apart(Exception):
-    """The ranks cannot go on together, and all know it."""
+from mpcore._together import Apart, together
 
 
 class Ranks:
@@ -37,15 +34,11 @@ class Ranks:
             distributed.broadcast(tensor.view(-1).view(torch.uint8), distributed.get_global_rank(group, 0), group)
 
     def exchange(self, value: Any) -> dict[int, Any]:
-        """Each rank's `value`, in the order of the ranks.
-
-        Within `together`, a rank that fails sends its error in the place of its next exchange. So the others hear of
-        it wherever they have got to, if an exchange comes before each other collective.
-        """
+        """Each rank's `value`, in the order of the ranks. Within `together`, one comes before each collective."""
         messages = self._gather((False, value))
         for rank, (failed, text) in messages.items():
             if failed:
-                raise _Apart(f"Rank {rank} failed: {text}")
+                raise Apart(f"Rank {rank} failed: {text}")
         return {rank: each for rank, (_, each) in messages.items()}
 
     def hear(self, value: Any = None) -> Any:
@@ -56,22 +49,11 @@ class Ranks:
     def agree(self, what: str, value: object) -> None:
         """Within `together`: go on only if every rank has got here, with the same `value`."""
         if difference := first_difference(what, self.exchange(value)):
-            raise _Apart(difference)
+            raise Apart(difference)
 
-    @contextmanager
-    def together(self, kind: type[Error]) -> Iterator[None]:
+    def together(self, kind: type[Error]) -> AbstractContextManager[None]:
         """All ranks leave this block well, or all with an error."""
-        try:
-            try:
-                yield
-            except _Apart:
-                raise
-            except Exception as error:
-                self._gather((True, str(error) if isinstance(error, Error) else show(error, 900)))
-                raise
-            self.exchange(None)
-        except _Apart as error:
-            raise kind(str(error)) from None
+        return together(kind, fail=lambda text: self._gather((True, text)), finish=lambda: self.exchange(None))
 
     def _gather(self, message: tuple[bool, Any]) -> dict[int, Any]:
         known = {distributed.get_rank(): message}
@@ -82,7 +64,7 @@ class Ranks:
                     distributed.all_gather_object(heard, known, group)
                     known = {rank: each for some in heard for rank, each in some.items()}
         except RuntimeError as error:
-            raise _Apart(f"Another rank has stopped, or did not make this call: {show(error, 300)}.") from error
+            raise Apart(f"Another rank has stopped, or did not make this call: {show(error, 300)}.") from error
         return dict(sorted(known.items()))
 
 

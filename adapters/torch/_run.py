@@ -10,10 +10,12 @@ from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
-from mpcore.torch._modules import axes, buffer_names, checked_model, join, parameter_names, walk
-from mpcore.torch._optimizer import MixedOptimizer, name_parts
-from mpcore.torch._part import Part
-from mpcore.torch._weight import Weight, weights_of
+from mpcore.checkpoint.moving.names import join, outside
+from mpcore.torch._listener import weights_of
+from mpcore.torch._modules import axes, buffer_names, checked_model, parameter_names, walk
+from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._part import Part, name_parts
+from mpcore.torch._weight import Weight
 from mpcore.torch._wrap import as_optimizers
 
 FRAMEWORK = "torch"
@@ -38,8 +40,8 @@ class Run:
                 raise ConfigError(f"{show(names[0])} has no memory yet. Run or materialise the model first.")
         self.weights: dict[Tensor, Weight] = weights_of(model)
         self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
-        outside = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
-        self.names |= {parameter: [f"<outside>.{k}"] for k, parameter in enumerate(dict.fromkeys(outside))}
+        others = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
+        self.names |= {parameter: [outside(k)] for k, parameter in enumerate(dict.fromkeys(others))}
 
     @property
     def is_replicated(self) -> bool:

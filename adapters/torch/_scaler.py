@@ -1,6 +1,5 @@
 """Where a wrapped optimizer's scaler lives: on the host, or on the GPU that its steps run on."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,8 +8,8 @@ from torch import Tensor, distributed
 
 from mpcore._dtypes import Array
 from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import Clip, Verdict, advance, judge
-from mpcore._stats import Progress
+from mpcore._scaler import Clip, Verdict, judge
+from mpcore._stats import Progress, not_finite
 from mpcore.kernels import control
 from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
 from mpcore.torch._shards import Totals
@@ -52,9 +51,7 @@ class Scaler:
         """Record a step on the host."""
         self.write(progress := self.read())
         verdict = self.judge(sums)
-        overflowed = progress.overflowed if verdict.finite else _overflowed(sums.tolist(), names)
-        state = advance(self.settings, progress.scaler, verdict.finite)
-        self.write(Progress(progress.policy, state, verdict.grad_norm, overflowed))
+        self.write(progress.after(verdict, sums, names))
         return verdict
 
     def decision_on(self, device: torch.device, names: Sequence[str]) -> Decision:
@@ -86,7 +83,7 @@ class _OnDevice:
     def read(self, before: Progress) -> Progress:
         state, verdict = control.unpack(self.row.tolist())
         skipped = state.skips > before.scaler.skips
-        overflowed = _overflowed(self.decision.last_skip.tolist(), self.names) if skipped else before.overflowed
+        overflowed = not_finite(self.decision.last_skip.tolist(), self.names) if skipped else before.overflowed
         return Progress(before.policy, state, verdict.grad_norm, overflowed)
 
     def recent_streak(self) -> int:
@@ -107,7 +104,3 @@ class _OnDevice:
         if self._calls % _LAG == 0 and not copy.query():
             copy.synchronize()
         return self._calls % _LAG == 0
-
-
-def _overflowed(sums: Sequence[float], names: Sequence[str]) -> tuple[str, ...]:
-    return tuple(name for name, total in zip(names, sums, strict=True) if not math.isfinite(total))

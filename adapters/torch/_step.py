@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import ConfigError, listing, show
-from mpcore.kernels.fallback import Broken, Unfusable, refusal, warn_of
+from mpcore.kernels.fallback import Broken, Choice, Unfusable
 from mpcore.kernels.plan import passes
 from mpcore.torch import _generic
 from mpcore.torch._batch import Batch
@@ -24,38 +24,30 @@ class Route:
     """The path of one optimizer."""
 
     def __init__(self, part: Part, scaler: Scaler, fused: bool | None) -> None:
-        self.part, self.fused, self._insist = part, Fused(part, scaler), fused is True
-        self._for_good = "fused=False" if fused is False else None
-        self.why_generic = self._for_good  # In the latest step.
+        self.part, self.fused, self._choice = part, Fused(part, scaler), Choice(fused)
+        self.why_generic = self._choice.never  # In the latest step.
         self.gradients: Sequence[Tensor | None] = ()
         self.captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
 
     def path(self) -> str:
-        try:
-            return f"generic: {self.why_generic}" if self.why_generic else self.fused.backend()
-        except Unfusable as reason:
-            return f"generic: {reason}"
+        return self._choice.path(self.fused.backend, self.why_generic)
 
     @property
     def always_generic(self) -> bool:
-        return not self._insist and bool(self._for_good or obstacle(self.part.optimizer, self.part.dialect))
+        return not self._choice.insists and bool(self._choice.never or obstacle(self.part.optimizer, self.part.dialect))
 
     def prepare(self) -> None:
-        self.gradients, self.why_generic = self.part.gradients(), self._for_good
+        self.gradients, self.why_generic = self.part.gradients(), self._choice.never
         try:
-            if not self._for_good:
+            if not self._choice.never:
                 self.fused.prepare(self.gradients)
         except Unfusable as reason:
             self.fused.forget()
-            if self._insist:
-                raise refusal(str(reason)) from reason.__cause__
-            if isinstance(reason, Broken) and self.part.sharded and any(self.norms()):
+            if isinstance(reason, Broken) and not self._choice.insists and self.part.sharded and any(self.norms()):
                 # The other ranks' kernels may work, and they would wait for this one in other collectives.
                 raise ConfigError(f"On this rank {reason}. Pass fused=False on all ranks.") from reason.__cause__
+            self._choice.fall_back(reason)
             self.why_generic = str(reason)
-            if isinstance(reason, Broken):
-                self._for_good = self.why_generic
-                warn_of(reason)
 
     def release(self) -> None:
         self.gradients = ()

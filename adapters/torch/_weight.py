@@ -1,8 +1,6 @@
 """One parameter's fp32 master, and the rule that the weight wins over it."""
 
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +8,11 @@ from torch import Tensor, nn
 from mpcore import _rounding
 from mpcore.torch import _masters
 from mpcore.torch._gradient import Gradient
-from mpcore.torch._modules import walk
+from mpcore.torch._listener import Listener
 from mpcore.torch._shards import is_sharded, local
-from mpcore.torch._tensors import HALF, bits, blocks, fill, is_plain, laid_out_as, rounds_to
+from mpcore.torch._tensors import HALF, bits, blocks, fill, laid_out_as, rounds_to
+
+_Listener = Listener  # Its name in models that were pickled before it had a module of its own.
 
 
 class Flag:
@@ -256,41 +256,3 @@ class Weight:
     def _hold(self, memory: Tensor, *, packed: bool = False) -> None:
         assert self.master is not None
         self.master.data, self._memory, self._packed = memory, memory, packed
-
-
-class _Listener:
-    """A hook on a module, which shows its parameters' masters the fp32 values that it loads."""
-
-    def __init__(self) -> None:
-        self.weights: weakref.WeakValueDictionary[int, Weight] = weakref.WeakValueDictionary()
-
-    def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-        for name, parameter in module.named_parameters(recurse=False):
-            weight, value = self.weights.get(id(parameter)), state_dict.get(prefix + name)
-            if weight and weight.master is not None and isinstance(value, Tensor) and value.shape == parameter.shape:
-                wide = value.dtype in (torch.float32, torch.float64) and is_plain(value)
-                weight.offer(value if wide else None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Listener, ()  # A copy of the model has no masters.
-
-
-def weights_of(model: nn.Module) -> dict[Tensor, Weight]:
-    """The model's parameters that some live wrapped optimizer holds."""
-    listeners = filter(None, (_listener(module) for _, module in walk(model)))
-    return {weight.parameter: weight for listener in listeners for weight in listener.weights.values()}
-
-
-def announce(model: nn.Module, weights: dict[Tensor, Weight]) -> None:
-    """Let the model's loads, and `weights_of`, find `weights`."""
-    for _, module in walk(model):
-        own = {id(p): weights[p] for p in module.parameters(recurse=False) if p in weights}
-        if own and not isinstance(module, torch.jit.ScriptModule):
-            if not (listener := _listener(module)):
-                module.register_load_state_dict_pre_hook(listener := _Listener())
-            listener.weights.update(own)
-
-
-def _listener(module: nn.Module) -> _Listener | None:
-    hooks = (getattr(hook, "hook", None) for hook in getattr(module, "_load_state_dict_pre_hooks", {}).values())
-    return next((hook for hook in hooks if isinstance(hook, _Listener)), None)

@@ -12,7 +12,8 @@ from mpcore._policy import as_policy
 from mpcore.kernels.fallback import refusal
 from mpcore.torch import _ddp, _engines, _state_dict
 from mpcore.torch._modules import checked_model
-from mpcore.torch._optimizer import MixedOptimizer, name_parts
+from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._part import name_parts
 from mpcore.torch._placement import Placement
 
 _Model = TypeVar("_Model", bound=nn.Module)

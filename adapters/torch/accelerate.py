@@ -15,12 +15,12 @@ from mpcore._policy import Policy, scale_settings
 from mpcore.torch._driven import Driven
 from mpcore.torch._engines import unsupported
 from mpcore.torch._extend import Extension, extend
+from mpcore.torch._listener import weights_of
 from mpcore.torch._modules import bare
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._placement import Placement
 from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import HALF, widened
-from mpcore.torch._weight import weights_of
 
 __all__ = ["wrap"]
 

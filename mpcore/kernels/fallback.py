@@ -48,10 +48,6 @@ class Choice:
             warn(f"Taking the slower generic path from here on, because {reason}.")
 
 
-def warn_of(reason: Broken) -> None:
-    warn(f"Taking the slower generic path from here on, because {reason}.")
-
-
 def refusal(reason: str) -> ConfigError:
     return ConfigError(f"fused=True, but {reason}. Leave `fused` out to run the optimizer itself on fp32 masters.")
 

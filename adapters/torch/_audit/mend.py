@@ -5,6 +5,7 @@ from itertools import accumulate
 
 from torch import nn
 
+from mpcore.checkpoint.moving.names import join
 from mpcore.torch._audit.report import Layer
 from mpcore.torch._modules import join
 

@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore.torch._audit.copies import copy_inputs, copy_model
+from mpcore.torch._listener import weights_of
 from mpcore.torch._placement import Placement
 from mpcore.torch._tensors import HALF, map_tensors, widened
-from mpcore.torch._weight import weights_of
 from mpcore.torch._wrap import cast
 
 FP32 = Policy("fp32")

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from mpcore._policy import Policy
 from mpcore.torch import _state_dict, _step
-from mpcore.torch._optimizer import MixedOptimizer, name_parts
-from mpcore.torch._part import Part
+from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._part import Part, name_parts
 from mpcore.torch._placement import Placement
 
 
