@@ -39,5 +39,6 @@ def rounds_either_way(master: Tensor, weight: Tensor) -> Tensor:
 
 def became(master: Tensor, dtype: torch.dtype, weight: Tensor) -> Tensor:
     """Where `weight` is what a run with `dtype` weights made of `master`, in whatever dtype it has now."""
-    same = rounds_to(master.to(dtype), weight)
+    agrees = rounds_either_way if weight.dtype is torch.bfloat16 else rounds_to  # One fp16 value in eight is a tie.
+    same = agrees(master.to(dtype), weight)
     return same | rounds_to(_rounding.split_weight(master.float(), torch), weight) if dtype is torch.bfloat16 else same

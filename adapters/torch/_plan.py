@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import CheckpointError, listing, warn
+from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.torch_dialects import IMPLEMENTATION_KEYS
@@ -41,6 +42,7 @@ class Plan:
 
     trainer: Trainer
     loaded: _state_dict.Loaded
+    progress: Progress  # As it was saved.
 
     @classmethod
     def of(
@@ -84,7 +86,7 @@ class Plan:
             state |= {place: entry for place, entry in kept.items() if entry}
             loaded.natives.append(_state_dict.join(part, state, hyperparameters, rest))
             loaded.last_lrs.append(last_lrs)
-        return cls(trainer, loaded)
+        return cls(trainer, loaded, saved.progress)
 
     @property
     def is_safe(self) -> bool:
@@ -153,6 +155,8 @@ def restore_optimizers(plans: Sequence[Plan]) -> None:
     for plan in plans:
         if plan.trainer.mixed and plan.loaded.progress:
             plan.trainer.mixed._scaler.write(plan.loaded.progress)
+        else:
+            vars(plan.trainer.parts[0].optimizer)[_state_dict.LEFT_FOR_WRAP] = plan.progress
 
 
 def _fetched(part: Part, native: dict[str, Any]) -> Any:

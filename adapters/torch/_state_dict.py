@@ -23,6 +23,7 @@ from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors
 
 RECORD, MASTER, VERSION = "mpcore", "mpcore_master", 1
+LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler.
 
 
 @dataclass

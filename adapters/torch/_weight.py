@@ -73,19 +73,22 @@ class Weight:
         if out is None:
             dtype = torch.float32 if weight.dtype in HALF else weight.dtype
             out = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
-        candidates = [self._remainder if self._packed else self.master, self.offered, self.carried and self.carried[0]]
+        own, offer, other = self._remainder if self._packed else self.master, self.offered, self.carried
+        if self.master is not None and weight.dtype is not self._dtype:  # It was cast, and may yet be cast back.
+            own, offer, other = None, None, (self._before_cast(self.master), self._dtype)
+        candidates = [own, offer, other and other[0]]
         known = [x.detach() if x is not None and x.shape == weight.shape else weight for x in candidates]
         agrees = _masters.rounds_either_way if self.kind == "split" else rounds_to
         for result, now, *others in blocks(*map(local, (out, weight, *known))):
             master, offered, carried = (x.to(now.device) for x in others)
             if master.dtype is torch.int16:
                 master = _rounding.join(now.float(), master.int(), torch)
-            if self.offered is not None:  # A value that is only the rounded master, upcast, adds nothing.
+            if offer is not None:  # A value that is only the rounded master, upcast, adds nothing.
                 informs = rounds_to(offered, now) & ~(agrees(master, now) & (offered == now))
                 master = torch.where(informs, offered, master)
-            best = now if self.master is None else torch.where(agrees(master, now), master, now)
-            if self.carried is not None:
-                best = torch.where(_masters.became(carried, self.carried[1], now), carried, best)
+            best = now if own is None else torch.where(agrees(master, now), master, now)
+            if other is not None:
+                best = torch.where(_masters.became(carried, other[1], now), carried, best)
             result.copy_(best)
         return out
 

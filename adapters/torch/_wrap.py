@@ -79,6 +79,8 @@ def _wrap(
     for part, loaded in loaded_first:
         _state_dict.restore([part], loaded, at_wrap=True)
     earlier = [each._scaler.read() for each in wrapped] + [loaded.progress for _, loaded in loaded_first]
+    left = [vars(optimizer).pop(_state_dict.LEFT_FOR_WRAP, None) for optimizer in optimizers]
+    earlier += [progress for progress in left if progress and progress.policy.dtype == placement.policy.dtype]
     if progress := next(filter(None, earlier), None):
         mixed._scaler.write(progress.under(placement.policy))
     return mixed

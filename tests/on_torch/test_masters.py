@@ -4,13 +4,14 @@ import copy
 import gc
 import io
 import itertools
+import pickle
 
 import pytest
 import torch
 from torch import nn
 
 import mpcore.torch as mp
-from mpcore import Policy
+from mpcore import Checkpoint, LossScale, Policy
 
 SMALLER = pytest.mark.parametrize("master", ["split", "stochastic"])
 TIES = (torch.arange(0x3F80, 0x3F90, dtype=torch.int32) << 16 | 0x8000).view(torch.float32)
@@ -106,6 +107,53 @@ def test_state_dicts_carry_every_bit_between_policies_even_at_ties(saved, live, 
         target.load_state_dict(state)
     assert_same(step_in_place(second, resumed), dict(opt.masters()))
     assert_same(resumed.masters()["3.bias"], TIES)
+
+
+@pytest.mark.parametrize("master", ["copy", "stochastic"])
+def test_a_file_that_is_loaded_before_wrap_brings_its_scaler_and_its_random_bits(master, path):
+    policy = Policy("fp16", master=master, loss_scale=LossScale(init_scale=4, growth_interval=2))
+
+    def go_on(model, opt):
+        for _ in range(3):
+            opt.scale(model(torch.ones(4, 2, 3, 3).cumsum(0)).square().mean()).backward()
+            opt.step()
+            opt.zero_grad()
+        return dict(opt.masters())
+
+    first, second = network(), network(1)
+    go_on(first, opt := mp.wrap(first, torch.optim.AdamW(first.parameters()), precision=policy))
+    mp.save(path, first, opt)
+    mp.load(path, second, plain := torch.optim.AdamW(second.parameters()))
+    resumed = mp.wrap(second, plain, precision=policy)
+    assert (resumed.stats, resumed.stats.scale) == (opt.stats, 8)
+    assert_same(go_on(second, resumed), go_on(first, opt))
+
+
+def test_an_fp16_runs_state_dicts_carry_every_bit_into_a_later_split():
+    first, second = network(), network(1)
+    opt = mp.wrap(first, torch.optim.AdamW(first.parameters()), precision="fp16")
+    plain = torch.optim.AdamW(second.parameters())
+    for target, state in zip((second, plain), stored(first, opt), strict=True):
+        target.load_state_dict(state)
+    with pytest.warns(UserWarning, match="afresh"):
+        resumed = wrapped(second, "split", plain)
+    assert_same(step_in_place(second, resumed), dict(opt.masters()))
+
+
+@pytest.mark.parametrize("master", ["copy", "split"])
+def test_a_model_that_is_in_fp32_for_a_while_shows_saves_and_keeps_its_masters(master, path):
+    model = network()
+    expected = train(model, opt := wrapped(model, master), [0])
+    model[3].float()
+    assert_same(dict(opt.masters()), expected)
+    mp.save(path, model, opt)
+    assert_same(torch.tensor(Checkpoint.read(path).weights["3.weight"]), expected["3.weight"])
+    model[3].bfloat16()
+    assert_same(step_in_place(model, opt), expected)
+
+
+def test_a_model_that_an_earlier_release_pickled_finds_its_hook():
+    assert pickle.loads(b"cmpcore.torch._weight\n_Listener\n)R.").weights == {}
 
 
 def test_a_split_model_takes_fp32_weights_whole_and_16_bit_ones_without_old_remainders():
