@@ -7,7 +7,6 @@ from torch import nn
 
 from mpcore.checkpoint.moving.names import join
 from mpcore.torch._audit.report import Layer
-from mpcore.torch._modules import join
 
 TRIALS = 200  # Past these, the search settles for the best list that it has run.
 
