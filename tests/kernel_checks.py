@@ -71,5 +71,9 @@ def assert_equal_rows(variant, rule, before, after):
     for old, new in zip(before, after, strict=True):
         expected = reference.update(variant, old, [3, *variant.trace.numbers(rule.options)], 0.25, KEY, STEPS)
         reference.compare_rows(variant, new, expected)
-        for dtype, want, found in zip(variant.dtypes, expected, new, strict=True) if exact else ():
-            np.testing.assert_array_equal(*(x if dtype == "int16" else widen(x, dtype) for x in (found, want)))
+        for dtype, want, found in zip(variant.dtypes, expected, new, strict=True):
+            if dtype != "int16":
+                want, found = widen(want, dtype), widen(found, dtype)
+                np.testing.assert_allclose(found, want, rtol=0 if exact else 1e-6 if dtype == "fp32" else 1e-2)
+            elif exact:  # After a norm, remainders are compared as part of their masters, above.
+                np.testing.assert_array_equal(found, want)
