@@ -79,6 +79,11 @@ def as_policy(precision: object) -> Policy:
     return precision if isinstance(precision, Policy) else Policy(precision)
 
 
+def master_for(master: str, dtype: str) -> str:
+    """The master that a policy's `master` gives a weight of a 16-bit `dtype`, which need not be the policy's."""
+    return master if master != "param" and dtype in _MASTERS[master] else "copy"
+
+
 @lru_cache  # Each step asks, and making a LossScale checks all its options.
 def scale_settings(policy: Policy) -> LossScale:
     """The policy's loss scale in one form. No scaling is a static scale of 1."""

@@ -8,16 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from mpcore import _rounding
-from mpcore._policy import Policy
+from mpcore._dtypes import precision_name
+from mpcore._policy import Policy, master_for
 from mpcore.jax._tensors import is_half, wide_dtype, widen
 
 
 def master_kind(policy: Policy, weight: Any) -> str | None:
     """One of "copy", "split" and "stochastic", or None for a weight that is its own master. Only bf16 can be split."""
-    if not is_half(weight):
-        return None
-    is_split = policy.master == "split" and weight.dtype == jnp.bfloat16
-    return policy.master if is_split or policy.master == "stochastic" else "copy"
+    return master_for(policy.master, precision_name(weight.dtype)) if is_half(weight) else None
 
 
 def master_of(weight: Any, kept: Any) -> Array:

@@ -6,9 +6,10 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from mpcore.torch._part import Part
+from mpcore.torch._ranks import has_group
 from mpcore.torch._shards import is_sharded
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -30,7 +31,7 @@ def is_priming() -> bool:
 
 def may_read() -> bool:
     """Whether a state dict may be meant for it."""
-    return (distributed.is_available() and distributed.is_initialized()) or any(_calls())
+    return has_group() or any(_calls())
 
 
 def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:

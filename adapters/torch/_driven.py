@@ -13,13 +13,13 @@ from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import Policy, as_policy, scale_settings
 from mpcore._scaler import Clip
 from mpcore.torch._optimizer import MixedOptimizer
+from mpcore.torch._scaler import CLIP_EPS
 from mpcore.torch._shards import Totals, local, ranks_of
 from mpcore.torch._tensors import DTYPES, widened
 from mpcore.torch._weight import Weight
 from mpcore.torch._wrap import wrap
 
 _STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
-_EPS = 1e-6  # As `clip_grad_norm_` has it.
 
 
 class Driven:
@@ -75,7 +75,7 @@ class Driven:
         if optimizer := self._can_defer(chosen, max_norm, float(order)):
             gradients = [g for part in optimizer._parts for g in part.gradients() if g is not None]
             if max_norm < math.inf:
-                optimizer._scaler.clip, optimizer._postponed = Clip(float(max_norm), _EPS), self._clip_now
+                optimizer._scaler.clip, optimizer._postponed = Clip(float(max_norm), CLIP_EPS), self._clip_now
                 self._deferred = optimizer
             return _norm(gradients, 2, torch.float32) / optimizer._scaler.scale
         return _clip(list(self._gradients(chosen)), max_norm, float(order))
@@ -142,7 +142,7 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 def _clip(gradients: Sequence[Tensor], max_norm: float, order: float) -> Tensor:
     norm = _norm(gradients, order, torch.float64)
     # After an overflow a factor of 0 would let the other optimizers step on no gradient. NaN makes them skip.
-    factor = torch.where(norm.isfinite(), (max_norm / (norm + _EPS)).clamp(max=1), math.nan).float()
+    factor = torch.where(norm.isfinite(), (max_norm / (norm + CLIP_EPS)).clamp(max=1), math.nan).float()
     for gradient in gradients:
         local(gradient).mul_(factor.to(gradient.device))
     return norm.float()

@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 
 from mpcore._errors import CheckpointError
+from mpcore.torch._ranks import has_group
 
 
 def present() -> dict[str, Any]:
@@ -20,7 +21,7 @@ def joined(by_rank: dict[int, Any], author: int | None = None) -> dict[str, Any]
 
 def setter(saved: dict[str, Any]) -> Callable[[], None] | None:
     """Checks, and returns what restores. A rank that the saved run lacked keeps its own generators."""
-    if "ranks" in saved and distributed.is_available() and distributed.is_initialized():
+    if "ranks" in saved and has_group():
         if distributed.get_rank() not in saved["ranks"]:
             return None
         saved = saved["ranks"][distributed.get_rank()]

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 
 from mpcore import _rounding
+from mpcore._policy import master_for
 from mpcore.torch._tensors import HALF, PRECISIONS, blocks, rounds_to
 
 
 def kind(master: str, dtype: torch.dtype) -> str:
-    """The kind of master that a policy's `master` gives a parameter of `dtype`, which need not be the policy's."""
-    suits = dtype is torch.bfloat16 if master == "split" else dtype in HALF and master == "stochastic"
-    return master if suits else "copy"
+    return master_for(master, PRECISIONS[dtype]) if dtype in HALF else "copy"
 
 
 def step_key(name: str, steps: int) -> int:

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, listing, show, warn
@@ -19,6 +19,7 @@ from mpcore.torch._exposure import Exposure
 from mpcore.torch._joined import JoinedGroups, JoinedState
 from mpcore.torch._part import Part, check_disjoint, name_parts
 from mpcore.torch._placement import Placement
+from mpcore.torch._ranks import has_group
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._shards import Totals, ranks_of
 from mpcore.torch._tensors import map_tensors
@@ -228,12 +229,7 @@ class MixedOptimizer(Optimizer):
         ):
             return
         # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
-        keep_dtypes = (
-            not placement
-            and bool(self._parts[0].weights)
-            and distributed.is_available()
-            and distributed.is_initialized()
-        )
+        keep_dtypes = not placement and bool(self._parts[0].weights) and has_group()
         placement = placement or Placement(self._model, self._policy)
         known = {weight.parameter: weight for part in self._parts for weight in part.weights}
         dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}

@@ -12,6 +12,11 @@ from mpcore._errors import Error, show
 from mpcore._together import Apart, together
 
 
+def has_group() -> bool:
+    """Whether this process is a rank of a distributed job."""
+    return distributed.is_available() and distributed.is_initialized()
+
+
 class Ranks:
     """All that a collective over each of `groups`, in turn, reaches. Tensors travel on `device`."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._policy import Policy, scale_settings
@@ -12,16 +12,18 @@ from mpcore._scaler import Clip, Verdict, judge
 from mpcore._stats import Progress, not_finite
 from mpcore.kernels import control
 from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
+from mpcore.torch._ranks import has_group
 from mpcore.torch._shards import Totals
 from mpcore.torch._triton import Decision
 
+CLIP_EPS = 1e-6  # As `clip_grad_norm_` has it.
 _LAG = 8  # Steps. The host is never so far ahead of its device.
 
 
 class Scaler:
     def __init__(self, policy: Policy, clip_norm: float | None) -> None:
         self.settings = scale_settings(policy)
-        self.clip = None if clip_norm is None else Clip(clip_norm, eps=1e-6)  # As `clip_grad_norm_` has it.
+        self.clip = None if clip_norm is None else Clip(clip_norm, CLIP_EPS)
         self.totals: Totals | None = None  # For the gradients of a sharded model.
         self.write(Progress.start(policy))
 
@@ -98,7 +100,7 @@ class _OnDevice:
 
     def _has_arrived(self, copy: torch.cuda.Event) -> bool:
         """Ranks go by a count and not by the clock: one that stalled a step before the others would hang them."""
-        if not (distributed.is_available() and distributed.is_initialized()):
+        if not has_group():
             return bool(copy.query())
         self._calls += 1
         if self._calls % _LAG == 0 and not copy.query():

@@ -27,6 +27,7 @@ class Route:
         self.part, self.fused, self._choice = part, Fused(part, scaler), Choice(fused)
         self.why_generic = self._choice.never  # In the latest step.
         self.gradients: Sequence[Tensor | None] = ()
+        self.checked = False  # Whether they are known to be finite and need no norm, which spares a CPU one pass.
         self.captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
 
     def path(self) -> str:
@@ -69,7 +70,7 @@ def step(
     first, loss = routes[0], None
     if options and not all(route.always_generic for route in routes):
         raise ConfigError(f"step: expected no arguments but a closure for this optimizer, found {listing(options)}.")
-    for path in (route.path() for route in routes if is_capturing()):
+    for path in map(Route.path, routes) if is_capturing() else ():
         if path != "triton":
             raise ConfigError(f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}.")
     if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
@@ -119,7 +120,8 @@ def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[st
     for route in routes:
         sums.append(_generic.measure(route.gradients) if route.why_generic else np.zeros(len(route.gradients)))
         for batch in route.fused.batches:
-            sums[-1][batch.places] = batch.measure()
+            if batch.on_device or not route.checked:
+                sums[-1][batch.places] = batch.measure()
     before = scaler.read()
     verdict = scaler.decide(scaler.whole(np.concatenate(sums)), _names(routes))
     if not verdict.finite:

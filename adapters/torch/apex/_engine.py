@@ -1,11 +1,9 @@
 """mpcore's optimizer, stepping on gradients that it is handed."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -24,17 +22,6 @@ class _FedPart(Part):
         return super().gradients() if self.fed is None else list(self.fed)
 
 
-class _Route(_step.Route):
-    checked = False  # Whether the gradients are known to be finite, which spares a CPU its pass over them.
-
-    def prepare(self) -> None:
-        super().prepare()
-        for batch in self.fused.batches:
-            vars(batch).pop("measure", None)
-            if self.checked and not batch.on_device:
-                vars(batch)["measure"] = functools.partial(np.zeros, len(batch.places))
-
-
 class Engine(MixedOptimizer):
     """It keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
 
@@ -43,7 +30,7 @@ class Engine(MixedOptimizer):
     def __init__(self, placement: Placement, optimizer: Optimizer, *, fused: bool | None = None) -> None:
         """Checks, and changes nothing before `start`."""
         super().__init__(placement, [optimizer], None, fused)
-        self._route = self._routes[0] = _Route(self.part, self._scaler, fused)
+        self._route = self._routes[0]
         name_parts(self._parts, placement.names)
         placement.check(self.part.parameters)
         recorded = any(_state_dict.RECORD in group for group in optimizer.param_groups)

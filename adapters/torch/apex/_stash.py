@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from mpcore._errors import show, warn
 from mpcore.torch import _generic
 from mpcore.torch._placement import Placement
+from mpcore.torch._ranks import has_group
 from mpcore.torch._tensors import HALF
 from mpcore.torch.apex._backward import finish
 from mpcore.torch.apex._engine import Engine, overlaid
@@ -21,7 +22,7 @@ from mpcore.torch.apex._gradients import Gradients
 from mpcore.torch.apex._masters import Masters, gradients_of
 from mpcore.torch.apex._model import warn_of_ruined_statistics
 from mpcore.torch.apex._scaler import LossScaler
-from mpcore.torch.apex._state import _amp_state, is_distributed, maybe_print
+from mpcore.torch.apex._state import _amp_state, maybe_print
 
 _METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
 
@@ -121,7 +122,7 @@ class Stash:
             with self._engine_at_work(), _amp_state.handle._disable_casts():
                 self._settle()
                 # Another rank's overflow may have been added to them since they were checked.
-                checked = self.gradients.finite and not is_distributed()
+                checked = self.gradients.finite and not has_group()
                 result = self.engine.run(gradients_of(self._masters.listed), checked, **options)
                 self._masters.mark()
             self._stepped, loss = True, result if loss is None else loss
@@ -178,7 +179,7 @@ class Stash:
 
     def _keeps_low_bits(self) -> bool:
         # Ranks start from one rank's 16-bit weights, while each has the low bits of its own initial ones.
-        return self.master_weights and (self._stepped or self.engine._restored or not is_distributed())
+        return self.master_weights and (self._stepped or self.engine._restored or not has_group())
 
     def _settle(self) -> None:
         self._masters.settle(low_bits=self._keeps_low_bits())

@@ -7,6 +7,7 @@ import torch
 from torch import distributed
 
 from mpcore._errors import listing, show
+from mpcore.torch._ranks import has_group
 from mpcore.torch._tensors import HALF, PRECISIONS
 from mpcore.torch.apex._casts import Casts
 from mpcore.torch.apex._errors import AmpError
@@ -78,9 +79,5 @@ _amp_state = AmpState()
 
 def maybe_print(message: str) -> None:
     """On the first rank, unless `verbosity` is 0."""
-    if _amp_state.verbosity > 0 and not (is_distributed() and distributed.get_rank()):
+    if _amp_state.verbosity > 0 and not (has_group() and distributed.get_rank()):
         print(message)
-
-
-def is_distributed() -> bool:
-    return distributed.is_available() and distributed.is_initialized()

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mpcore.torch._ranks import has_group
 from mpcore.torch.apex._errors import absent
 from mpcore.torch.apex._larc import LARC
 from mpcore.torch.apex._reduce import DistributedDataParallel, Reducer
 from mpcore.torch.apex._reduce import flat_dist_call as flat_dist_call
-from mpcore.torch.apex._state import is_distributed
 
 __all__ = [
     "LARC", "DistributedDataParallel", "Reducer", "SyncBatchNorm", "convert_syncbn_model",
@@ -36,7 +36,7 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         return output.relu() if self.fuse_relu else output
 
     def _normalized(self, x: Tensor) -> Tensor:
-        if not (x.is_cpu and self.training and is_distributed() and dist.get_world_size(self.process_group) > 1):
+        if not (x.is_cpu and self.training and has_group() and dist.get_world_size(self.process_group) > 1):
             return super().forward(x)
         rows: Tensor = x.movedim(1, -1).reshape(-1, self.num_features).double()
         sums = torch.stack([torch.ones_like(rows).sum(0), rows.sum(0), rows.square().sum(0)])
