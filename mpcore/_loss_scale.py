@@ -23,7 +23,7 @@ class LossScale:
         growth_interval: See `growth_factor`.
         hysteresis: The overflow at which backing off begins. Earlier ones only skip their step.
         consecutive: Whether any clean step resets the hysteresis, rather than only growth.
-        min_scale: The floor of the scale.
+        min_scale: The floor of the scale. Left as it is, batches that overflow at any scale do not sink it.
         max_scale: Its ceiling.
         max_skips: So many skipped steps in a row are a stall.
     """

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from itertools import accumulate
+from typing import Any
 
+from mpcore import _checks
 from mpcore._dtypes import precision_name
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._loss_scale import LossScale, checked_scale, static
 
 # Each master policy, with the precisions that it can serve.
 _MASTERS = {
-    "copy": ("fp16", "bf16", "fp32"),
     "param": ("fp16", "bf16", "fp32"),
+    "copy": ("fp16", "bf16", "fp32"),
     "split": ("bf16",),
     "stochastic": ("fp16", "bf16"),
 }
@@ -26,24 +28,27 @@ class Policy:
 
     Attributes:
         dtype: "fp16", "bf16" or "fp32". Usual spellings and the frameworks' dtypes are accepted.
-        master: "copy" for 16-bit weights with fp32 copies; "param" for fp32 weights and 16-bit operations;
+        master: "param" for fp32 weights and 16-bit products; "copy" for 16-bit weights with fp32 copies;
             "split" for bf16 weights with 16 remainder bits; "stochastic" for 16-bit weights that round at random.
         keep_fp32: Globs over the paths of modules and parameters that stay in fp32.
         loss_scale: A `LossScale`, a number for a static scale, None, or "auto": dynamic for fp16 alone.
+        clip_norm: The limit that `wrap` uses when it is given none.
     """
 
     dtype: str
     master: str
     keep_fp32: tuple[str, ...]
     loss_scale: LossScale | float | str | None
+    clip_norm: float | None = None  # Older pickles lack it.
 
     def __init__(
         self,
         dtype: object,
         *,
-        master: str = "copy",
+        master: str = "param",
         keep_fp32: Iterable[str] = (),
         loss_scale: LossScale | float | str | None = "auto",
+        clip_norm: float | None = None,
     ) -> None:
         if not isinstance(master, str) or master not in _MASTERS:
             raise ConfigError(f"master: expected one of {listing(_MASTERS)}, found {show(master)}.")
@@ -56,6 +61,7 @@ class Policy:
         object.__setattr__(self, "master", master)
         object.__setattr__(self, "keep_fp32", _globs(keep_fp32))
         object.__setattr__(self, "loss_scale", _loss_scale(loss_scale))
+        object.__setattr__(self, "clip_norm", _checks.clip_norm(clip_norm))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, precision: object = None) -> "Policy":
@@ -77,6 +83,21 @@ class Policy:
 def as_policy(precision: object) -> Policy:
     """The policy that an adapter's `precision` argument stands for."""
     return precision if isinstance(precision, Policy) else Policy(precision)
+
+
+def clip_norm_for(given: object, policy: Policy, earlier: float | None = None) -> float | None:
+    """The limit of a `wrap`: its own argument, or else the policy's, or else that of an `earlier` wrap."""
+    return _checks.clip_norm(given) if given is not None else policy.clip_norm or earlier
+
+
+def to_plain(policy: Policy) -> dict[str, Any]:
+    """The policy as a saved run records it. Clipping is the live run's choice, and no part of its state."""
+    return {key: value for key, value in asdict(policy).items() if key != "clip_norm"}
+
+
+def from_plain(plain: dict[str, Any]) -> Policy:
+    scale = plain["loss_scale"]
+    return Policy(**{**plain, "loss_scale": LossScale(**scale) if isinstance(scale, dict) else scale})
 
 
 def master_for(master: str, dtype: str) -> str:

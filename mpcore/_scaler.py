@@ -1,6 +1,6 @@
 """The loss scaler's state, and the decision that each step makes from its gradients.
 
-`advance` and `judge` have no branch on data. They take their operations from `xp`, so the same lines run
+`judge` and `record` have no branch on data. They take their operations from `xp`, so the same lines run
 on Python numbers, on a framework's arrays, and on symbols that are printed as a GPU kernel.
 """
 
@@ -19,6 +19,12 @@ HOST = SimpleNamespace(
     sqrt=math.sqrt,
     float32=single,
 )
+
+# A batch that holds a NaN overflows at any scale. Backing off for each would sink the scale until the good batches'
+# gradients vanish in fp16. So once it is this many times below its start, the gradients' norm has a say:
+_SUNK = 64
+_ROOMY = 2.0**12  # A scaled norm below this is far from overflowing, so only a long run of skips lowers the scale.
+_STARVED = 1.0  # Below this, digits are being lost, so the scale grows at once.
 
 
 class ScalerState(NamedTuple):
@@ -40,9 +46,13 @@ def start(settings: LossScale) -> ScalerState:
     return ScalerState(single(settings.init_scale), 0, settings.hysteresis, 0, 0, 0)
 
 
-def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST) -> ScalerState:
-    """The state after a step whose gradients were, or were not, `finite`."""
-    due = state.clean + 1 >= settings.growth_interval
+def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST, norm: Any = None) -> ScalerState:
+    """The state after a step whose gradients were, or were not, `finite`. `norm` is that of the last applied step."""
+    due, held = state.clean + 1 >= settings.growth_interval, False
+    if norm is not None and settings.min_scale == LossScale.min_scale:  # A floor that was chosen stands, as a peer's.
+        landing, scaled = settings.init_scale / _SUNK, norm * state.scale
+        due |= (state.scale < landing) & (scaled < _STARVED)
+        held = (state.scale <= landing) & (norm > 0) & (scaled < _ROOMY) & (state.streak < settings.max_skips // 3)
     tolerated = state.credit > 1
     grown = xp.minimum(state.scale * single(settings.growth_factor), single(settings.max_scale))
     shrunk = xp.maximum(state.scale * single(settings.backoff_factor), single(settings.min_scale))
@@ -55,7 +65,7 @@ def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST
         streak=0,
     )
     after_overflow = ScalerState(
-        scale=xp.where(tolerated, state.scale, xp.float32(shrunk)),
+        scale=xp.where(tolerated | held, state.scale, xp.float32(shrunk)),
         clean=0,
         credit=xp.where(tolerated, state.credit - 1, state.credit),
         steps=state.steps,
@@ -80,6 +90,12 @@ def judge(sum_squares: Any, scale: Any, clip: Clip | None, xp: Any = HOST) -> Ve
     norm = xp.sqrt(sum_squares) / scale
     shrink = 1.0 if clip is None else clip.max_norm / xp.maximum(norm + clip.eps, clip.max_norm)
     return Verdict(sum_squares < math.inf, xp.float32(shrink / scale), norm)
+
+
+def record(settings: LossScale, state: ScalerState, norm: Any, verdict: Verdict, xp: Any = HOST) -> tuple[Any, Any]:
+    """The `state`, and the `norm` of the last applied step, after one more step."""
+    norm = xp.where(verdict.finite, verdict.grad_norm, norm)
+    return advance(settings, state, verdict.finite, xp, norm), norm
 
 
 def resume(saved: ScalerState, saved_policy: Policy, policy: Policy) -> ScalerState:

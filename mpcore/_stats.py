@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mpcore import _checks
+from mpcore import _checks, _policy
 from mpcore._errors import StalledError, listing
-from mpcore._loss_scale import LossScale, checked_scale
+from mpcore._loss_scale import checked_scale
 from mpcore._policy import Policy, scale_settings
-from mpcore._scaler import ScalerState, Verdict, advance, resume, start
+from mpcore._scaler import ScalerState, Verdict, record, resume, start
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Stats:
         skips: Steps skipped, in all.
         skipped: Whether the last step was skipped.
         stalled: Whether the last `max_skips` steps all were.
-        grad_norm: The norm of the last step's gradients, unscaled and before clipping.
+        grad_norm: The norm of the last step's gradients, unscaled and before clipping. Infinite after a skip.
         overflowed: The parameters whose gradients were not finite in the last skipped step.
         path: What runs the update: "numba", "triton", "cuda", "xla" or "generic: <why>".
     """
@@ -42,7 +42,7 @@ class Progress(NamedTuple):
 
     policy: Policy
     scaler: ScalerState
-    grad_norm: float = 0.0
+    grad_norm: float = 0.0  # Of the last applied step.
     overflowed: tuple[str, ...] = ()
 
     @classmethod
@@ -55,25 +55,23 @@ class Progress(NamedTuple):
 
     def stats(self, path: str) -> Stats:
         state = self.scaler
-        return Stats(
-            state.scale, state.steps, state.skips, state.streak > 0, self.stalled, self.grad_norm,
-            self.overflowed, path,
-        )  # fmt: skip
+        norm = math.inf if state.streak else self.grad_norm
+        return Stats(state.scale, state.steps, state.skips, state.streak > 0, self.stalled, norm, self.overflowed, path)
 
     def after(self, verdict: Verdict, sums: Iterable[float], names: Iterable[str]) -> "Progress":
         """With one more step, which was decided from the `sums` of squares of the gradients of `names`."""
-        state = advance(scale_settings(self.policy), self.scaler, verdict.finite)
+        state, norm = record(scale_settings(self.policy), self.scaler, self.grad_norm, verdict)
         overflowed = self.overflowed if verdict.finite else not_finite(sums, names)
-        return Progress(self.policy, state, verdict.grad_norm, overflowed)
+        return Progress(self.policy, state, norm, overflowed)
 
     def raise_if_stalled(self) -> None:
         if self.scaler.streak and self.stalled:
             raise StalledError(
                 f"{self.scaler.streak} steps in a row were skipped because the gradients of "
                 f"{listing(self.overflowed)} were not finite, with the loss scale now at "
-                f"{self.scaler.scale:g}. No such step changed the weights. Most likely the loss itself is "
-                "not finite: check the data and the learning rate, and keep layers that overflow in fp32 "
-                "with Policy(keep_fp32=...). If the loss is finite, allow a lower scale (min_scale)."
+                f"{self.scaler.scale:g}. No such step changed the weights. If the loss itself is not finite, check the "
+                "data and the learning rate; mpcore.torch.audit finds layers that overflow, for Policy(keep_fp32=...). "
+                "If it is finite, look for an infinite derivative, such as that of sqrt at 0, or lower min_scale."
             )
 
     def under(self, policy: Policy) -> "Progress":
@@ -83,7 +81,7 @@ class Progress(NamedTuple):
     def to_plain(self) -> dict[str, Any]:
         """Plain values, which any safe loader accepts."""
         return {
-            "policy": asdict(self.policy),
+            "policy": _policy.to_plain(self.policy),
             "scaler": self.scaler._asdict(),
             "grad_norm": self.grad_norm,
             "overflowed": self.overflowed,
@@ -92,15 +90,13 @@ class Progress(NamedTuple):
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Progress":
         """The inverse of `to_plain`. Raises KeyError, TypeError or ValueError for anything else."""
-        policy, saved = dict(plain["policy"]), ScalerState(**plain["scaler"])
-        if isinstance(policy["loss_scale"], dict):
-            policy["loss_scale"] = LossScale(**policy["loss_scale"])
+        policy, saved = _policy.from_plain(plain["policy"]), ScalerState(**plain["scaler"])
         counts = (
             int(_checks.real(name, getattr(saved, name), "a count", lambda x: x >= 0 and x % 1 == 0))
             for name in saved._fields[1:]
         )
         scaler = ScalerState(checked_scale("scale", saved.scale), *counts)
-        return cls(Policy(**policy), scaler, float(plain["grad_norm"]), tuple(map(str, plain["overflowed"])))
+        return cls(policy, scaler, float(plain["grad_norm"]), tuple(map(str, plain["overflowed"])))
 
 
 def not_finite(sums: Iterable[float], names: Iterable[str]) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mpcore._loss_scale import LossScale
-from mpcore._scaler import Clip, ScalerState, advance, judge
+from mpcore._scaler import Clip, ScalerState, judge, record
 from mpcore.jax import _norms
 
 _DEVICE = SimpleNamespace(where=jnp.where, minimum=jnp.minimum, maximum=jnp.maximum, sqrt=jnp.sqrt, float32=jnp.float32)
@@ -39,8 +39,7 @@ def decide(table: Array, before: Report, due: Array | bool, settings: LossScale,
     total, factor = _norms.in_range(table.sum(0))
     verdict = judge(total, before.scaler.scale * factor, clip, _DEVICE)
     after = Report(
-        advance(settings, before.scaler, verdict.finite, _DEVICE),
-        verdict.grad_norm,
+        *record(settings, before.scaler, before.grad_norm, verdict, _DEVICE),
         jnp.where(verdict.finite, before.overflowed, ~_norms.are_finite(table)),
     )
     return Decision(

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mpcore import _policy
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._lazy import LazyMapping
-from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
@@ -37,16 +37,14 @@ class Setup:
 
     def to_node(self) -> Static:
         known = [self.accumulate, self.shapes, self.halves, self.gradients, self.sizes]
-        return static(json.dumps([asdict(self.policy), *known]))
+        return static(json.dumps([_policy.to_plain(self.policy), *known]))
 
     @staticmethod
     @lru_cache(maxsize=16)
     def from_text(text: str) -> "Setup":
         policy, accumulate, shapes, halves, gradients, *later = json.loads(text)  # An old pickle has fewer.
-        if isinstance(policy["loss_scale"], dict):
-            policy["loss_scale"] = LossScale(**policy["loss_scale"])
         shapes = {name: None if shape is None else tuple(shape) for name, shape in shapes.items()}
-        return Setup(Policy(**policy), accumulate, shapes, halves, tuple(gradients), *later)
+        return Setup(_policy.from_plain(policy), accumulate, shapes, halves, tuple(gradients), *later)
 
 
 class Window(NamedTuple):
@@ -135,7 +133,8 @@ def stats(state: Any) -> Stats:
     if not is_traced((scaler, grad_norm)):
         return progress(state).stats("xla")
     stalled = scaler.streak >= scale_settings(policy).max_skips
-    return Stats(scaler.scale, scaler.steps, scaler.skips, scaler.streak > 0, stalled, grad_norm, (), "xla")
+    norm: Any = jnp.where(scaler.streak > 0, jnp.inf, grad_norm)
+    return Stats(scaler.scale, scaler.steps, scaler.skips, scaler.streak > 0, stalled, norm, (), "xla")
 
 
 def scale(loss: _Tree, state: Any) -> _Tree:

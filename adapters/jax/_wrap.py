@@ -12,7 +12,7 @@ from jax import Array
 
 from mpcore import _checks
 from mpcore._errors import ConfigError, show
-from mpcore._policy import Policy, as_policy, scale_settings
+from mpcore._policy import Policy, as_policy, clip_norm_for, scale_settings
 from mpcore._scaler import Clip, start
 from mpcore.jax import _norms, _scaler
 from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
@@ -46,10 +46,11 @@ def wrap(
     if not all(callable(getattr(tx, method, None)) for method in ("init", "update")):
         hint = " Pass from_rule(rule)." if hasattr(tx, "definition") else ""
         raise ConfigError(f"tx: expected an Optax transformation such as optax.adam(1e-3), found {show(tx)}.{hint}")
-    max_norm = _checks.clip_norm(clip_norm)
+    policy = as_policy(precision)
+    max_norm = clip_norm_for(clip_norm, policy)
     mixed = _Mixed(
         _with_extra_args(tx),
-        as_policy(precision),
+        policy,
         None if max_norm is None else Clip(max_norm, eps=0.0),  # As `optax.clip_by_global_norm` has it.
         _checks.count("accumulate", accumulate),
         tuple(axis_name) if isinstance(axis_name, tuple | list) else () if axis_name is None else (axis_name,),

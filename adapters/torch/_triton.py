@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mpcore._loss_scale import LossScale
-from mpcore._scaler import Clip, Verdict, advance, judge, start
+from mpcore._scaler import Clip, Verdict, judge, record, start
 from mpcore.kernels import cache as kernel_cache
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant, cut, passes
@@ -120,14 +120,15 @@ class Decision:
 @cache
 def check_decision(settings: LossScale, clip: Clip | None, device: torch.device) -> None:
     """Raise unless the decision kernel agrees with the host on a clean step and on an overflow."""
-    state = start(settings)
+    state, norm = start(settings), 0.0
     decision = Decision(settings, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
     for total in (1e12, np.inf):
         decision.sums += total / 2
         decision(clip)
         verdict = judge(total, state.scale, clip)
-        state = advance(settings, state, verdict.finite)
-        reference.compare("the scaler", np.array(decision.row.tolist()), np.array(control.pack(state, verdict)))
+        state, norm = record(settings, state, norm, verdict)
+        expected = control.pack(state, verdict._replace(grad_norm=norm))
+        reference.compare("the scaler", np.array(decision.row.tolist()), np.array(expected))
 
 
 _checked: set[tuple[Variant, torch.device]] = set()

@@ -174,4 +174,5 @@ def config(
     """Show the policy that a config gives, and what is ignored or differs."""
     reading = files.read(path, precision)
     report = {"file": path, "dialect": reading.dialect, "policy": asdict(reading.policy)}
+    report["clip_norm"] = reading.policy.clip_norm
     _finish(report | {"scaler": asdict(scale_settings(reading.policy))} | asdict(reading.notes), as_json, views.config)

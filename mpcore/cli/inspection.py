@@ -1,7 +1,6 @@
 """The report of `mpcore inspect`: what a checkpoint holds, and whether its values are healthy."""
 
 import math
-from dataclasses import asdict
 
 import numpy as np
 
@@ -78,7 +77,7 @@ def label(row: Report) -> str:
 
 def _optimizer(optimizer: Optimizer) -> Report:
     return {
-        "policy": asdict(optimizer.progress.policy),
+        "policy": optimizer.progress.to_plain()["policy"],
         "scaler": optimizer.progress.scaler._asdict(),
         "stalled": optimizer.progress.stalled,
         "overflowed": optimizer.progress.overflowed,

@@ -1,7 +1,6 @@
 """What a checkpoint holds, as flat lists that `inspect` and `diff` go through."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +35,7 @@ def settings(contents: Contents) -> dict[str, Any]:
     """Everything else that decides how the run goes on, by dotted path. Some of the values are tensors too."""
     optimizers = [
         {
-            "policy": asdict(optimizer.progress.policy),
+            "policy": optimizer.progress.to_plain()["policy"],
             "scaler": optimizer.progress.scaler._asdict(),
             "groups": [vars(group) | {"names": ", ".join(sorted(group.names))} for group in optimizer.groups],
             "steps": {name: state.step for name, state in optimizer.state.items()},

@@ -140,6 +140,7 @@ def config(report: Report) -> None:
         "master": policy["master"],
     }
     summary["keep_fp32"] = ", ".join(policy["keep_fp32"]) or "none"
+    summary["clip_norm"] = policy["clip_norm"] or "none"
     scaler = report["scaler"]
     if scaler["min_scale"] < scaler["max_scale"]:
         summary |= {"loss_scale": "dynamic"} | {f"  {key}": _number(value) for key, value in scaler.items()}

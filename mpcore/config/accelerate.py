@@ -47,9 +47,8 @@ def _without_deepspeed(engine: str, dtype: str) -> Policy:
 
 def _with_deepspeed(inline: Section, dtype: str, notes: Notes) -> Policy:
     """accelerate makes up a DeepSpeed config that sets none of the scaler's keys."""
-    notes.read_clipping(inline)
     zero = {"stage": inline.word("zero_stage", "2")}
-    return deepspeed.read(Section({"zero_optimization": zero}), dtype, notes)
+    return notes.clipping(inline, deepspeed.read(Section({"zero_optimization": zero}), dtype, notes))
 
 
 def _follow(inline: Section, folder: Path, stated: str | None, asked: str | None, notes: Notes) -> Policy:
@@ -57,11 +56,11 @@ def _follow(inline: Section, folder: Path, stated: str | None, asked: str | None
         raise inline.wrong("deepspeed_config_file", "a path")
     if stated not in (None, "fp32"):  # Older files say "no" here, and leave the choice to DeepSpeed's.
         asked = agree("mixed_precision", stated, asked)
-    notes.read_clipping(inline)
     with document.about(_locate(name, folder), "load its DeepSpeed config") as path:
         if not deepspeed.recognises(root := Section(document.read(path))):
             raise ConfigError("expected DeepSpeed's keys, such as fp16 or zero_optimization, found none.")
-        return deepspeed.read(root, asked, notes, fallback=stated)
+        policy = deepspeed.read(root, asked, notes, fallback=stated)
+    return notes.clipping(inline, policy)
 
 
 def _locate(name: str, folder: Path) -> Path:

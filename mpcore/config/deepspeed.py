@@ -39,7 +39,7 @@ def read(root: Section, asked: str | None, notes: Notes, fallback: str | None = 
         lacks = "" if "enabled" in section else " It has no key 'enabled'."
         notes.ignore_rest(section, f"Its section is not in force.{lacks}")
     notes.ignore(root, _SUMMING_KEYS, "mpcore sums micro-batches in fp32, and leaves communication to the framework.")
-    notes.read_clipping(root)
+    policy = notes.clipping(root, policy)
     notes.unrelated += root.unread()
     return policy
 

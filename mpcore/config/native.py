@@ -6,7 +6,7 @@ from typing import Any
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore._loss_scale import LossScale
-from mpcore._policy import Policy
+from mpcore._policy import Policy, to_plain
 from mpcore.config.reading import PASS_PRECISION, agree
 from mpcore.config.section import Section, suggestion
 
@@ -19,16 +19,18 @@ def recognises(root: Section) -> bool:
 
 
 def to_document(policy: Policy) -> dict[str, Any]:
-    return dataclasses.asdict(policy) | {"keep_fp32": list(policy.keep_fp32)}
+    clipping = {"clip_norm": policy.clip_norm} if policy.clip_norm else {}
+    return to_plain(policy) | {"keep_fp32": list(policy.keep_fp32)} | clipping
 
 
 def read(root: Section, asked: str | None) -> Policy:
     key = "precision" if "precision" in root and "dtype" not in root else "dtype"
     is_open = root.word(key, "auto") == "auto"
     options: dict[str, Any] = {
-        "master": root.word("master", "copy"),
+        "master": root.word("master", Policy("fp32").master),
         "keep_fp32": _globs(root),
         "loss_scale": _loss_scale(root),
+        "clip_norm": _clip_norm(root),
     }
     _refuse_unknown(root, _KEYS)
     if is_open and asked is None:
@@ -46,6 +48,12 @@ def _globs(root: Section) -> list[str]:
     if any("\ufffd" in str(glob) for glob in globs):
         raise ConfigError(f"keep_fp32: {show(globs)} has characters in an unknown encoding. Save the file as UTF-8.")
     return list(map(str, globs))
+
+
+def _clip_norm(root: Section) -> float | None:
+    if "clip_norm" not in root or root.is_off("clip_norm"):
+        return None
+    return root.number("clip_norm", 1, "a positive number, or 'none'", lambda x: x > 0)
 
 
 def _loss_scale(root: Section) -> LossScale | float | str | None:

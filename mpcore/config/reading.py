@@ -1,11 +1,11 @@
 """What reading a config gives: a policy, and an account of what it leaves out or changes."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy
-from mpcore.config.section import Section, as_number
+from mpcore.config.section import Section
 
 PASS_PRECISION = "Say which you want: precision= for Policy.load, or --precision for `mpcore config`."
 
@@ -15,7 +15,6 @@ class Notes:
     ignored: dict[str, str] = field(default_factory=dict)  # Keys about precision that have no effect, and why.
     differs: list[str] = field(default_factory=list)  # Where mpcore will not behave as the file's own tool does.
     unrelated: list[str] = field(default_factory=list)  # Keys about other things than precision.
-    clip_norm: float | None = None  # It belongs to `wrap`, and not to a policy.
 
     def ignore(self, section: Section, keys: Iterable[str], reason: str) -> None:
         self.ignored |= {section.name(key): reason for key in keys if section.raw(key) is not None}
@@ -23,15 +22,15 @@ class Notes:
     def ignore_rest(self, section: Section, reason: str) -> None:
         self.ignored |= {name: reason for name in section.unread() if name not in self.ignored}
 
-    def read_clipping(self, section: Section) -> None:
-        if "gradient_clipping" not in section:
-            return
-        if 0 < (limit := as_number(section.word("gradient_clipping"))) < float("inf"):
-            self.clip_norm = limit
-            reason = f"A policy does not clip: pass clip_norm={limit} to wrap."
-        else:
-            reason = "It sets no limit. To clip, pass clip_norm to wrap."
-        self.ignored[section.name("gradient_clipping")] = reason
+    def clipping(self, section: Section, policy: Policy) -> Policy:
+        """`policy` with the section's `gradient_clipping`, unless it has a limit already."""
+        if "gradient_clipping" not in section or section.is_off("gradient_clipping"):
+            return policy
+        if section.word("gradient_clipping") == "auto":
+            self.ignored[section.name("gradient_clipping")] = "'auto' leaves it to the trainer, or to wrap's clip_norm."
+            return policy
+        limit = section.number("gradient_clipping", 0, "a number, 0 for no clipping, or 'auto'", lambda x: x == x)
+        return replace(policy, clip_norm=limit) if limit > 0 and not policy.clip_norm else policy
 
 
 @dataclass(frozen=True)

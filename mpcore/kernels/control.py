@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from mpcore._loss_scale import LossScale
-from mpcore._scaler import Clip, ScalerState, Verdict, advance, judge
+from mpcore._scaler import Clip, ScalerState, Verdict, judge, record
 from mpcore.rules import _symbols
 from mpcore.rules._graph import Graph, build, number
 
@@ -26,4 +26,5 @@ def decision(settings: LossScale, clip: Clip | None) -> Graph:
     """From the row and then the gradients' sum of squares, to the next row."""
     state = ScalerState(*map(number, range(len(ScalerState._fields))))
     verdict = judge(number(len(FIELDS)), state.scale, clip, _symbols)
-    return build([*advance(settings, state, verdict.finite, _symbols), *verdict], len(FIELDS) + 1)
+    state, norm = record(settings, state, number(FIELDS.index("grad_norm")), verdict, _symbols)
+    return build([*state, *verdict._replace(grad_norm=norm)], len(FIELDS) + 1)

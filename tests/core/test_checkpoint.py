@@ -56,7 +56,7 @@ def test_the_golden_file_of_version_1_opens_whole(path):
     np.testing.assert_allclose(
         [saved.slots["0.bias"]["m"], saved.slots["0.bias"]["v"]], [[0.05] * 2, [2.5e-4] * 2], rtol=1e-6
     )
-    assert saved.policy == Policy("fp16", loss_scale=LossScale(init_scale=1024))
+    assert saved.policy == Policy("fp16", master="copy", loss_scale=LossScale(init_scale=1024))
     assert saved.scaler == {"scale": 512, "clean": 1, "credit": 1, "steps": 1, "skips": 1, "streak": 0}
     assert (saved.rule["name"], saved.rule["options"]["beta2"], saved.rule["last_lr"]) == ("adamw", 0.999, 0.125)
     extra = saved.extra

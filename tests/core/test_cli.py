@@ -239,7 +239,7 @@ def test_config_shows_the_policy_and_its_notes(run):
     assert (code, err) == (0, "")
     assert all(text in out for text in ("4294967296 (2^32)", "fp16.opt_level", "one step more"))
     report = run("config", "ds.json", "-p", "bf16", "--json").json
-    assert report["policy"] == json.loads(json.dumps(dataclasses.asdict(Policy("bf16"))))
+    assert report["policy"] == json.loads(json.dumps(dataclasses.asdict(Policy("bf16", master="copy"))))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,12 +15,13 @@ from mpcore._policy import scale_settings
 from mpcore.config import files
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "public" / "configs"
-TORCH = LossScale.like("torch")
+TORCH, BF16_WEIGHTS = LossScale.like("torch"), Policy("bf16", master="copy")
+STATIC = Policy("fp16", master="copy", loss_scale=8)
 
 
 def deepspeed(power=16, window=1000, floor=1, **changes):
     scale = LossScale.like("deepspeed", init_scale=2.0**power, growth_interval=window, min_scale=floor, **changes)
-    return Policy("fp16", loss_scale=scale)
+    return Policy("fp16", master="copy", loss_scale=scale)
 
 
 @pytest.fixture
@@ -49,9 +51,10 @@ GLOBS = st.sampled_from(AWKWARD) | st.text(st.characters(exclude_categories=["Cs
     st.sampled_from([("fp16", "copy"), ("fp32", "param"), ("bf16", "split"), ("fp16", "stochastic")]),
     st.lists(GLOBS, max_size=4),
     SCALES | st.sampled_from(["auto", None]) | st.floats(2.0**-126, 2.0**127),
+    st.none() | st.floats(1e-30, 1e30),
 )
-def test_any_policy_comes_back_from_every_syntax(tmp_path_factory, kind, globs, scale):
-    policy = Policy(kind[0], master=kind[1], keep_fp32=globs, loss_scale=scale)
+def test_any_policy_comes_back_from_every_syntax(tmp_path_factory, kind, globs, scale, clip_norm):
+    policy = Policy(kind[0], master=kind[1], keep_fp32=globs, loss_scale=scale, clip_norm=clip_norm)
     for suffix in (".toml", ".json", ".YAML"):
         policy.save(path := tmp_path_factory.getbasetemp() / f"policy{suffix}")
         assert Policy.load(path) == policy
@@ -90,19 +93,28 @@ def test_a_save_that_fails_changes_nothing(tmp_path):
         ("dtype: auto\nkeep_fp32: [0, head]", "bf16", Policy("bf16", keep_fp32=["0", "head"])),
         ("dtype: bf16\nloss_scale: dynamic", None, Policy("bf16", loss_scale=LossScale())),
         ("dtype: fp16\nloss_scale: off", None, Policy("fp16", loss_scale=None)),
-        ("dtype: fp16\nloss_scale: {like: DeepSpeed, growth_interval: 5}", None, deepspeed(window=5)),
+        ("dtype: fp16\nloss_scale: {like: DeepSpeed, growth_interval: 5}\nmaster: copy", None, deepspeed(window=5)),
+        ("dtype: bf16\nclip_norm: 0.5", None, Policy("bf16", clip_norm=0.5)),
+        ("dtype: bf16\nclip_norm: none", None, Policy("bf16")),
+        ({"train_batch_size": 8, "gradient_clipping": "0.5"}, None, Policy("fp32", clip_norm=0.5)),
+        *[({"train_batch_size": 8, "gradient_clipping": x}, None, Policy("fp32")) for x in (0, -1, "auto", None)],
+        ("deepspeed_config: {gradient_clipping: 2}", None, Policy("fp32", clip_norm=2)),
         ({"fp16": {"enabled": True, "consecutive_hysteresis": True}}, None, deepspeed(consecutive=True)),
         ({"fp16": {"enabled": 1, "min_loss_scale": 0}}, None, deepspeed(floor=2.0**-126)),
-        ({"fp16": {"enabled": True, "loss_scale": "128"}}, None, Policy("fp16", loss_scale=128)),
-        ({"fp16": {"enabled": "false"}, "bfloat16": {"enabled": True}}, None, Policy("bf16")),
+        ({"fp16": {"enabled": True, "loss_scale": "8"}}, None, STATIC),
+        ({"fp16": {"enabled": "false"}, "bfloat16": {"enabled": True}}, None, BF16_WEIGHTS),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": "auto"}}, None, deepspeed()),
-        ({"fp16": {"enabled": "auto"}}, "bf16", Policy("bf16")),
+        ({"fp16": {"enabled": "auto"}}, "bf16", BF16_WEIGHTS),
         ({"fp16": {"enabled": "auto"}}, "fp32", Policy("fp32")),
         ({"train_batch_size": 8}, None, Policy("fp32")),
-        ({"train_batch_size": 8, "precision": "bfloat16"}, None, Policy("bf16")),
+        ({"train_batch_size": 8, "precision": "bfloat16"}, None, BF16_WEIGHTS),
         ({"bf16": {"enabled": True, "bf16_master_weights_and_grads": True}}, None, Policy("bf16", master="stochastic")),
         ({"amp": {"enabled": True}}, None, Policy("fp16", master="param", loss_scale=LossScale.like("apex"))),
-        ({"amp": {"enabled": True, "opt_level": "O2", "loss_scale": 64}}, None, Policy("fp16", loss_scale=64)),
+        (
+            {"amp": {"enabled": True, "opt_level": "O2", "loss_scale": 64}},
+            None,
+            Policy("fp16", master="copy", loss_scale=64),
+        ),
         ({"torch_autocast": {"enabled": True, "dtype": "torch.bfloat16"}}, None, Policy("bf16", master="param")),
         ("mixed_precision: no", None, Policy("fp32")),
         ({"mixed_precision": False}, None, Policy("fp32")),
@@ -126,6 +138,8 @@ def test_a_config_gives_its_policy(read, content, precision, expected):
         ("dtype: fp16\nloss_scale: {growth_interval: 0}", None, "growth_interval: expected a whole number"),
         ("dtype: fp16", "bf16", "dtype chooses fp16, but bf16 was asked for"),
         ("master: param", None, "dtype is missing"),
+        ("dtype: fp16\nclip_norm: 0", None, "clip_norm: expected a positive number"),
+        ({"train_batch_size": 8, "gradient_clipping": "1,5"}, None, "gradient_clipping: expected a number"),
         ("learning_rate: 1", None, "expected a policy.*found the keys 'learning_rate'"),
         ("# nothing", None, "an empty file"),
         *[
@@ -155,10 +169,10 @@ def test_one_warning_has_a_note_on_each_ignored_key_and_each_difference(tmp_path
     config = {"fp16": {"enabled": True, "hysterisis": 3}, "bf16": {"loss_scale": 0}, "gradient_clipping": 0.5, "x": 1}
     (path := tmp_path / "ds.json").write_text(json.dumps(config))
     with pytest.warns(UserWarning, match="deepspeed") as caught:
-        assert Policy.load(path) == deepspeed()
+        assert Policy.load(path) == replace(deepspeed(), clip_norm=0.5)
     ((text, where),) = [(str(warning.message), warning.filename) for warning in caught]
-    assert re.findall(r"'(\S+)' is ignored", text) == ["fp16.hysterisis", "bf16.loss_scale", "gradient_clipping"]
-    assert all(part in text for part in ("Did you mean 'hysteresis'", "clip_norm=0.5", "one step more"))
+    assert re.findall(r"'(\S+)' is ignored", text) == ["fp16.hysterisis", "bf16.loss_scale"]
+    assert all(part in text for part in ("Did you mean 'hysteresis'", "one step more"))
     assert where == __file__
 
 
@@ -178,7 +192,7 @@ def test_accelerate_leads_to_its_deepspeed_file(read, tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="which differ"):
         read(launcher)
     (tmp_path / "ds.json").unlink()
-    assert read(launcher + "mixed_precision: no").policy == Policy("bf16")
+    assert read(launcher + "mixed_precision: no").policy == BF16_WEIGHTS
     with pytest.raises(ConfigError, match="expected DeepSpeed's keys"):
         read(launcher.replace("ds.json", "config.yaml"))
 
@@ -190,19 +204,19 @@ def test_accelerate_leads_to_its_deepspeed_file(read, tmp_path, monkeypatch):
         *[(number, None, "'auto' in fp16.enabled") for number in (1, 4, 7, 9)],
         (1, "fp16", deepspeed()),
         (2, None, deepspeed()),
-        (3, None, Policy("fp16", loss_scale=1024)),
+        (3, None, Policy("fp16", master="copy", loss_scale=1024)),
         (4, "fp16", deepspeed(32)),
         (6, None, deepspeed()),
         (7, "fp16", deepspeed(window=100, floor=1e-10)),
         (8, None, deepspeed(floor=0.5)),
         (9, "fp16", deepspeed(10)),
-        (9, "bf16", Policy("bf16")),
+        (9, "bf16", BF16_WEIGHTS),
         (10, None, Policy("bf16", master="stochastic")),
         (11, "fp16", "fp16.enabled: .*'CONFIG_FP16_ENABLED'"),
         (12, None, "conflict"),
         (12, "fp16", deepspeed(12)),
-        (12, "bf16", Policy("bf16")),
-        (13, None, Policy("bf16")),
+        (12, "bf16", BF16_WEIGHTS),
+        (13, None, BF16_WEIGHTS),
         (14, None, Policy("fp32")),
         (15, None, deepspeed()),
         (16, None, "zero_stage1_config.json', which is not found"),
@@ -220,5 +234,5 @@ def test_public_configs_give_their_own_tools_values(number, precision, expected)
         return
     with warnings.catch_warnings(action="ignore"):
         policy = Policy.load(path, precision=precision)
-    assert policy == expected
+    assert policy == replace(expected, clip_norm=1.0 if number in (2, 3, 12, 13, 15) else None)
     assert policy.dtype == "fp16" or scale_settings(policy).max_scale == 1

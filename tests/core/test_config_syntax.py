@@ -69,7 +69,7 @@ def test_habits_encodings_and_wrong_suffixes_change_nothing(load, syntax):
     ],
 )
 def test_the_dialects_of_each_syntax(load, suffix, text):
-    assert load(text, suffix) == Policy("fp16", loss_scale=8)
+    assert load(text, suffix) == Policy("fp16", master="copy", loss_scale=8)
 
 
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(25))

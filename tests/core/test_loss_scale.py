@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpcore import ConfigError, LossScale
-from mpcore._scaler import Clip, Verdict, advance, judge, start
+from mpcore._scaler import Clip, Verdict, advance, judge, record, start
 from mpcore.kernels import control
 from mpcore.rules._graph import NUMPY, evaluate
 
@@ -85,18 +85,48 @@ def test_it_is_a_frozen_value():
         growth_interval=st.integers(1, 3),
         hysteresis=st.integers(1, 3),
         consecutive=st.booleans(),
-        min_scale=st.floats(2.0**-126, 1),
+        min_scale=st.just(2.0**-14) | st.floats(2.0**-126, 1),
         max_scale=st.floats(2.0**16, 2.0**127),
     ),
-    st.lists(st.sampled_from([0.0, 1e9, 1e70, math.inf, math.nan]), max_size=25),
+    st.lists(st.sampled_from([0.0, 1e-3, 1e9, 1e70, math.inf, math.nan]), max_size=25),
 )
 def test_the_devices_graph_equals_the_host_and_the_scale_stays_normal(loss_scale, totals):
-    clip, state = Clip(1.0, 1e-6), start(loss_scale)
+    clip, state, norm = Clip(1.0, 1e-6), start(loss_scale), 0.0
     graph, row = control.decision(loss_scale, clip), control.pack(state, Verdict(True, 1, 0))
     for total in totals:
         verdict = judge(total, state.scale, clip)
-        state = advance(loss_scale, state, verdict.finite)
+        state, norm = record(loss_scale, state, norm, verdict)
         with np.errstate(all="ignore"):
             row = evaluate(graph, NUMPY, [], np.array([*row, total, *graph.constants]))
-        np.testing.assert_array_equal(row, control.pack(state, verdict))
+        np.testing.assert_array_equal(row, control.pack(state, verdict._replace(grad_norm=norm)))
         assert 2.0**-126 <= state.scale <= 2.0**127
+
+
+def scales_under(loss_scale, norms):
+    """The scale after each step, whose gradients have that true norm, or overflow fp16 once they are scaled."""
+    state, last, found = start(loss_scale), 0.0, []
+    for norm in norms:
+        total = (norm * state.scale) ** 2 if norm * state.scale < 65504 else math.inf
+        state, last = record(loss_scale, state, last, judge(total, state.scale, None))
+        found.append(state.scale)
+    return found
+
+
+@pytest.mark.parametrize("burst", [1, 2, 30])
+def test_batches_that_overflow_at_any_scale_do_not_sink_it(burst):
+    assert min(scales_under(LossScale(), [0.5, *[math.nan] * burst] * 50)) == 1024
+
+
+def test_a_scale_that_sank_all_the_same_comes_back_at_once():
+    found = scales_under(LossScale(), [math.nan] * 40 + [0.01] * 25)
+    assert (found[39], found[-1]) == (2**-14, 128)
+
+
+def test_gradients_that_do_grow_still_get_the_scale_that_they_need():
+    assert scales_under(LossScale(), [0.5, *[2e5] * 50])[-1] == 0.25
+    assert scales_under(LossScale(), [50] * 7 + [200] * 2)[-3:] == [1024, 512, 256]  # With little room, at once.
+
+
+@pytest.mark.parametrize("loss_scale", [LossScale.like("torch"), LossScale(min_scale=2**-20)])
+def test_a_floor_that_was_chosen_leaves_the_sequence_alone(loss_scale):
+    assert scales_under(loss_scale, [0.5, math.nan] * 30)[1::2] == [2.0 ** (15 - k) for k in range(30)]

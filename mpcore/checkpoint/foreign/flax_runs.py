@@ -179,7 +179,8 @@ class _Optax:
     ) -> Progress:
         if wrapped:
             state = {key: _item(x) for key, x in wrapped["scaler"].items()}
-            return scalers.at(Policy(precision or ("fp32" if state["scale"] == 1 else "fp16")), **state)
+            dtype = precision or ("fp32" if state["scale"] == 1 else "fp16")
+            return scalers.at(Policy(dtype, master="copy" if precision else "param"), **state)
         if isinstance(dynamic := around.get("dynamic_scale"), dict) and {"scale", "fin_steps"} <= dynamic.keys():
             policy = Policy("fp16", master="param", loss_scale=LossScale.like("flax"))
             return scalers.at(policy, scale=_item(dynamic["scale"]), clean=_count(dynamic["fin_steps"]))

@@ -20,10 +20,11 @@ def is_scaler(value: Any) -> bool:
 
 def read(saved: Mapping[str, Any], precision: str | None, request: Request) -> Progress:
     """`saved` passes `is_scaler`, or has the attributes of FP16_Optimizer's scaler."""
+    master = "copy" if precision else "param"
     if "cur_scale" in saved:
         scale = saved["cur_scale"]
         if "scale_window" not in saved:
-            return Progress.start(Policy("fp16", loss_scale=scale))
+            return Progress.start(Policy("fp16", master=master, loss_scale=scale))
         factor, window = saved["scale_factor"], saved["scale_window"]
         changes = {"growth_factor": factor, "backoff_factor": 1 / factor, "growth_interval": window}
         settings = LossScale.like("apex.fp16_utils", **changes)
@@ -38,8 +39,7 @@ def read(saved: Mapping[str, Any], precision: str | None, request: Request) -> P
             request.note("approximate", f"apex had a scaler for each of {len(saved)} losses, and the first is taken.")
         if scale == 1 and not precision:  # O0
             return Progress.start(Policy("fp32"))
-    policy = Policy("fp16", master="copy" if precision else "param", loss_scale=settings)
-    return at(policy, scale=scale, clean=clean)
+    return at(Policy("fp16", master=master, loss_scale=settings), scale=scale, clean=clean)
 
 
 def at(policy: Policy, **state: Any) -> Progress:
@@ -51,7 +51,7 @@ def at(policy: Policy, **state: Any) -> Progress:
 def absent(precision: str | None, request: Request) -> Progress:
     if precision == "fp16":
         request.note("lost", "The file has no loss scale, so the scaler starts afresh, and may skip a few steps.")
-    return Progress.start(Policy(precision or "fp32"))
+    return Progress.start(Policy(precision, master="copy") if precision else Policy("fp32"))
 
 
 def after(progress: Progress, steps: int) -> Progress:
