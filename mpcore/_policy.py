@@ -116,6 +116,12 @@ def scale_settings(policy: Policy) -> LossScale:
     return LossScale() if scale == "auto" and policy.dtype == "fp16" else static(1.0)
 
 
+def policy_scales(policy: Policy) -> bool:
+    """Whether the loss scale is ever anything but 1."""
+    settings = scale_settings(policy)
+    return (settings.min_scale, settings.max_scale) != (1, 1)
+
+
 def kept_paths(policy: Policy, paths: Iterable[str]) -> set[str]:
     """Those of a model's dotted `paths` that `keep_fp32` names, or that lie under one it names."""
     kept, used = set(), set()

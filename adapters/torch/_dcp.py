@@ -1,7 +1,7 @@
 """What `torch.distributed.checkpoint` needs of an optimizer. It loads only those keys that a state dict already has."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -15,23 +15,61 @@ from mpcore.torch._shards import is_sharded
 _PACKAGE = "torch.distributed.checkpoint"
 
 
-def _calls() -> Iterator[str]:
+def _calls() -> Iterator[FrameType]:
     """Its functions that are under way. It asks by the same calls as a user does, and means something else."""
     frame: FrameType | None = sys._getframe() if _PACKAGE in sys.modules else None
     while frame:
         if frame.f_globals.get("__name__", "").startswith(_PACKAGE):
-            yield frame.f_code.co_name
+            yield frame
         frame = frame.f_back
 
 
 def is_priming() -> bool:
     """Whether this step is the one, on zero gradients, by which it makes a fresh optimizer create its state."""
-    return "_init_optim_state" in _calls()
+    return any(frame.f_code.co_name == "_init_optim_state" for frame in _calls())
 
 
 def may_read() -> bool:
     """Whether a state dict may be meant for it."""
     return has_group() or any(_calls())
+
+
+def make_room(state_dict: dict[str, Any], parts: Sequence[Part]) -> bool:
+    """Under its `load`, give `state_dict` a key for all that the checkpoint has, such as masters, or the state of a
+    fresh optimizer. Returns whether that could be done."""
+    given = next((frame.f_locals for frame in _calls() if frame.f_code.co_name == "load"), {})
+    if "storage_reader" not in given or "key" not in given:
+        return False
+    parameters, names = [p for part in parts for p in part.parameters], [n for part in parts for n in part.names]
+    metadata = given["storage_reader"].read_metadata()
+    paths = {path: key for key, path in (metadata.planner_data or {}).items() if path[0] == given["key"]}
+    # `get_state_dict` keys the state by name, under any keys of the user's.
+    places = {name: place for place, name in enumerate(names)} | {str(place): place for place in range(len(names))}
+    roots = [path[:-4] for path in paths if path[-4:] == ("param_groups", 0, "mpcore", "names")]
+    known = {root: [x[len(root) :] for x in paths if x[: len(root)] == root] for root in roots}
+    fitting = [root for root, rest in known.items() if all(str(x[1]) in places for x in rest if x[0] == "state")]
+    if len(fitting) != 1:
+        return False
+    for path in known[fitting[0]]:
+        described = metadata.state_dict_metadata[paths[(*fitting[0], *path)]]
+        if path[0] == "state" and len(path) == 3:
+            place = places[str(path[1])]
+            entry = state_dict["state"][place] = dict(state_dict["state"].get(place, {}))
+            _reserve(entry, path[2], described, parameters[place])
+        elif path[0] == "state":
+            return False
+    return True
+
+
+def _reserve(entry: dict[str, Any], key: str, described: Any, parameter: Tensor) -> None:
+    if key in entry:
+        return
+    if not hasattr(described, "size"):  # It was pickled.
+        entry[key] = 0
+    elif described.size == parameter.shape:
+        entry[key] = torch.empty_like(parameter.detach(), dtype=described.properties.dtype)
+    else:
+        entry[key] = torch.empty(described.size, dtype=described.properties.dtype, device="cpu")
 
 
 def completed(part: Part, state: dict[int, Any]) -> dict[int, Any]:

@@ -5,22 +5,23 @@ Where we miss that, the first step makes up for it.
 """
 
 import sys
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy
-from mpcore.torch._listener import weights_of
 from mpcore.torch._modules import walk
 from mpcore.torch._ranks import Ranks, first_difference
-from mpcore.torch._weight import Weight
+from mpcore.torch._tensors import map_tensors
+from mpcore.torch._weight import Weight, weights_of
 
 _IGNORED, _SEEN = "_ddp_params_and_buffers_to_ignore", "_mpcore_seen"
 TERMS = "their policy or clip_norm"
@@ -41,6 +42,8 @@ class Meeting:
         self._terms = sorted({weight.terms for weight in self._weights.values()})
         self._key: str | None = None
         vars(ddp)[_SEEN] = bool(self._weights)
+        if self._weights:
+            vars(ddp)["_sync_final_model"] = _AfterJoin(ddp)
         for weight in self._weights.values():
             weight.replicated, weight.meeting = True, None
 
@@ -87,6 +90,50 @@ def _share_masters(ranks: Ranks, weights: list[Weight]) -> None:
                 ranks.broadcast(buffer.copy_(tensor) if ranks.leads and tensor is not None else buffer)
         if not ranks.leads:
             weight.adopt(received, dtype)
+
+
+class _AfterJoin:
+    """Stands in for the end of `join()`, where DDP gives all ranks the weights of the one that trained longest.
+
+    The others have missed its steps, so they also take its scale, masters and optimizer state.
+    """
+
+    def __init__(self, ddp: Any) -> None:
+        self._ddp = weakref.ref(ddp)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _AfterJoin, (self._ddp(),)
+
+    def __call__(self, is_last_joiner: bool) -> None:
+        ddp: Any = self._ddp()
+        type(ddp)._sync_final_model(ddp, is_last_joiner)
+        known = weights_of(ddp.module)
+        trainers = dict.fromkeys(filter(None, (weight.trainer() for weight in known.values())))
+        ranks = Ranks([ddp.process_group], next(ddp.module.parameters()).device)
+        leads = ddp.process_group.rank() == ddp._authoritative_rank
+        with ranks.together(ConfigError):
+            ranks.agree("their wrapped optimizers", len(trainers))
+            for trainer in trainers:
+                if len(set(ranks.exchange(trainer._scaler.read().scaler).values())) > 1:
+                    _catch_up(ranks, trainer, known, leads)
+
+
+def _catch_up(ranks: Ranks, trainer: Any, replicated: Container[Tensor], leads: bool) -> None:
+    def leaders(value: Callable[[], Any]) -> Any:
+        heard = ranks.exchange([map_tensors(Tensor.cpu, value())] if leads else None)
+        return next(filter(None, heard.values()))[0]
+
+    progress = leaders(trainer._scaler.read)
+    for part in trainer._parts:
+        for weight in (weight for weight in part.weights if weight.parameter in replicated):
+            parameter, state = weight.parameter, part.optimizer.state
+            master, entry = leaders(lambda: (None if weight.master is None else weight.value(), state.get(parameter)))  # noqa: B023
+            if master is not None:
+                weight.assign(master.to(parameter.device))
+            if entry is not None and not leads:
+                state[parameter] = entry
+        part.follow()
+    trainer._scaler.write(progress)
 
 
 class _Doorbell(list[str]):

@@ -6,6 +6,7 @@ from torch import optim
 
 from mpcore._errors import listing
 from mpcore.checkpoint.moving.torch_dialects import DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.torch._guard import guard_of
 from mpcore.torch._rule_optimizer import RuleOptimizer
 
 _DIALECTS = {getattr(optim, name): dialect for name, dialect in DIALECTS.items()}
@@ -28,13 +29,13 @@ def obstacle(optimizer: optim.Optimizer, dialect: Dialect | None) -> str | None:
         return f"{name} has the unknown options {listing(sorted(unknown))}"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return f"{name} is differentiable"
-    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if len(optimizer._optimizer_step_pre_hooks) > bool(guard_of(optimizer)) or optimizer._optimizer_step_post_hooks:
         return f"{name} has step hooks of its own; register them on the wrapped optimizer instead"
-    if (step := vars(optimizer).get("step")) and not _is_only_scheduled(step, type(optimizer).step):
+    if (step := vars(optimizer).get("step")) and not is_only_scheduled(step, type(optimizer).step):
         return f"the step of this {name} was replaced"
     return None
 
 
-def _is_only_scheduled(step: Any, original: Any) -> bool:
+def is_only_scheduled(step: Any, original: Any) -> bool:
     """A scheduler wraps `step`, merely to note that it was called."""
     return hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is original

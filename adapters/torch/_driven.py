@@ -15,7 +15,7 @@ from mpcore._scaler import Clip
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._scaler import CLIP_EPS
 from mpcore.torch._shards import Totals, local, ranks_of
-from mpcore.torch._tensors import DTYPES, widened
+from mpcore.torch._tensors import DTYPES, HALF, widened
 from mpcore.torch._weight import Weight
 from mpcore.torch._wrap import wrap
 
@@ -52,14 +52,19 @@ class Driven:
 
     def autocast(self, device: torch.device) -> torch.autocast:
         dtype = DTYPES[self.policy.dtype]
-        return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32, cache_enabled=False)
+        return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32)
 
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the one scale that all the optimizers then expect."""
         self._clip_now()
         if self.optimizers[1:]:
             self._share_scale()
-        return self.optimizers[0].scale(loss) if self.optimizers else loss
+        if not self.optimizers:
+            return loss
+        scaled: Tensor = self.optimizers[0].scale(loss)
+        for other in self.optimizers[1:]:
+            other._scaler.true_scale.share(self.optimizers[0]._scaler.true_scale)
+        return scaled
 
     def metrics(self) -> dict[str, float]:
         """What goes into the trainer's log."""
@@ -73,11 +78,11 @@ class Driven:
         chosen = _as_set(parameters)
         self._clip_now()
         if optimizer := self._can_defer(chosen, max_norm, float(order)):
-            gradients = [g for part in optimizer._parts for g in part.gradients() if g is not None]
+            gradients = [g for each in optimizer._scaler.gradients(optimizer._parts) for g in each if g is not None]
             if max_norm < math.inf:
                 optimizer._scaler.clip, optimizer._postponed = Clip(float(max_norm), CLIP_EPS), self._clip_now
                 self._deferred = optimizer
-            return _norm(gradients, 2, torch.float32) / optimizer._scaler.scale
+            return _norm(gradients, 2) / optimizer._scaler.scale
         return _clip(list(self._gradients(chosen)), max_norm, float(order))
 
     def clip_value(self, parameters: Tensor | Iterable[Tensor], limit: float) -> None:
@@ -93,13 +98,14 @@ class Driven:
             self._deferred = None
 
     def _can_defer(self, chosen: set[Tensor], max_norm: float, order: float) -> MixedOptimizer | None:
-        """The optimizer whose step can do this clip as it updates, which needs no fp32 copy of the gradients."""
+        """The optimizer whose step can do this clip as it updates, which spares 16-bit gradients an fp32 copy."""
         # A GPU keeps a launch for each limit. That suits one that was typed, and not one that adapts.
         typed = isinstance(max_norm, int | float) and max_norm > 0 and round(max_norm, 4) == max_norm
         touched = [each for each in self.optimizers if not chosen.isdisjoint(_parameters(each))]
         if typed and order == 2 and len(touched) == 1 and not touched[0]._scaler.clip:
             touched[0]._track()
-            if all(p in chosen or not p.requires_grad for p in _parameters(touched[0])):
+            trained = [p for p in _parameters(touched[0]) if p.requires_grad]
+            if chosen.issuperset(trained) and any(p.dtype in HALF for p in trained):
                 return touched[0]
         return None
 
@@ -127,7 +133,8 @@ class Driven:
                 optimizer._scaler.write(progress._replace(scaler=progress.scaler._replace(scale=scale, clean=0)))
                 factors |= dict.fromkeys(optimizer._named_weights().values(), scale / own.scale)
         for weight, factor in factors.items():  # One may be half way through its micro-batches, or already clipped.
-            if (grad := weight.parameter.grad) is not None and (edited := weight.gradient.scaled()) is not None:
+            grad = weight.parameter.grad
+            if grad is not None and grad.dtype in HALF and (edited := weight.gradient.scaled()) is not None:
                 grad.copy_(edited * factor)
 
 
@@ -140,23 +147,24 @@ def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
 
 
 def _clip(gradients: Sequence[Tensor], max_norm: float, order: float) -> Tensor:
-    norm = _norm(gradients, order, torch.float64)
+    norm = _norm(gradients, order)
     # After an overflow a factor of 0 would let the other optimizers step on no gradient. NaN makes them skip.
     factor = torch.where(norm.isfinite(), (max_norm / (norm + CLIP_EPS)).clamp(max=1), math.nan).float()
-    for gradient in gradients:
-        local(gradient).mul_(factor.to(gradient.device))
+    for device in {gradient.device for gradient in gradients}:
+        torch._foreach_mul_([local(gradient) for gradient in gradients if gradient.device == device], factor.to(device))
     return norm.float()
 
 
-def _norm(gradients: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+def _norm(gradients: Sequence[Tensor], order: float) -> Tensor:
     if not gradients:
         return torch.zeros(())
-    each = []
-    for gradient in map(local, gradients):
-        values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
-        values = values if values.numel() else values.new_zeros(1)  # An empty shard has no largest element.
-        norm = torch.linalg.vector_norm(values, order, dtype=torch.promote_types(values.dtype, dtype))
-        each.append(norm.to(gradients[0].device))
+    values = [widened(gradient).values() if gradient.is_sparse else gradient for gradient in map(local, gradients)]
+    values = [x if x.numel() else x.new_zeros(1) for x in values]  # An empty shard has no largest element.
+    narrow, wide = [x for x in values if x.dtype in HALF], [x for x in values if x.dtype not in HALF]
+    with torch.no_grad():
+        of_narrow = iter(torch._foreach_norm(narrow, order, torch.float32) if narrow else ())
+        of_wide = iter(torch._foreach_norm(wide, order) if wide else ())
+    each = [next(of_narrow if x.dtype in HALF else of_wide).to(values[0].device) for x in values]
     norms, ranks = torch.stack(each), ranks_of(gradients)
     if ranks and order == math.inf:
         ranks.reduce(norms, distributed.ReduceOp.MAX)

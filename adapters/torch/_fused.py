@@ -184,7 +184,7 @@ class Fused:
             with building(device):
                 if runs_triton(device):
                     _triton.check(variant, self.rules[groups[0]], device)
-                    _triton.check_decision(self._scaler.settings, self._scaler.clip, device)
+                    _triton.check_decision(self._scaler.settings, self._scaler.clip, self._scaler.is_applied, device)
                 batches.append(Batch(variant, device, places, groups, sizes, cut))
         for batch in batches:
             self._fill(batch, dialect, group_of)

@@ -16,15 +16,20 @@ def present() -> dict[str, Any]:
 
 def joined(by_rank: dict[int, Any], author: int | None = None) -> dict[str, Any]:
     own: dict[str, Any] = by_rank[min(by_rank) if author is None else author]
-    return own | {"ranks": dict(sorted(by_rank.items()))} if len(by_rank) > 1 else own
+    return own if list(by_rank) == [0] else own | {"ranks": dict(sorted(by_rank.items()))}
+
+
+def of_this_rank() -> dict[str, Any]:
+    return joined({distributed.get_rank() if has_group() else 0: present()})
 
 
 def setter(saved: dict[str, Any]) -> Callable[[], None] | None:
-    """Checks, and returns what restores. A rank that the saved run lacked keeps its own generators."""
-    if "ranks" in saved and has_group():
-        if distributed.get_rank() not in saved["ranks"]:
+    """Checks, and returns what restores. A rank that did not save keeps its own generators."""
+    if has_group() and distributed.get_world_size() > 1:
+        by_rank = saved.get("ranks", {0: saved})
+        if distributed.get_rank() not in by_rank:
             return None
-        saved = saved["ranks"][distributed.get_rank()]
+        saved = by_rank[distributed.get_rank()]
     try:
         torch.Generator().set_state(saved["cpu"])
     except RuntimeError as error:

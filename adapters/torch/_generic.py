@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, StalledError, show
+from mpcore.torch._dialects import is_only_scheduled
 from mpcore.torch._masters import step_key
 from mpcore.torch._part import Part
 from mpcore.torch._scaler import Scaler
@@ -68,6 +69,7 @@ class Session:
         """Back to the model's own parameters, brought up to date, for a closure."""
         self._put_back()
         self._part.swap(to_masters=False)
+        torch.clear_autocast_cache()
         try:
             yield
         finally:
@@ -104,12 +106,26 @@ def step(
 ) -> None:
     with Session(part, scaler.read().scaler.steps).running() as session:
         session.give(gradients, unscale)
-        part.optimizer.step(**options)
+        _own_step(part.optimizer, **options)
+
+
+def _own_step(optimizer: torch.optim.Optimizer, *args: Any, **options: Any) -> Any:
+    """`optimizer.step`, without the hooks on all optimizers: the wrapper's step has run those."""
+    step, replaced = type(optimizer).step, vars(optimizer).get("step")
+    if not getattr(step, "hooked", False) or (replaced and not is_only_scheduled(replaced, step)):
+        return optimizer.step(*args, **options)
+    args = (optimizer, *args)
+    for hook in optimizer._optimizer_step_pre_hooks.values():
+        args, options = hook(optimizer, args, options) or (args, options)
+    result = step.__wrapped__(*args, **options)  # type: ignore[attr-defined]
+    for post_hook in optimizer._optimizer_step_post_hooks.values():
+        post_hook(optimizer, args, options)
+    return result
 
 
 def call(part: Part, scaler: Scaler, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run another of the optimizer's methods on the masters, with the unscaled gradients if they are finite."""
-    gradients = part.gradients()
+    (gradients,) = scaler.gradients([part])
     sums = measure(gradients)
     verdict = scaler.judge(scaler.whole(sums) if any(each is not None for each in gradients) else sums)
     if "step" in method.__name__.split("_")[1:] and not method.__name__.startswith(("get", "set")):
@@ -144,8 +160,8 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
     left half way, so there the evaluation is repeated at a lower scale.
     """
     searches = needs_closure(part.optimizer)
-    fresh = any(weight.gradient.fresh for weight in part.weights)  # Such as for SAM, or earlier micro-batches.
-    gradients = part.gradients() if fresh else [None] * len(part.weights)
+    # There may be gradients already, such as for SAM, or from earlier micro-batches.
+    gradients = [None] * len(part.weights) if scaler.true_scale.is_stale() else scaler.gradients([part])[0]
     sums, loss = scaler.whole(measure(gradients)), None
     if not (verdict := scaler.judge(sums)).finite and not searches:
         loss = closure()
@@ -161,7 +177,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
         with session.paused():
             while True:
                 loss = closure()
-                gradients = part.gradients()
+                (gradients,) = scaler.gradients([part])
                 sums = scaler.whole(measure(gradients))
                 if (verdict := scaler.judge(sums)).finite:
                     break
@@ -171,6 +187,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
                 scaler.raise_if_stalled()
                 for parameter in part.parameters:
                     parameter.grad = None
+                scaler.true_scale.cleared()
         session.give(gradients, verdict.unscale)
         return loss
 
@@ -179,7 +196,7 @@ def step_with_closure(part: Part, scaler: Scaler, closure: Callable[[], Any], op
             versions = [weight.wide._version for weight in part.weights]
             if verdict.finite:
                 session.give(gradients, verdict.unscale)
-            loss = part.optimizer.step(evaluate, **options)
+            loss = _own_step(part.optimizer, evaluate, **options)
     except _Skipped:
         pass
     scaler.decide(sums, part.names)

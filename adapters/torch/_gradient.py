@@ -1,4 +1,4 @@
-"""One parameter's gradient, summed in fp32 over micro-batches.
+"""One 16-bit parameter's gradient, summed in fp32 over micro-batches.
 
 `.grad` is what counts. The fp32 sum kept here stands only where `.grad` still agrees with it.
 """
@@ -12,7 +12,6 @@ from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from mpcore.torch._exposure import Exposure
-from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import HALF, rounds_to
 
 
@@ -32,10 +31,11 @@ class Gradient:
         self._aside: Tensor | None = None
 
     def watch(self) -> None:
-        """Hook into the backward pass. A frozen parameter too, since it may thaw at any time."""
+        """Hook into the backward pass of a 16-bit parameter. A frozen one too, since it may thaw at any time."""
         parameter = self._parameter
-        differentiable = parameter.is_floating_point() or parameter.is_complex()
-        if not self._handles and differentiable and parameter.is_leaf and not parameter.is_inference():
+        if parameter.dtype not in HALF:
+            _remove(self._handles)
+        elif not self._handles and parameter.is_leaf and not parameter.is_inference():
             trains = parameter.requires_grad
             after = parameter.requires_grad_().register_post_accumulate_grad_hook(_weakly(self._after))
             self._handles += [after, parameter.register_hook(_weakly(self._before))]
@@ -52,7 +52,7 @@ class Gradient:
         if incoming is None or torch.is_grad_enabled():  # The latter is create_graph=True.
             self._sum = None if grad is None else total
         elif grad is not None and grad.is_sparse:
-            if incoming.is_sparse and (grad.dtype in HALF or self.exposure):
+            if incoming.is_sparse:
                 # PyTorch would add these in 16 bits, or on a CPU not at all. It is shown only the new one.
                 earlier = self.scaled()
                 self._aside, parameter.grad = None if earlier is None else earlier.to(grad.dtype), None
@@ -61,7 +61,7 @@ class Gradient:
             edited = self.scaled()
             if edited is not None or grad is not None:
                 self._sum, self._incoming = torch.zeros_like(parameter) if edited is None else edited, incoming
-        elif grad is not None and self.fresh and grad.dtype in HALF and self._is_last():
+        elif grad is not None and self.fresh and self._is_last():
             if total is None or (total.shape, total.device, total.dtype) != (grad.shape, grad.device, torch.float32):
                 total = grad.float()
             else:
@@ -80,9 +80,7 @@ class Gradient:
 
     def _after(self, parameter: Tensor) -> None:
         total, incoming, self._incoming, self.fresh = self._sum, self._incoming, None, True
-        exposure, self.exposure = self.exposure, None
-        if exposure and incoming is None and is_sharded(parameter):  # FSDP2 adds to `.grad` by itself.
-            exposure.fold_in()
+        self.exposure = None
         if self._aside is not None:
             self._rejoin()
         elif total is not None and incoming is not None and parameter.grad is not None:
@@ -108,5 +106,5 @@ def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
 
 
 def _remove(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()
+    while handles:
+        handles.pop().remove()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -16,10 +17,14 @@ from mpcore.checkpoint.moving.names import is_outside
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch import _generators
 from mpcore.torch._engines import together
+from mpcore.torch._placement import beyond_fp16
 from mpcore.torch._plan import Plan, converted, restore_optimizers
 from mpcore.torch._ranks import Ranks
 from mpcore.torch._run import FRAMEWORK, Run
-from mpcore.torch._tensors import fetch, fill, revive
+from mpcore.torch._shards import is_sharded
+from mpcore.torch._state_dict import MASTER
+from mpcore.torch._tensors import HALF, blocks, exceeds_fp16, fetch, fill, revive, rounds_to
+from mpcore.torch._weight import ROUNDED_BY_LOAD
 
 
 def load(
@@ -67,6 +72,9 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: R
             raise CheckpointError(
                 f"{show(live[tensor][0])}: expected {tensor.dtype}, as in the model, found {stored.dtype}."
             )
+    narrow = (x for x, stored in values.items() if x.dtype is torch.float16 and stored.dtype != "F16")
+    if overflowing := [live[x][0] for x in narrow if exceeds_fp16(fetch(values[x]))]:
+        raise beyond_fp16(overflowing, CheckpointError)
     if run.trainers and len(contents.optimizers) != len(run.trainers):
         raise CheckpointError(
             f"expected the state of {len(run.trainers)} optimizer(s), found that of {len(contents.optimizers)}. "
@@ -98,11 +106,24 @@ def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: R
     for tensor, stored in values.items():
         if weight := run.weights.get(tensor):
             weight.assign(fetch(stored))
-        else:
-            fill(tensor.detach(), fetch(stored))
+        elif fill(tensor.detach(), value := fetch(stored)).dtype in HALF and tensor in run.names:
+            _note_rounding(tensor, value, plans)
+    for plan in plans:
+        plan.leave_for_wrap()
+    torch.clear_autocast_cache()
     if set_generators:
         set_generators()
     return extra
+
+
+def _note_rounding(parameter: Tensor, value: Tensor, plans: Sequence[Plan]) -> None:
+    """A 16-bit parameter has no master before `wrap`. Its plain optimizer keeps one, or else `wrap` must refuse."""
+    if is_sharded(parameter) or value.dtype is parameter.dtype:
+        return
+    if plan := next((plan for plan in plans if parameter in plan.spare), None):
+        plan.spare[parameter][MASTER] = value.float()
+    elif not all(rounds_to(block.to(parameter.dtype), block).all() for (block,) in blocks(value)):
+        vars(parameter)[ROUNDED_BY_LOAD] = parameter._version
 
 
 def _is_float(tensor: Tensor) -> bool:

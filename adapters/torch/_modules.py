@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -43,6 +44,17 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     for name, child in module._modules.items():
         if child is not None:
             yield from walk(child, join(path, name))
+
+
+def entry_points(module: nn.Module) -> Iterator[nn.Module]:
+    """The whole model, or those in a mere container such as a GAN's ModuleDict."""
+    module = bare(module)
+    # A scripted class has no `forward` to look at.
+    if not isinstance(module, torch.jit.ScriptModule) and type(module).forward is nn.Module.forward:
+        for child in module.children():
+            yield from entry_points(child)
+    else:
+        yield module
 
 
 def parameter_names(model: nn.Module) -> dict[Tensor, list[str]]:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,25 +12,27 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mpcore._errors import ConfigError, listing, show, warn
+from mpcore._errors import ConfigError, show
 from mpcore._lazy import LazyMapping
 from mpcore._stats import Stats
 from mpcore.torch import _autocast, _dcp, _ddp, _engines, _generic, _state_dict, _step
-from mpcore.torch._exposure import Exposure
+from mpcore.torch._exposure import Exposure, Gradients
+from mpcore.torch._guard import guard
 from mpcore.torch._joined import JoinedGroups, JoinedState
 from mpcore.torch._part import Part, check_disjoint, name_parts
 from mpcore.torch._placement import Placement
 from mpcore.torch._ranks import has_group
 from mpcore.torch._scaler import Scaler
 from mpcore.torch._shards import Totals, ranks_of
-from mpcore.torch._tensors import map_tensors
+from mpcore.torch._statistics import Statistics
+from mpcore.torch._tensors import HALF, map_tensors
 from mpcore.torch._weight import Weight
 
 
 class MixedOptimizer(Optimizer):
     """Scales, checks, clips and steps for the optimizers that it wraps. Its groups and state are theirs."""
 
-    _part_type: type[Part] = Part
+    _given: Sequence[Sequence[Tensor | None]] | None = None  # Gradients to step on, in the place of `.grad`.
 
     def __init__(
         self,
@@ -40,11 +43,11 @@ class MixedOptimizer(Optimizer):
     ) -> None:
         self._model, self._policy, self._options = placement.model, placement.policy, (clip_norm, fused)
         self._scaler = Scaler(self._policy, clip_norm)
-        self._parts = [self._part_type(optimizer) for optimizer in optimizers]
+        self._parts = [Part(optimizer) for optimizer in optimizers]
         self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
-        self._scale_is_known = self._scaler.settings.max_scale == 1
-        self._gradients: dict[str, Tensor] = {}  # What `gradients()` last handed out.
-        self._has_stepped = False
+        self._statistics: Statistics | None = None
+        self._gradients = Gradients({})  # What `gradients()` last handed out.
+        self._has_stepped = self._is_primed = False
         self._postponed: Callable[[], None] | None = None  # A trainer's clip, which is otherwise left to the step.
         super().__setstate__({})  # The hook tables, without the groups and state that `__init__` would make.
 
@@ -52,65 +55,66 @@ class MixedOptimizer(Optimizer):
         """`loss` in fp32, times the loss scale. Call `backward` on the result. Containers of losses work too."""
         if not isinstance(loss, Tensor | list | tuple | dict):
             raise ConfigError(f"scale: expected a tensor, found {show(type(loss))}.")
-        self._scale_is_known = True
+        if not torch.compiler.is_compiling() and self._scaler.true_scale.scales and not self._is_tracked():
+            self._scaler.true_scale.hold([parameter for part in self._parts for parameter in part.listed()])
         scale = self._scaler.scale
-
-        def scaled(x: Tensor) -> Tensor:
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            return wide * (scale.to(x.device) if isinstance(scale, Tensor) else scale)
-
-        return map_tensors(scaled, loss)
+        return map_tensors(lambda x: self._scaler.true_scale.scaled(x, scale), loss)
 
     @property
     def stats(self) -> Stats:
         """The scale, the counts, the last gradient norm and the path. On a GPU this waits for the device."""
-        self._scale_is_known = True
         self._track()
-        paths = [route.path() for route in self._routes]
-        generic = [path for path in paths if path.startswith("generic")]
-        return self._scaler.read().stats(generic[0] if generic else max(paths))
+        paths = dict.fromkeys(route.path() for route in self._routes)
+        return self._scaler.read().stats("; ".join(sorted(paths, key=lambda path: not path.startswith("generic"))))
 
     def masters(self) -> Mapping[str, Tensor]:
         """The fp32 weights by name. Each is copied as it is read."""
         self._track()
-        return LazyMapping(self._named_weights(), Weight.value)
+        weights = self._named_weights().items()
+        trainable = {name: w for name, w in weights if w.parameter.is_floating_point() or w.parameter.is_complex()}
+        return LazyMapping(trainable, Weight.value)
 
-    def gradients(self) -> dict[str, Tensor]:
+    def gradients(self) -> MutableMapping[str, Tensor]:
         """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""
         self._track()
         if self._postponed:
             self._postponed()
+        self._scaler.settle(self._parts)
+        self._scaler.true_scale.check()
         weights, scale = self._named_weights(), self._scaler.scale
-        standing = {name: x for name, weight in weights.items() if (x := weight.gradient.exposure) and x.stands()}
-        if len(standing) < len(weights) or any(x.mapping is not self._gradients for x in standing.values()):
-            self._gradients = {}  # An earlier result is the user's to keep.
+        halves = {name: weight.gradient for name, weight in weights.items() if weight.parameter.dtype in HALF}
+        standing = {name: x for name, gradient in halves.items() if (x := gradient.exposure) and x.stands()}
+        elsewhere = any(x.mapping is not self._gradients.data for x in standing.values())
+        if len(standing) < len(halves) or elsewhere or not self._gradients.stands():
+            self._forget_gradients()
+        shown = self._gradients
+        shown.parameters = {name: weight.parameter for name, weight in weights.items()}
         for name, weight in weights.items():
             if name in standing:
-                standing[name].renew(self._gradients)
+                standing[name].renew(shown.data)
+            elif name in halves:
+                halves[name].exposure = Exposure(weight.parameter, shown.data, name, scale)
             else:
-                weight.gradient.exposure = Exposure(weight.parameter, self._gradients, name, scale)
+                shown.show(name)
         for part in self._parts:
             part.exposed = True
-        return self._gradients
+        return shown
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """Update the weights, or skip if any gradient is not finite; then adjust the scale."""
-        _autocast.close_interrupted()
-        if self._gradients and (unknown := self._gradients.keys() - self._named_weights().keys()):
-            raise ConfigError(
-                f"gradients(): expected the names of the optimizer's parameters, found {listing(unknown)}."
-            )
+        self._gradients.check()
         if not self._has_stepped:
             if not self._scaler.totals:
                 _engines.check_not_sharded_since(self._model)
             self._has_stepped = True
         if not any(part.optimizer.state for part in self._parts) and _dcp.is_priming():
             return self._prime()
-        loss = _step.step(self._routes, self._scaler, closure, self._catch_up, options)
-        if not self._scale_is_known and any(w.gradient.fresh for part in self._parts for w in part.weights):
-            self._scale_is_known = True
-            warn("The loss was not scaled, so its gradients came out far too small. Use opt.scale(loss).backward().")
+        loss = _step.step(self._routes, self._scaler, closure, self._catch_up, options, self._given)
+        torch.clear_autocast_cache()  # The user's own autocast block may span the step.
+        self._scaler.true_scale.stepped()
+        if self._statistics:
+            self._statistics.mend()
         for part in self._parts:
             part.note_step()
         self._end_window()
@@ -118,9 +122,9 @@ class MixedOptimizer(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        _autocast.close_interrupted()
         for part in self._parts:  # Older optimizers take no argument.
             part.optimizer.zero_grad() if set_to_none else part.optimizer.zero_grad(set_to_none=False)
+        self._scaler.true_scale.cleared()
         self._end_window()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -141,6 +145,9 @@ class MixedOptimizer(Optimizer):
         for group in self.param_groups if self._scaler.totals else ():
             group.setdefault(_state_dict.RECORD, {})  # Or a flattened distributed checkpoint would not load that key.
         state_dict = _state_dict.pack(self._parts, self._scaler.read())
+        is_whole = _dcp.make_room(state_dict, self._parts)
+        if not is_whole and not self._is_primed and not self._scaler.read().scaler.steps:
+            state_dict["param_groups"][0][_state_dict.RECORD][_state_dict.BLANK] = {}
         for post_hook in self._optimizer_state_dict_post_hooks.values():
             state_dict = post_hook(self, state_dict) or state_dict
         return state_dict
@@ -214,20 +221,34 @@ class MixedOptimizer(Optimizer):
             self.state, self.param_groups = state["state"], state["param_groups"]
             return
         model, policy, optimizers, clip_norm, fused = state["made_of"]
-        MixedOptimizer.__init__(self, Placement(model, policy), optimizers, clip_norm, fused)
+        MixedOptimizer.__init__(self, placement := Placement(model, policy), optimizers, clip_norm, fused)
+        self._start(placement)
         self.load_state_dict(state["saved"])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._policy}, {', '.join(repr(part.optimizer) for part in self._parts)})"
 
+    def _start(self, placement: Placement) -> None:
+        """Take the model and the optimizers over."""
+        self._track(placement)
+        placement.install_hooks()
+        self._statistics = Statistics(self._model)
+        if self._statistics:
+            _autocast.observe(self._model, self._statistics.before_forward)
+        for part in self._parts:
+            guard(part.optimizer, self._options[0])
+
+    def _is_tracked(self) -> bool:
+        return all(
+            len(now := part.listed()) == len(part.parameters) and all(map(operator.is_, now, part.parameters))
+            for part in self._parts
+        )
+
     def _track(self, placement: Placement | None = None) -> None:
         """Notice parameters that joined or left the groups, however that was done."""
-        listed = [part.listed() for part in self._parts]
-        if not placement and all(
-            len(now) == len(part.parameters) and all(map(operator.is_, now, part.parameters))
-            for now, part in zip(listed, self._parts, strict=True)
-        ):
+        if not placement and self._is_tracked():
             return
+        listed = [part.listed() for part in self._parts]
         # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
         keep_dtypes = not placement and bool(self._parts[0].weights) and has_group()
         placement = placement or Placement(self._model, self._policy)
@@ -245,12 +266,14 @@ class MixedOptimizer(Optimizer):
 
     def _find_ranks(self, placement: Placement) -> None:
         parameters = [parameter for part in self._parts for parameter in part.parameters]
+        self._scaler.true_scale.hold(parameters, placement.names)
         ranks, terms = ranks_of([*placement.names, *parameters]), _ddp.terms(self._policy, self._options[0])
         self._scaler.totals = Totals(ranks, parameters) if ranks else None
         for part in self._parts:
             part.sharded = ranks is not None
             for weight in part.weights:
                 weight.terms = terms
+                weight.trainer = weakref.ref(self)
         _ddp.expect(self._model)
 
     def _catch_up(self) -> None:
@@ -264,12 +287,15 @@ class MixedOptimizer(Optimizer):
         for part in self._parts:
             _dcp.start(part)
         if unknown := [route for route in self._routes if not route.part.dialect]:
-            _step.step(unknown, Scaler(self._policy, None), None, self._track, {})
+            zeros = [route.part.gradients() for route in unknown]
+            _step.step(unknown, Scaler(self._policy, None), None, self._track, {}, zeros)
+        self._is_primed = True
 
     def _restore(self, loaded: _state_dict.Loaded) -> None:
         progress = loaded.progress.under(self._policy) if loaded.progress else None
         self._forget_tables()
         _state_dict.restore(self._parts, loaded)
+        torch.clear_autocast_cache()
         if progress:
             self._scaler.write(progress)
 
@@ -281,9 +307,13 @@ class MixedOptimizer(Optimizer):
         return {name: weight for part in self._parts for name, weight in zip(part.names, part.weights, strict=True)}
 
     def _end_window(self) -> None:
-        self._gradients = {}
+        self._forget_gradients()
         for part in self._parts:
             part.end_window()
+
+    def _forget_gradients(self) -> None:
+        if self._gradients.parameters:
+            self._gradients.parameters, self._gradients = {}, Gradients({})
 
     def _call_on_masters(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._track()

@@ -13,6 +13,7 @@ from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.moving.names import outside
 from mpcore.torch._dialects import dialect_of
 from mpcore.torch._engines import is_narrow_shard, too_narrow
+from mpcore.torch._guard import guard_of
 from mpcore.torch._shards import is_sharded, placed_as
 from mpcore.torch._tensors import HALF, laid_out_as, map_tensors
 from mpcore.torch._weight import Flag, Weight
@@ -40,12 +41,16 @@ class Part:
         for weight in weights:
             weight.flags.add(self.unsettled)
 
-    def gradients(self) -> list[Tensor | None]:
-        """The scaled gradient of each parameter, with any edits made through `gradients()`."""
+    def gradients(self, scale: float | Tensor | None = None) -> list[Tensor | None]:
+        """The gradient of each parameter, with any edits. The true ones are multiplied by any `scale`."""
         if self.exposed:
             gradients = [weight.gradient.scaled() for weight in self.weights]
         else:
             gradients = [parameter.grad for parameter in self.parameters]
+        if scale is not None:
+            for place, (parameter, gradient) in enumerate(zip(self.parameters, gradients, strict=True)):
+                if gradient is not None and parameter.dtype not in HALF:
+                    gradients[place] = gradient * (scale.to(gradient.device) if isinstance(scale, Tensor) else scale)
         return list(map(placed_as, self.parameters, gradients)) if self.sharded else gradients
 
     def meet(self) -> None:
@@ -112,6 +117,8 @@ class Part:
             self.swap(to_masters=False)
 
     def swap(self, *, to_masters: bool) -> None:
+        if guard := guard_of(self.optimizer):
+            guard.is_open = to_masters
         replacements = {}
         for weight in self.weights:
             parameter, master = weight.parameter, weight.master

@@ -1,18 +1,20 @@
-"""Applying a policy to a model: the dtype of each parameter, and the hooks for the forward pass."""
+"""Applying a policy to a model: the dtype of each parameter, and how each module runs."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from mpcore._errors import ConfigError, listing, show, warn
+from mpcore._errors import ConfigError, Error, listing, show
 from mpcore._policy import Policy
-from mpcore.torch import _autocast, _engines
-from mpcore.torch._listener import announce, weights_of
-from mpcore.torch._modules import fp32_parts, is_norm, parameter_names, walk
+from mpcore.torch import _autocast, _engines, _old_pickles
+from mpcore.torch._listener import listen
+from mpcore.torch._modules import entry_points, fp32_parts, is_norm, parameter_names, walk
 from mpcore.torch._shards import is_sharded, local
-from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, is_plain
-from mpcore.torch._weight import Weight
+from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, exceeds_fp16, is_plain
+from mpcore.torch._weight import ROUNDED_BY_LOAD, Weight, tracked, weight_of
 
 
 class Placement:
@@ -24,6 +26,11 @@ class Placement:
         self.names = parameter_names(model)
         self.sharded = any(map(is_sharded, self.names))  # Then the fp32 parameters are the masters.
         self._kept, self._fp32_modules = fp32_parts(model, policy)
+
+    @classmethod
+    def for_inference(cls, model: nn.Module, policy: Policy) -> Self:
+        """One that rounds, whatever the policy's master."""
+        return cls(model, replace(policy, master="copy"))
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
         # A parameter outside the model is used outside autocast, so it stays as its user made it.
@@ -42,6 +49,7 @@ class Placement:
             if isinstance(module, nn.parallel.DistributedDataParallel)
             for parameter in module.parameters()
         }
+        overflowing = []
         for parameter in parameters:
             name = show(path := self.names.get(parameter, ["a parameter outside the model"])[0])
             if nn.parameter.is_lazy(parameter):
@@ -59,37 +67,55 @@ class Placement:
                     f"{name} would change its dtype inside DistributedDataParallel, whose buckets are already "
                     "built. Wrap the model first, and then put it into DistributedDataParallel."
                 )
+            rounds = self.dtype(parameter) is torch.float16 and (parameter.requires_grad or not shards)
+            overflowing += [path] if rounds and exceeds_fp16(parameter) else []
+            if shards and vars(parameter).get(ROUNDED_BY_LOAD) == parameter._version and parameter.requires_grad:
+                raise ConfigError(
+                    f"{name} was loaded while it was 16 bits wide, which rounded away what the run had learnt in its "
+                    "lower bits. Wrap first and then load, or call model.float() before loading."
+                )
+        if overflowing:
+            raise beyond_fp16(overflowing, ConfigError)
 
     def apply(self, parameters: Iterable[Tensor]) -> None:
         """Round `parameters` for inference. Those that have masters keep them."""
-        known = weights_of(self.model)
-        self._convert((known.get(parameter) or Weight(parameter) for parameter in parameters), None)
+        self._convert((weight_of(parameter) or Weight(parameter) for parameter in parameters), None)
+        listen(self.model)
 
     def track(self, parameters: Iterable[Tensor], *, keep_dtypes: bool) -> dict[Tensor, Weight]:
         """Round `parameters` for training. Frozen ones stay as they are."""
-        known = weights_of(self.model)
-        weights = {parameter: known.get(parameter) or Weight(parameter) for parameter in parameters}
+        weights = {parameter: tracked(parameter) for parameter in parameters}
         trained = (weight for weight in weights.values() if weight.parameter.requires_grad and not keep_dtypes)
         self._convert(trained, self.policy.master)
         for weight in weights.values():
             weight.convert(weight.parameter.dtype, self.policy.master)
             weight.follow()
-        announce(self.model, weights)
+        listen(self.model)
         return weights
 
-    def install_hooks(self) -> None:
-        _autocast.install(self.model, DTYPES[self.policy.dtype], self._fp32_modules)
+    def install_hooks(self, *, widens: bool = True) -> None:
+        """Make the model compute in the policy's dtype, in place of whatever it was set to before."""
+        dtype, wholes = DTYPES[self.policy.dtype], set(entry_points(self.model))
+        rounded = self.policy.master != "param"
+        for module in dict.fromkeys(module for _, module in walk(self.model)):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            _old_pickles.remove_hooks(module)
+            if isinstance(module, nn.TransformerEncoder):
+                # Its nested tensors fail under autocast, and it looks only for CUDA's before it makes them.
+                own = vars(module).setdefault("_nested_in_fp32", getattr(module, "use_nested_tensor", False))
+                module.use_nested_tensor = own and dtype is torch.float32
+            outputs: Any = "never" if not widens else "always" if module in wholes else "outermost"
+            mode = _autocast.Mode(dtype, outputs, module in self._fp32_modules, _inputs(module, rounded), rounded)
+            _autocast.set_mode(module, None if dtype is torch.float32 else mode)
 
     def _convert(self, weights: Iterable[Weight], kind: str | None) -> None:
-        changed, overflowed = set(), []
+        changed = set()
         for weight in weights:
             parameter, dtype = weight.parameter, self.dtype(weight.parameter)
             if dtype is not parameter.dtype:
-                infinite = parameter.isinf().sum() if dtype is torch.float16 else 0
                 weight.convert(dtype, kind)
                 changed.add(parameter)
-                if dtype is torch.float16 and parameter.isinf().sum() > infinite:
-                    overflowed.append(self.names[parameter][0])
         for _, module in walk(self.model):
             own = list(module.parameters(recurse=False))
             if isinstance(module, nn.RNNBase) and changed.intersection(own):
@@ -100,8 +126,26 @@ class Placement:
                 for buffer in module.buffers(recurse=False):  # Of a model that came in 16 bits.
                     if buffer.dtype in HALF:
                         buffer.data = buffer.data.float()
-        if overflowed:
-            warn(
-                f"{listing(overflowed)}: values beyond fp16's range of 65504 became infinite. "
-                "Name these in Policy(keep_fp32=...), or use bf16."
-            )
+
+
+def beyond_fp16(names: Iterable[str], kind: type[Error]) -> Error:
+    return kind(
+        f"{listing(names)}: values beyond fp16's range of 65504 would become infinite. "
+        "Name these in Policy(keep_fp32=...), or use bf16."
+    )
+
+
+def _inputs(module: nn.Module, rounded: bool) -> Any:
+    """The cast that a layer needs because autocast does not cover it on every device."""
+    if is_norm(module):  # Only batch norms take 16-bit inputs with fp32 weights everywhere.
+        own = list(module.parameters(recurse=False))
+        # PyTorch's own take no fp32 input beside 16-bit weights on a CPU.
+        mixes = isinstance(module, nn.LayerNorm | nn.GroupNorm) and any(p.dtype in HALF and p.is_cpu for p in own)
+        return (
+            "weights"
+            if own and (rounded or mixes) and not isinstance(module, nn.modules.batchnorm._BatchNorm)
+            else None
+        )
+    if isinstance(module, nn.RNNBase):  # It picks its kernel by the input's dtype, before autocast changes that.
+        return "autocast"
+    return "weights" if isinstance(module, nn.Bilinear | nn.EmbeddingBag) else None

@@ -1,14 +1,15 @@
 """What a PyTorch optimizer is to load from a checkpoint. Making a plan checks it, and changes nothing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._errors import CheckpointError, listing, warn
+from mpcore._errors import CheckpointError, listing
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.moving import conventions, matching
@@ -19,7 +20,7 @@ from mpcore.torch import _state_dict
 from mpcore.torch._part import Part, undone_on_error
 from mpcore.torch._run import FRAMEWORK, Run, Trainer
 from mpcore.torch._shards import is_sharded, replicated
-from mpcore.torch._tensors import laid_out_as, revive
+from mpcore.torch._tensors import HALF, laid_out_as, revive
 
 
 def converted(
@@ -43,6 +44,8 @@ class Plan:
     trainer: Trainer
     loaded: _state_dict.Loaded
     progress: Progress  # As it was saved.
+    # For a plain optimizer's 16-bit parameters: the fp32 tensors that it rounds, which `wrap` will want.
+    spare: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -72,7 +75,7 @@ class Plan:
             hyperparameters, last_lrs = [], {}
             for position, group in enumerate(part.optimizer.param_groups):
                 groups = {held[p]: group_of[held[p]] for p in group["params"] if held.get(p) in group_of}
-                values, last_lrs[position] = _hyperparameters(part, group, groups if is_native else {})
+                values, last_lrs[position] = _hyperparameters(part, group, groups if is_native else {}, strict)
                 hyperparameters.append(values)
             state = {
                 place: _native_state(part, saved.state[held[parameter]])
@@ -88,6 +91,15 @@ class Plan:
             loaded.last_lrs.append(last_lrs)
         return cls(trainer, loaded, saved.progress)
 
+    def leave_for_wrap(self) -> None:
+        if self.trainer.mixed:
+            return
+        part = self.trainer.parts[0]
+        if any(self.spare.values()):
+            _state_dict.leave_for_wrap(part, self.spare, self.progress)
+        else:
+            vars(part.optimizer)[_state_dict.LEFT_FOR_WRAP] = self.progress
+
     @property
     def is_safe(self) -> bool:
         """Whether only loaders that we know will run, so that none can refuse."""
@@ -100,7 +112,7 @@ class Plan:
 
 
 def _hyperparameters(
-    part: Part, live: Mapping[str, Any], saved: Mapping[str, schema.Group]
+    part: Part, live: Mapping[str, Any], saved: Mapping[str, schema.Group], strict: bool
 ) -> tuple[dict[str, Any], float | None]:
     """A live group's values after loading, and its last learning rate, given its parameters' saved groups."""
     own = {key: value for key, value in live.items() if key not in ("params", _state_dict.RECORD)}
@@ -108,11 +120,27 @@ def _hyperparameters(
     for name, group in saved.items():
         matching.check_same_optimizer(name, group, optimizer, rule.name if rule else None)
     groups = list({id(group): group for group in saved.values()}.values())
-    if len(groups) > 1:
-        warn(f"{listing(saved)} are in one group but were saved in several, so its hyperparameters stay as they are.")
-    if len(groups) != 1:
+    if not groups:
         return own, None
-    group = groups[0]
+    each = [_values(part, own, group) for group in groups]
+    differing = [key for key in each[0] if any(not _equal(other.get(key), each[0][key]) for other in each[1:])]
+    if differing and strict:
+        raise CheckpointError(
+            f"{listing(saved)} are in one group, but were saved in several that differ in {listing(differing)}. "
+            "Group them as they were, or pass strict=False to keep the live values of those."
+        )
+    shared = {key: value for key, value in each[0].items() if key not in differing}
+    return own | shared, None if "lr" in differing else groups[0].last_lr
+
+
+def _equal(a: Any, b: Any) -> bool:
+    a, b = (x.numpy() if isinstance(x, Stored) else x for x in (a, b))
+    return bool(np.array_equal(a, b))
+
+
+def _values(part: Part, own: dict[str, Any], group: schema.Group) -> dict[str, Any]:
+    """What a saved group says of a live one's hyperparameters."""
+    optimizer = type(part.optimizer).__name__
     values = dict(group.native)
     if group.optimizer != optimizer and part.dialect:  # The same rule in another spelling.
         scheduled = {key: values[key] for key in ("initial_lr", "max_lr", "min_lr") if key in values}
@@ -124,7 +152,7 @@ def _hyperparameters(
                 f"Build the optimizer with from_rule(rules.{group.rule}(...))."
             )
     kept = {key: own[key] for key in (*IMPLEMENTATION_KEYS, "param_names") if key in own}
-    return own | {key: value for key, value in values.items() if key != "param_names"} | kept, group.last_lr
+    return {key: value for key, value in values.items() if key != "param_names"} | kept
 
 
 def _native_state(part: Part, saved: schema.State) -> Any:
@@ -150,13 +178,24 @@ def restore_optimizers(plans: Sequence[Plan]) -> None:
             for part in parts if plan.is_safe else ():  # Frees the old state before the new is read.
                 part.optimizer.state.clear()
             loaded.natives = [_fetched(part, native) for part, native in zip(parts, loaded.natives, strict=True)]
+            if not mixed:
+                plan.spare = _wide_state(parts[0], loaded.natives[0])
             _state_dict.restore(parts, loaded)
             loaded.natives = []
     for plan in plans:
         if plan.trainer.mixed and plan.loaded.progress:
             plan.trainer.mixed._scaler.write(plan.loaded.progress)
-        else:
-            vars(plan.trainer.parts[0].optimizer)[_state_dict.LEFT_FOR_WRAP] = plan.progress
+
+
+def _wide_state(part: Part, native: Mapping[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+    found = {}
+    for place, parameter in enumerate(part.parameters):
+        if parameter.dtype in HALF and not is_sharded(parameter):
+            state = native.get("state", {}).get(place)
+            items = state.items() if isinstance(state, dict) else ()
+            wide = ((key, x) for key, x in items if isinstance(x, Tensor) and x.dtype is torch.float32)
+            found[parameter] = {key: x.cpu() for key, x in wide if key != "step"}
+    return found
 
 
 def _fetched(part: Part, native: dict[str, Any]) -> Any:

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.checkpoint.moving.names import join, outside
-from mpcore.torch._listener import weights_of
+from mpcore.torch._guard import guard_of
 from mpcore.torch._modules import axes, buffer_names, checked_model, parameter_names, walk
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._part import Part, name_parts
-from mpcore.torch._weight import Weight
+from mpcore.torch._weight import Weight, weights_of
 from mpcore.torch._wrap import as_optimizers
 
 FRAMEWORK = "torch"
@@ -95,12 +95,11 @@ class Run:
             self.weights |= {weight.parameter: weight for part in optimizer._parts for weight in part.weights}
             return Trainer(optimizer._parts, optimizer)
         name_parts([part := Part(optimizer)], self.names)
-        for parameter, name in zip(part.parameters, part.names, strict=True):
-            if parameter in self.weights and self.weights[parameter].master is not None:
-                raise ConfigError(
-                    f"opt: expected the optimizer that `wrap` returned, since {show(name)} has a master, found "
-                    f"a plain {type(optimizer).__name__}."
-                )
+        if guard_of(optimizer) or not self.weights.keys().isdisjoint(part.parameters):
+            raise ConfigError(
+                "opt: expected the optimizer that `wrap` returned, which has the loss scale, the counts and any "
+                f"masters, found a plain {type(optimizer).__name__}."
+            )
         part.weights = list(map(Weight, part.parameters))
         return Trainer([part], None)
 

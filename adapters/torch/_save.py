@@ -51,7 +51,7 @@ def save(
 
         native = {"modules": {name: value for name, (value, _) in run.irregular_state().items()}}
         if run.trainers:
-            native["rng"] = _generators.present()
+            native["rng"] = _generators.present() if gathering or run.is_replicated else _generators.of_this_rank()
         optimizers = [_optimizer(run, trainer, gathering) for trainer in run.trainers]
         contents = schema.Contents(FRAMEWORK, entries(run.names), entries(run.buffers), optimizers, extra, native)
         if gathering:

@@ -7,14 +7,17 @@ import torch
 from torch import Tensor
 
 from mpcore._dtypes import Array
-from mpcore._policy import Policy, scale_settings
+from mpcore._policy import Policy, policy_scales, scale_settings
 from mpcore._scaler import Clip, Verdict, judge
 from mpcore._stats import Progress, not_finite
 from mpcore.kernels import control
 from mpcore.torch._device import is_capturing, not_ready_for_capture, upload
+from mpcore.torch._part import Part
 from mpcore.torch._ranks import has_group
 from mpcore.torch._shards import Totals
+from mpcore.torch._tensors import HALF
 from mpcore.torch._triton import Decision
+from mpcore.torch._true_scale import TrueScale
 
 CLIP_EPS = 1e-6  # As `clip_grad_norm_` has it.
 _LAG = 8  # Steps. The host is never so far ahead of its device.
@@ -25,6 +28,8 @@ class Scaler:
         self.settings = scale_settings(policy)
         self.clip = None if clip_norm is None else Clip(clip_norm, CLIP_EPS)
         self.totals: Totals | None = None  # For the gradients of a sharded model.
+        self.true_scale = TrueScale(scales=policy_scales(policy), guards_halves=policy.master == "param")
+        self.is_applied = True  # Whether the gradients of this step are multiplied by the scale.
         self.write(Progress.start(policy))
 
     @property
@@ -41,13 +46,28 @@ class Scaler:
         self._progress = progress
         self._device: _OnDevice | None = None
 
+    def settle(self, parts: Sequence[Part]) -> None:
+        """Make the fp32 gradients true, or refuse a loss that was not scaled."""
+        scales = self.true_scale.scales
+        halves = [w for part in parts for w in part.weights if _trains_in_half(w.parameter)] if scales else []
+        if halves and not any(weight.gradient.fresh for weight in halves):
+            self.true_scale.assume_scaled(self.scale)
+        self.true_scale.settle()
+        self.is_applied = bool(halves)
+
+    def gradients(self, parts: Sequence[Part]) -> list[list[Tensor | None]]:
+        """Those of each part, all at one scale: beside 16-bit ones, which are scaled, the others are too."""
+        self.settle(parts)
+        return [part.gradients(self.scale if self.is_applied else None) for part in parts]
+
     def whole(self, sums: Array) -> Array:
         """From this rank's `sums` of squares to those of the whole gradients."""
+        self.true_scale.show_overflow(torch.from_numpy(sums))
         return self.totals.on_host(sums) if self.totals else sums
 
     def judge(self, sums: Array) -> Verdict:
         """What the gradients' `sums` of squares call for. Nothing is recorded."""
-        return judge(float(sums.sum()), self.read().scaler.scale, self.clip)
+        return judge(float(sums.sum()), self.read().scaler.scale if self.is_applied else 1.0, self.clip)
 
     def decide(self, sums: Array, names: Sequence[str]) -> Verdict:
         """Record a step on the host."""
@@ -73,6 +93,10 @@ class Scaler:
     def row(self, verdict: Verdict, device: torch.device) -> Tensor:
         """A control row for a step that was decided on the host."""
         return upload(np.array(control.pack(self._progress.scaler, verdict)), device)
+
+
+def _trains_in_half(parameter: Tensor) -> bool:
+    return parameter.dtype in HALF and (parameter.requires_grad or parameter.grad is not None)
 
 
 class _OnDevice:

@@ -20,9 +20,13 @@ from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
 from mpcore.torch import _dcp
 from mpcore.torch._part import Part, undone_on_error
-from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors
+from mpcore.torch._shards import is_sharded
+from mpcore.torch._tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors, rounds_to
+from mpcore.torch._weight import Weight
 
 RECORD, MASTER, VERSION = "mpcore", "mpcore_master", 1
+# An empty dict in the record of a fresh optimizer. A distributed checkpoint neither saves it nor loads over it.
+BLANK = "blank"
 LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler.
 
 
@@ -89,8 +93,8 @@ def pack(parts: Sequence[Part], progress: Progress) -> dict[str, Any]:
                 entry, spare = _entry(part, place, state.get(place))
                 group["params"].append(offset + place)
                 group[RECORD]["names"].append(part.names[place])
-                if carried := part.weights[place].carried:  # The weight still is what another precision made it.
-                    group[RECORD].setdefault("rounded_to", {})[part.names[place]] = PRECISIONS[carried[1]]
+                if rounded := _rounded_elsewhere(part.weights[place]):
+                    group[RECORD].setdefault("rounded_to", {})[part.names[place]] = PRECISIONS[rounded[1]]
                 if spare:
                     group[RECORD]["spare"][part.names[place]] = spare
                 if entry is not None:
@@ -101,10 +105,20 @@ def pack(parts: Sequence[Part], progress: Progress) -> dict[str, Any]:
     return packed
 
 
+def _rounded_elsewhere(weight: Weight) -> tuple[Tensor, torch.dtype] | None:
+    """The fp32 value of a weight that may be rounded when it is loaded again, and to which dtype."""
+    if weight.carried:  # The weight may still be what another precision made it.
+        return weight.carried
+    # A model that came in 16 bits will again, and may load its own state dict before `wrap` widens it.
+    parameter = weight.parameter
+    widened = weight.came_half and parameter.dtype is torch.float32 and not is_sharded(parameter)
+    return (parameter.detach(), weight.came_as) if widened and not _dcp.may_read() else None
+
+
 def _entry(part: Part, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
     weight, master = part.weights[place], {}
-    if weight.carried:
-        master = {MASTER: weight.carried[0]}
+    if rounded := _rounded_elsewhere(weight):
+        master = {MASTER: rounded[0]}
     elif weight.master is not None and weight.kind != "stochastic":
         master = {MASTER: weight.value() if weight.pending or weight.kind == "split" else weight.master.detach()}
     if not entry or not isinstance(entry, dict):
@@ -155,7 +169,7 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
                     loaded.rounded_to[part.names[place]] = PRECISIONS[DTYPES[dtype]]
                 _check_shapes(part, place, entry, loaded.masters)
                 if entry and not _dcp.is_blank(part, entry):
-                    state[place] = map_tensors(lambda x: x.detach().clone(), entry)
+                    state[place] = map_tensors(lambda x: x.detach().to(copy=True), entry)  # Some cannot be cloned.
                 sources.append(source)
             if len(set(sources)) > 1:
                 raise CheckpointError(
@@ -169,18 +183,64 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[Part]) -> Loaded:
         loaded.natives.append(join(part, state, hypers, copy.deepcopy(rest)))
         loaded.last_lrs.append(last_lrs)
         first_group += len(part.optimizer.param_groups)
-    if loaded.progress and loaded.progress.scaler.steps and not all_state and any(map(_has_slots, parts)):
-        warn(
-            f"The state dict is of a run that took {loaded.progress.scaler.steps} steps, but has no optimizer state. "
-            "torch.distributed.checkpoint loads only what a state dict already has: use its get_state_dict."
-        )
-    if any(master.dtype in HALF for master in loaded.masters.values()):
-        warn(
-            "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters "
-            "and moments, so this resume is not exact and the loss may spike. Wrap first, and load again."
-        )
-        loaded.exact = False
+    if loaded.progress:
+        _check_whole(parts, loaded, loaded.progress, is_blank=BLANK in records[0], has_state=bool(all_state))
     return loaded
+
+
+def _check_whole(parts: Sequence[Part], loaded: Loaded, progress: Progress, *, is_blank: bool, has_state: bool) -> None:
+    """Refuse a state dict of ours from which something was dropped on the way."""
+    lacks_slots = not has_state and any(map(_has_slots, parts))
+    if progress.scaler.steps and is_blank and (lacks_slots or not all(part.dialect for part in parts)):
+        raise CheckpointError(
+            f"The state dict is of a run that took {progress.scaler.steps} steps, but lacks the optimizer's state. "
+            "torch.distributed.checkpoint loads only what a state dict already has: pass it the optimizer itself, or "
+            "use its get_state_dict."
+        )
+    if progress.scaler.steps and lacks_slots:
+        warn(f"The state dict is of a run that took {progress.scaler.steps} steps, but has no optimizer state.")
+    policy, dtype = progress.policy, DTYPES[progress.policy.dtype]
+    if progress.scaler.steps and policy.master in ("copy", "split") and dtype in HALF and not loaded.masters:
+        trained = (p.detach() for part in parts for p in part.parameters if p.requires_grad and not is_sharded(p))
+        # A sharded run has no masters, and its weights are not rounded.
+        if any(
+            p.dtype is torch.float32 and p.ndim > 1 and p.any() and rounds_to(p.to(dtype), p).all() for p in trained
+        ):
+            raise CheckpointError(
+                "The state dict is of a run with 16-bit weights, but lacks their masters. torch.distributed.checkpoint "
+                "loads only what a state dict already has: pass it the optimizer itself, or wrap with "
+                f"master={policy.master!r}."
+            )
+
+
+def loaded_first(part: Part) -> Loaded | None:
+    """What a plain optimizer holds of a state dict of ours, which it loaded before `wrap`."""
+    if not any(group.get(RECORD) for group in part.optimizer.param_groups):
+        return None
+    loaded = unpack(part.optimizer.state_dict(), [part])
+    states = loaded.natives[0].get("state", {}).values()
+    slots = (x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor))
+    chooses_dtypes = not part.dialect and not type(part.optimizer).__module__.startswith("torch.optim.")
+    if any(x.dtype in HALF for x in (*loaded.masters.values(), *(() if chooses_dtypes else slots))):
+        raise CheckpointError(
+            "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters and "
+            "moments, so the loss would spike. Wrap first, and then load the model's and the optimizer's."
+        )
+    return loaded
+
+
+def leave_for_wrap(part: Part, spare: Mapping[Tensor, dict[str, Tensor]], progress: Progress) -> None:
+    """Keep the `spare` fp32 tensors of a plain optimizer's 16-bit parameters, as loading a state dict would."""
+    names = dict(zip(part.parameters, part.names, strict=True))
+    for group in part.optimizer.param_groups:
+        held = [parameter for parameter in group["params"] if parameter in spare]
+        group[RECORD] = {
+            "version": VERSION,
+            "names": [names[parameter] for parameter in group["params"]],
+            "spare": {names[parameter]: spare[parameter] for parameter in held},
+            "rounded_to": {names[parameter]: PRECISIONS[parameter.dtype] for parameter in held},
+            "progress": progress.to_plain(),
+        }
 
 
 def _has_slots(part: Part) -> bool:

@@ -37,8 +37,8 @@ class Route:
     def always_generic(self) -> bool:
         return not self._choice.insists and bool(self._choice.never or obstacle(self.part.optimizer, self.part.dialect))
 
-    def prepare(self) -> None:
-        self.gradients, self.why_generic = self.part.gradients(), self._choice.never
+    def prepare(self, gradients: Sequence[Tensor | None]) -> None:
+        self.gradients, self.why_generic = gradients, self._choice.never
         try:
             if not self._choice.never:
                 self.fused.prepare(self.gradients)
@@ -65,8 +65,12 @@ def step(
     closure: Callable[[], Any] | None,
     track: Callable[[], None],
     options: Mapping[str, Any],
+    given: Sequence[Sequence[Tensor | None]] | None = None,
 ) -> Any:
-    """`track` brings the parts up to date with their optimizers' groups. `options` go to the user's own `step`."""
+    """`track` brings the parts up to date with their optimizers' groups. `options` go to the user's own `step`.
+
+    Scaled gradients may be `given` for each part, in the place of its parameters' own.
+    """
     first, loss = routes[0], None
     if options and not all(route.always_generic for route in routes):
         raise ConfigError(f"step: expected no arguments but a closure for this optimizer, found {listing(options)}.")
@@ -81,11 +85,11 @@ def step(
             loss = closure()
     track()
     try:
-        for route in routes:
+        for route, gradients in zip(routes, given or scaler.gradients([route.part for route in routes]), strict=True):
             if not route.part.dialect and route.always_generic and _generic.needs_closure(route.part.optimizer):
                 name = type(route.part.optimizer).__name__
                 raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
-            route.prepare()
+            route.prepare(gradients)
             route.part.settle_loads()
         batches = [batch for route in routes for batch in route.fused.batches]
         if batches and all(b.on_device for b in batches) and not any(route.why_generic for route in routes):
@@ -107,9 +111,10 @@ def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.dev
     for route, start in zip(routes, accumulate([len(r.part.names) for r in routes], initial=0), strict=False):
         for batch in route.fused.batches:
             batch.measure_into(decision.sums[start:] if start else decision.sums)
+    scaler.true_scale.show_overflow(decision.sums)
     if scaler.totals:
         scaler.totals.in_place(decision.sums)
-    decision(scaler.clip)
+    decision(scaler.clip, scaler.is_applied)
     _update(routes, scaler, lambda batch, numbers: batch.update_on_device(numbers, decision.row))
     for route in routes if is_capturing() else ():
         route.captured += [decision, scaler.totals, *route.fused.batches]

@@ -42,6 +42,13 @@ def rounds_to(wide: Tensor, narrow: Tensor) -> Tensor:
     return bits(wide.to(narrow.dtype)) == bits(narrow)
 
 
+def exceeds_fp16(tensor: Tensor) -> bool:
+    """Whether rounding to fp16 would make a finite value infinite."""
+    if tensor.dtype is torch.float16 or not tensor.is_floating_point():
+        return False
+    return any((block.half().isinf() & block.isfinite()).any() for (block,) in blocks(tensor.detach()))
+
+
 def widened(tensor: Tensor) -> Tensor:
     """A tensor in at least fp32. A sparse one's duplicates are summed only then, so they cannot overflow."""
     wide = tensor.detach().float() if tensor.dtype in HALF else tensor.detach()
@@ -97,6 +104,11 @@ def store(value: object) -> Stored | None:
     """A tensor as the checkpoint takes it, or None for any other value."""
     if not isinstance(value, Tensor):
         return None
+    if type(value.data) is not Tensor:
+        raise CheckpointError(
+            f"expected a plain tensor, found a {type(value).__name__}, which only its own code could rebuild. "
+            "Save the `state_dict()` that holds it with torch.save"
+        )
     if value.dtype not in TAGS or not is_plain(value):
         raise CheckpointError(
             f"expected a dense tensor of a dtype that safetensors has, found a {type(value).__name__} "

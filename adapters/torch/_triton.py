@@ -104,28 +104,28 @@ class Decision:
         self._settings, self.row = settings, row
         self.sums = torch.zeros(count, dtype=torch.float64, device=row.device)  # Of each gradient's squares.
         self.last_skip = torch.zeros_like(self.sums)  # The sums of that step.
-        self._kernels: dict[Clip | None, tuple[Launch, Tensor]] = {}  # A trainer may clip only some of its steps.
+        self._kernels: dict[tuple[Clip | None, bool], tuple[Launch, Tensor]] = {}  # A trainer may clip only some steps.
 
-    def __call__(self, clip: Clip | None) -> None:
-        if clip not in self._kernels:
+    def __call__(self, clip: Clip | None, scaled: bool = True) -> None:
+        if (clip, scaled) not in self._kernels:
             if is_capturing():
                 raise not_ready_for_capture()
-            graph = control.decision(self._settings, clip)
+            graph = control.decision(self._settings, clip, scaled)
             constants = upload(np.array([len(self.sums), *graph.constants], np.float64), self.row.device)
-            self._kernels[clip] = Launch(_module(triton_writer.decision_source(graph)).decide, 1), constants
-        launch, constants = self._kernels[clip]
+            self._kernels[clip, scaled] = Launch(_module(triton_writer.decision_source(graph)).decide, 1), constants
+        launch, constants = self._kernels[clip, scaled]
         launch(self.row, self.sums, self.last_skip, constants)
 
 
 @cache
-def check_decision(settings: LossScale, clip: Clip | None, device: torch.device) -> None:
+def check_decision(settings: LossScale, clip: Clip | None, scaled: bool, device: torch.device) -> None:
     """Raise unless the decision kernel agrees with the host on a clean step and on an overflow."""
     state, norm = start(settings), 0.0
     decision = Decision(settings, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
     for total in (1e12, np.inf):
         decision.sums += total / 2
-        decision(clip)
-        verdict = judge(total, state.scale, clip)
+        decision(clip, scaled)
+        verdict = judge(total, state.scale if scaled else 1.0, clip)
         state, norm = record(settings, state, norm, verdict)
         expected = control.pack(state, verdict._replace(grad_norm=norm))
         reference.compare("the scaler", np.array(decision.row.tolist()), np.array(expected))

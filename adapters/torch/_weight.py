@@ -1,6 +1,8 @@
 """One parameter's fp32 master, and the rule that the weight wins over it."""
 
+import weakref
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,11 +10,26 @@ from torch import Tensor, nn
 from mpcore import _rounding
 from mpcore.torch import _masters
 from mpcore.torch._gradient import Gradient
-from mpcore.torch._listener import Listener
 from mpcore.torch._shards import is_sharded, local
 from mpcore.torch._tensors import HALF, bits, blocks, fill, laid_out_as, rounds_to
 
-_Listener = Listener  # Its name in models that were pickled before it had a module of its own.
+# By the id of the parameter, which then carries nothing of ours. An entry lasts as long as an optimizer holds it.
+_tracked: weakref.WeakValueDictionary[int, "Weight"] = weakref.WeakValueDictionary()
+ROUNDED_BY_LOAD = "_mpcore_rounded_by_load"  # An attribute of a parameter: its version when that happened.
+
+
+def weight_of(parameter: Tensor) -> "Weight | None":
+    return _tracked.get(id(parameter))
+
+
+def weights_of(model: nn.Module) -> dict[Tensor, "Weight"]:
+    """The model's parameters that some live wrapped optimizer holds."""
+    return {parameter: weight for parameter in model.parameters() if (weight := weight_of(parameter))}
+
+
+def tracked(parameter: Tensor) -> "Weight":
+    """The parameter's weight, made if it has none."""
+    return weight_of(parameter) or _tracked.setdefault(id(parameter), Weight(parameter))
 
 
 class Flag:
@@ -40,10 +57,11 @@ class Weight:
         self._remainder: Tensor | None = None
         self._packed = False
         self._dtype = parameter.dtype  # What the master was last rounded to.
-        self.came_half = parameter.dtype in HALF
+        self.came_as = parameter.dtype
         self.offered: Tensor | None = None  # The fp32 values that the model last loaded.
         self.carried: tuple[Tensor, torch.dtype] | None = None  # A master from a run in another dtype.
         self.flags: set[Flag] = set()  # One for each optimizer.
+        self.trainer: Callable[[], Any] = lambda: None  # The wrapped optimizer that took it last.
         self.terms = ""  # What other ranks must have wrapped it with.
         self.replicated = False  # Whether DDP is known to hold it,
         self.meeting: Callable[[], None] | None = None  # and what its ranks then owe each other before a step.
@@ -52,6 +70,10 @@ class Weight:
     def kind(self) -> str:
         """The master policy that holds for this parameter: "copy", "split" or "stochastic"."""
         return "copy" if self.master is None else _masters.kind(self._wanted, self._dtype)
+
+    @property
+    def came_half(self) -> bool:
+        return self.came_as in HALF
 
     @property
     def pending(self) -> bool:
@@ -191,6 +213,10 @@ class Weight:
         if is_sharded(self.parameter):
             master = laid_out_as(self.parameter.detach(), master, torch.float32)
         self.carried = None if same else (master.to(place, torch.float32, copy=True), dtype)
+        if (
+            self.master is None and self.parameter.dtype not in HALF
+        ):  # The model is whole at once, not at its next step.
+            self.value(self.parameter.data)
         self.raise_flags()
 
     def assign(self, value: Tensor) -> None:

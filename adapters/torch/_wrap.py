@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
-from mpcore._errors import ConfigError, show, warn
-from mpcore._policy import as_policy
+from mpcore._errors import ConfigError, show
+from mpcore._policy import Policy, as_policy, clip_norm_for
 from mpcore.kernels.fallback import refusal
 from mpcore.torch import _ddp, _engines, _state_dict
+from mpcore.torch._guard import guard_of
 from mpcore.torch._modules import checked_model
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._part import name_parts
@@ -30,17 +31,18 @@ def wrap(
     """Put `model` into mixed precision, in place, and return the optimizer to train it with.
 
     Args:
-        model: Any module. Only the optimizer's trainable parameters are rounded. Shards are kept in fp32.
+        model: Any module. The optimizer's trainable parameters get the policy's dtype, by default fp32.
         optimizer: Any optimizer, or a list that shares one scale, one norm and one skip. Its state is kept.
             A wrapped one may be wrapped again, to change its precision.
         precision: "fp16", "bf16", "fp32", a torch dtype, or an `mpcore.Policy`.
-        clip_norm: The largest global norm of the unscaled gradients.
+        clip_norm: The largest global norm of the unscaled gradients. By default the policy's, or an earlier wrap's.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     with _engines.together(model, ConfigError) as ranks:
         placement = Placement(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
-        clip_norm, fused = _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused)
+        clip_norm = _limit(clip_norm, placement.policy, given)
+        fused = None if fused is None else _checks.flag("fused", fused)
         if ranks:
             ranks.agree(_ddp.TERMS, _ddp.terms(placement.policy, clip_norm))
             ranks.agree("fused=False", fused is False)
@@ -64,18 +66,11 @@ def _wrap(
     for path in (route.path() for route in mixed._routes if fused):
         if path.startswith("generic: "):
             raise refusal(path.removeprefix("generic: "))
-    loaded_first = [
-        (part, _state_dict.unpack(part.optimizer.state_dict(), [part]))
-        for part in parts
-        if any(group.get(_state_dict.RECORD) for group in part.optimizer.param_groups)
-    ]
+    loaded_first = [(part, loaded) for part in parts if (loaded := _state_dict.loaded_first(part))]
 
-    if clip_norm is None and any(each._scaler.clip for each in wrapped):
-        warn("The optimizer clipped its gradients, and now does not. Pass clip_norm again, or math.inf for none.")
     for shard in narrow:
         _engines.widen(shard)
-    mixed._track(placement)
-    placement.install_hooks()
+    mixed._start(placement)
     for part, loaded in loaded_first:
         _state_dict.restore([part], loaded, at_wrap=True)
     earlier = [each._scaler.read() for each in wrapped] + [loaded.progress for _, loaded in loaded_first]
@@ -84,6 +79,17 @@ def _wrap(
     if progress := next(filter(None, earlier), None):
         mixed._scaler.write(progress.under(placement.policy))
     return mixed
+
+
+def _limit(clip_norm: float | None, policy: Policy, given: Sequence[Optimizer]) -> float | None:
+    """Optimizers that were wrapped before go on clipping, unless told otherwise."""
+    guards = (guard_of(inner) for each in given for inner in _unwrapped(each))
+    earlier = {guard.clip_norm for guard in guards if guard}
+    if len(earlier) > 1 and clip_norm is None and policy.clip_norm is None:
+        raise ConfigError(
+            "These optimizers were wrapped with different clipping. Pass clip_norm, or math.inf for none."
+        )
+    return clip_norm_for(clip_norm, policy, next(iter(earlier), None))
 
 
 def _shards_to_widen(placement: Placement, optimizers: Sequence[Optimizer]) -> set[Tensor]:
@@ -100,7 +106,7 @@ def cast(model: _Model, precision: Any) -> _Model:
     Norms, buffers and what the policy keeps stay in fp32, and so do its outputs. "fp32" undoes all but the
     rounding itself.
     """
-    placement = Placement(checked_model(model), as_policy(precision))
+    placement = Placement.for_inference(checked_model(model), as_policy(precision))
     parameters = [p for p in placement.names if placement.dtype(p) is not p.dtype]
     placement.check(placement.names if placement.sharded else parameters)
     placement.apply(parameters)

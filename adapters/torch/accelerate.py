@@ -11,16 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show, warn
-from mpcore._policy import Policy, scale_settings
+from mpcore._policy import Policy, policy_scales
 from mpcore.torch._driven import Driven
 from mpcore.torch._engines import unsupported
 from mpcore.torch._extend import Extension, extend
-from mpcore.torch._listener import weights_of
 from mpcore.torch._modules import bare
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._placement import Placement
 from mpcore.torch._shards import is_sharded
 from mpcore.torch._tensors import HALF, widened
+from mpcore.torch._weight import weights_of
 
 __all__ = ["wrap"]
 
@@ -112,12 +112,19 @@ class _Accelerator(Extension):
         self._driven.clip_value(parameters, clip_value)
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
-        settings = scale_settings(self._driven.policy)
-        if (settings.min_scale, settings.max_scale) != (1, 1):
+        """An fp32 `.grad` is at true scale already."""
+        held = (p for each in self._driven.optimizers for group in each.param_groups for p in group["params"])
+        if policy_scales(self._driven.policy) and any(p.requires_grad and p.dtype in HALF for p in held):
             raise ConfigError(
                 "unscale_gradients: small gradients would vanish in a 16-bit `.grad`, so it stays scaled. Use "
                 "accelerator.clip_grad_norm_, or optimizer.optimizer.gradients() for unscaled ones."
             )
+
+    def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **options: Any) -> Any:
+        unwrapped = self._own.unwrap_model(model, keep_fp32_wrapper, *args, **options)
+        if not keep_fp32_wrapper and self._driven.policy.master == "param":  # 16-bit weights need their autocast.
+            Placement(unwrapped, Policy("fp32")).install_hooks()
+        return unwrapped
 
     def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
         self._own.log(self._driven.metrics() | values, *args, **options)

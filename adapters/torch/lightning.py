@@ -14,8 +14,8 @@ from mpcore._errors import ConfigError, show
 from mpcore.torch._driven import Driven
 from mpcore.torch._engines import unsupported
 from mpcore.torch._extend import Extension, extend
-from mpcore.torch._listener import weights_of
 from mpcore.torch._placement import Placement
+from mpcore.torch._weight import weights_of
 
 __all__ = ["wrap"]
 

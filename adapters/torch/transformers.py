@@ -9,6 +9,7 @@ from mpcore.torch._driven import Driven
 from mpcore.torch._extend import Extension, extend
 from mpcore.torch._placement import Placement
 from mpcore.torch._tensors import HALF
+from mpcore.torch._weight import tracked
 
 __all__ = ["wrap"]
 
@@ -64,6 +65,7 @@ class _Trainer(Extension):
         placement = Placement(self.model, self._driven.policy)
         narrow = [p for p in placement.names if p.requires_grad and p.dtype in HALF and placement.dtype(p) != p.dtype]
         if narrow and not self.is_fsdp_enabled:
+            self._widened = list(map(tracked, narrow))  # Until `wrap`, they remember how they came.
             Placement(self.model, replace(placement.policy, master="param")).apply(narrow)
         self._own._load_from_checkpoint(*args, **options)
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib import metadata
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
@@ -173,6 +173,6 @@ def config(
 ) -> None:
     """Show the policy that a config gives, and what is ignored or differs."""
     reading = files.read(path, precision)
-    report = {"file": path, "dialect": reading.dialect, "policy": asdict(reading.policy)}
+    report: dict[str, Any] = {"file": path, "dialect": reading.dialect, "policy": asdict(reading.policy)}
     report["clip_norm"] = reading.policy.clip_norm
     _finish(report | {"scaler": asdict(scale_settings(reading.policy))} | asdict(reading.notes), as_json, views.config)

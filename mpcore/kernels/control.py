@@ -22,9 +22,9 @@ def unpack(row: Sequence[float]) -> tuple[ScalerState, Verdict]:
 
 
 @cache
-def decision(settings: LossScale, clip: Clip | None) -> Graph:
-    """From the row and then the gradients' sum of squares, to the next row."""
+def decision(settings: LossScale, clip: Clip | None, scaled: bool = True) -> Graph:
+    """From the row and then the gradients' sum of squares, to the next row. They may be `scaled`, or true."""
     state = ScalerState(*map(number, range(len(ScalerState._fields))))
-    verdict = judge(number(len(FIELDS)), state.scale, clip, _symbols)
+    verdict = judge(number(len(FIELDS)), state.scale if scaled else 1.0, clip, _symbols)
     state, norm = record(settings, state, number(FIELDS.index("grad_norm")), verdict, _symbols)
     return build([*state, *verdict._replace(grad_norm=norm)], len(FIELDS) + 1)

@@ -11,7 +11,6 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from mpcore._errors import show
-from mpcore.torch._autocast import _Mode, _mode, _set_mode
 from mpcore.torch._tensors import PRECISIONS, map_tensors
 from mpcore.torch.apex._errors import AmpError
 
@@ -118,9 +117,15 @@ class Casts:
 
 
 def _turn_on(device: str, undo: ExitStack) -> None:
-    undo.callback(_set_mode, device, _mode(device))
-    # With the cache on, 16-bit copies of the weights would outlive a step or a load.
-    _set_mode(device, _Mode(True, torch.float16, False))
+    undo.callback(_set_mode, device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+    undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    _set_mode(device, True, torch.float16)
+    torch.set_autocast_cache_enabled(False)  # Or 16-bit copies of the weights would outlive a step or a load.
+
+
+def _set_mode(device: str, enabled: bool, dtype: torch.dtype) -> None:
+    torch.set_autocast_enabled(device, enabled)
+    torch.set_autocast_dtype(device, dtype)
 
 
 def _fill_gaps(library: torch.library.Library, device: str) -> None:

@@ -11,21 +11,12 @@ from torch.optim import Optimizer
 from mpcore._policy import Policy
 from mpcore.torch import _state_dict, _step
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._part import Part, name_parts
+from mpcore.torch._part import name_parts
 from mpcore.torch._placement import Placement
-
-
-class _FedPart(Part):
-    fed: Sequence[Tensor | None] | None = None
-
-    def gradients(self) -> list[Tensor | None]:
-        return super().gradients() if self.fed is None else list(self.fed)
 
 
 class Engine(MixedOptimizer):
     """It keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
-
-    _part_type = _FedPart
 
     def __init__(self, placement: Placement, optimizer: Optimizer, *, fused: bool | None = None) -> None:
         """Checks, and changes nothing before `start`."""
@@ -33,8 +24,7 @@ class Engine(MixedOptimizer):
         self._route = self._routes[0]
         name_parts(self._parts, placement.names)
         placement.check(self.part.parameters)
-        recorded = any(_state_dict.RECORD in group for group in optimizer.param_groups)
-        self._loaded_first = _state_dict.unpack(optimizer.state_dict(), self._parts) if recorded else None
+        self._loaded_first = _state_dict.loaded_first(self.part)
         self._restored = False  # Whether a load has brought masters.
 
     @property
@@ -50,19 +40,15 @@ class Engine(MixedOptimizer):
 
     def run(self, gradients: Sequence[Tensor | None] | None = None, checked: bool = False, /, **options: Any) -> Any:
         """Step on `gradients`, one for each parameter, or on their own `.grad`. `checked` ones are finite."""
-        self.part.fed, self._route.checked = gradients, checked and not self._scaler.clip
+        self._given, self._route.checked = None if gradients is None else [gradients], checked and not self._scaler.clip
         try:
             return self.step(**options)
         finally:
-            self.part.fed = None
+            self._given = None
 
     def apply(self, gradients: Sequence[Tensor | None]) -> None:
         """The bare update, which no hook takes for a step."""
-        self.part.fed = gradients
-        try:
-            _step.step(self._routes, self._scaler, None, lambda: None, {})
-        finally:
-            self.part.fed = None
+        _step.step(self._routes, self._scaler, None, lambda: None, {}, [gradients])
 
     def skipped(self) -> bool:
         """Whether the last step was skipped. This waits for the device."""
@@ -78,7 +64,7 @@ def without_model(optimizer: Optimizer) -> Placement:
     """For parameters whose model is unknown. They keep their dtypes, and the 16-bit ones get masters."""
     dtypes = {parameter.dtype for group in optimizer.param_groups for parameter in group["params"]}
     dtype = next((each for each in (torch.float16, torch.bfloat16) if each in dtypes), torch.float32)
-    return Placement(nn.Module(), Policy(dtype, loss_scale=None))
+    return Placement(nn.Module(), Policy(dtype, master="copy", loss_scale=None))
 
 
 @contextmanager

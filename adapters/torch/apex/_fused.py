@@ -15,6 +15,7 @@ from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.rules._rule import Definition, Rule
 from mpcore.torch._placement import Placement
 from mpcore.torch._rule_optimizer import RuleOptimizer
+from mpcore.torch._tensors import widened
 from mpcore.torch.apex._engine import Engine, overlaid, without_model
 from mpcore.torch.apex._errors import AmpError
 
@@ -31,6 +32,11 @@ class FusedOptimizer(RuleOptimizer):
         self.definition, self._attributes = definition, tuple(attributes)
         vars(self).update(attributes)
         Optimizer.__init__(self, params, defaults)
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Has a GradScaler leave the unscaling to `step`, since it refuses fp16 gradients."""
+        return is_fused(self) and any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
 
     def rule(self, group: Mapping[str, Any]) -> Rule:
         known = vars(self) | self.defaults | dict(group) | {"count": group.get("step", 0) + 1}
@@ -51,13 +57,19 @@ class FusedOptimizer(RuleOptimizer):
             return self._step_eagerly()
         with torch.enable_grad():
             loss = closure() if closure else None
+        if vars(self).get("found_inf", False):  # A GradScaler sets it, and `grad_scale`.
+            return loss
+        gradients = None
+        if (scale := vars(self).get("grad_scale")) is not None:
+            given = (parameter.grad for group in self.param_groups for parameter in group["params"])
+            gradients = [None if grad is None else widened(grad) / scale.to(grad.device) for grad in given]
         if self._engine is None:
             self._engine = FusedEngine(placement := without_model(self), self).start(placement)
         # Hooks, and whatever wraps or overrides this method, have had their call.
         step = functools.wraps(type(self).step)(lambda: self._step_eagerly())
         vars(step)["_wrapped_by_lr_sched"] = True  # Which says that it changes no result.
         with overlaid(self, {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}, "step": step}):
-            self._engine.run()
+            self._engine.run(gradients)
         return loss
 
     def _step_eagerly(self) -> None:

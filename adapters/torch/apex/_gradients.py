@@ -57,9 +57,16 @@ class Gradients:
         finite = self._widener.add(incoming, scale) and not any(overflows)
         if finite and self._spoiled:
             finite = _unscale.are_finite([each.grad for each in (*self._masters, *self._plain)])
-        self.finite = finite and (self.finite or not self.in_window)
+        # What an earlier step left in `.grad` has not been checked.
+        self.finite = finite and (self.finite if self.in_window else all(each is None for each in aside.values()))
         self._spoiled, self._unreduced, self.in_window = not finite and not checked, not reduced, True
         return finite
+
+    def drop_overflowed(self) -> None:
+        """After a skipped step. A script that never clears its fp32 gradients would keep the overflow for good."""
+        for parameter in self._plain:
+            if parameter.grad is not None and not _unscale.are_finite([parameter.grad]):
+                parameter.grad = None
 
     def forget(self) -> None:
         """Drop the window so far. The masters' gradients go, since `model.zero_grad()` would not reach them."""

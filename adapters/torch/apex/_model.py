@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mpcore._errors import listing, show, warn
+from mpcore._errors import show
 from mpcore._policy import Policy
+from mpcore.torch._autocast import call_of
 from mpcore.torch._modules import bare, is_norm, walk
 from mpcore.torch._placement import Placement
 from mpcore.torch._tensors import HALF, map_tensors
@@ -26,9 +27,12 @@ class ModelPlacement(Placement):
         self._models, self._dtype = models, properties.cast_model_type
         policy = Policy(self._dtype or "fp16", master="copy" if self._dtype else "param", loss_scale=None)
         super().__init__(nn.ModuleList(models) if models[1:] else models[0], policy)
-        rounds_norms = self._dtype in HALF and not properties.keep_batchnorm_fp32
-        self._norms = [module for _, module in walk(self.model) if rounds_norms and is_norm(module)]
-        self._kept -= {parameter for module in self._norms for parameter in module.parameters()}
+        # apex spares only batch norms. Another fp32 layer's gradient would be unscaled and cleared unlike the rest.
+        spared = (nn.modules.batchnorm._BatchNorm,) if properties.keep_batchnorm_fp32 else ()
+        modules = [module for _, module in walk(self.model) if self._dtype in HALF and not isinstance(module, spared)]
+        self._narrowed = [module for module in modules if not self._kept.isdisjoint(module.parameters(recurse=False))]
+        self._kept -= {parameter for module in self._narrowed for parameter in module.parameters()}
+        self._fp32_modules -= set(self._narrowed)
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
         return super().dtype(parameter) if self._dtype else parameter.dtype
@@ -36,12 +40,15 @@ class ModelPlacement(Placement):
     def finish(self, outputs: torch.dtype | None) -> None:
         """Round what no optimizer has rounded, and set up the forward pass."""
         self.apply([parameter for parameter in self.names if self.dtype(parameter) is not parameter.dtype])
-        for module in self._norms:
-            if any(True for _ in module.parameters()) and any(True for _ in module.buffers()):
-                module.to(self._dtype)  # A batch norm's statistics must match its weights.
-                module.register_forward_pre_hook(_like_weights)
+        for module in self._narrowed:
+            if any(buffer.is_floating_point() for buffer in module.buffers()):
+                module.to(
+                    self._dtype
+                )  # A batch norm's statistics, or a spectral norm's vectors, must match its weights.
+                if is_norm(module):
+                    module.register_forward_pre_hook(_like_weights)
         if self._dtype:
-            self.install_hooks()
+            self.install_hooks(widens=False)
         for _, module in walk(self.model) if self._dtype in HALF else ():
             if (
                 module._parameters
@@ -64,7 +71,6 @@ class Forward:
     def __init__(self, module: nn.Module, inputs: torch.dtype | None, outputs: torch.dtype) -> None:
         self._module, self._inputs, self._outputs = module, inputs, outputs
         self._own = module.forward if _is_scripted(module) else vars(module).get("forward")
-        self._hook: Any = None
 
     @property
     def __wrapped__(self) -> Any:
@@ -77,22 +83,19 @@ class Forward:
 
     def install(self) -> None:
         vars(self._module).update(forward=self, _replicate_for_data_parallel=self._replica)
-        # The hook that ends autocast widens the outputs again. A scripted model has no such hook.
-        if self._outputs is not torch.float32 and self._module._forward_hooks:
-            self._hook = self._module.register_forward_hook(self._cast_outputs)
 
     def remove_casts(self) -> None:
         del vars(self._module)["forward"], vars(self._module)["_replicate_for_data_parallel"]
         if self._own:
             vars(self._module)["forward"] = self._own
-        if self._hook:
-            self._hook.remove()
 
     def _cast_outputs(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return cast_floats(output, self._outputs)
+        """Older pickles have this as a hook."""
+        return output
 
     def _replica(self) -> nn.Module:
-        replica: nn.Module = type(self._module)._replicate_for_data_parallel(self._module)
+        call = call_of(self._module)
+        replica = call.replicate() if call else type(self._module)._replicate_for_data_parallel(self._module)
         del vars(replica)["forward"]
         vars(replica)["forward"] = Forward(replica, self._inputs, self._outputs)
         return replica
@@ -116,13 +119,6 @@ def unsynced(parameters: Iterable[Tensor]) -> bool:
     """Whether DistributedDataParallel is under `no_sync` for any of `parameters`."""
     resting = {id(p) for each in _parallel if not each.require_backward_grad_sync for p in each.parameters()}
     return bool(resting) and not resting.isdisjoint(map(id, parameters))
-
-
-def warn_of_ruined_statistics(model: nn.Module) -> None:
-    """They would show only in evaluation."""
-    statistics = ((name, x) for name, x in model.named_buffers() if name.endswith(("running_mean", "running_var")))
-    if ruined := [name for name, x in statistics if not x.isfinite().all()]:
-        warn(f"The forward pass overflowed, and {listing(ruined)} are no longer finite. Call reset_running_stats().")
 
 
 def _is_scripted(module: nn.Module) -> bool:

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from mpcore._errors import show, warn
+from mpcore._errors import show
 from mpcore.torch import _generic
+from mpcore.torch._autocast import observe
 from mpcore.torch._placement import Placement
 from mpcore.torch._ranks import has_group
+from mpcore.torch._statistics import Statistics
 from mpcore.torch._tensors import HALF
 from mpcore.torch.apex._backward import finish
 from mpcore.torch.apex._engine import Engine, overlaid
@@ -20,7 +22,6 @@ from mpcore.torch.apex._errors import AmpError, AmpTypeError
 from mpcore.torch.apex._fused import FusedEngine, is_fused
 from mpcore.torch.apex._gradients import Gradients
 from mpcore.torch.apex._masters import Masters, gradients_of
-from mpcore.torch.apex._model import warn_of_ruined_statistics
 from mpcore.torch.apex._scaler import LossScaler
 from mpcore.torch.apex._state import _amp_state, maybe_print
 
@@ -57,6 +58,8 @@ class Stash:
         """Once the whole model is cast."""
         optimizer = self.optimizer
         self.refresh()
+        self._statistics = Statistics(self._placement.model)
+        observe(self._placement.model, self._statistics.before_forward)
         for name in (*_METHODS, "_lazy_init_maybe_master_weights", "_amp_lazy_init", "_master_params_to_model_params"):
             setattr(optimizer, name, MethodType(_forwarder(name), optimizer))
         optimizer._amp_stash = self  # type: ignore[attr-defined]
@@ -114,10 +117,12 @@ class Stash:
         if self.unchecked:
             finish([self], *self.unchecked)
         if not self.gradients.in_window and self._misses_gradients():
-            warn("The masters have no gradients: backward ran outside amp.scale_loss and FP16_Optimizer.backward.")
+            raise AmpError(
+                "The masters have no gradients. Call backward inside amp.scale_loss, or FP16_Optimizer.backward."
+            )
         if self.skip:
             maybe_print(self.skip)
-            warn_of_ruined_statistics(self._placement.model)
+            self.gradients.drop_overflowed()
         else:
             with self._engine_at_work(), _amp_state.handle._disable_casts():
                 self._settle()
@@ -126,6 +131,7 @@ class Stash:
                 result = self.engine.run(gradients_of(self._masters.listed), checked, **options)
                 self._masters.mark()
             self._stepped, loss = True, result if loss is None else loss
+        self._statistics.mend()
         self._end_window()
         return loss
 

@@ -14,6 +14,7 @@ from mpcore.checkpoint.foreign.naming import OWN_ORDER, Naming, Order
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.foreign.torch_optimizers import Saved
 from mpcore.checkpoint.foreign.torch_parts import EXTRA_STATE, Parts, merged, unwrapped
+from mpcore.checkpoint.moving.names import is_bookkeeping
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
@@ -85,6 +86,7 @@ class _Run:
                 follows_model=self._has_order and self._follows_model,
                 advice=self._advice,
             )
+            self._model.buffers -= set(names)
             for name, others in naming.ties.items():
                 self._model.tie(name, others)
             self._take_masters(each, names)
@@ -113,6 +115,9 @@ class _Run:
     def _weights(self) -> dict[str, Stored]:
         """Those that may have state, in the model's order as far as that is known."""
         weights = self._model.weights
+        if any(len(each.places) > len(weights) for each in self._saved):  # Integers may be frozen parameters.
+            tensors = {name: entry.tensor for name, entry in self._model.entries.items() if not is_bookkeeping(name)}
+            weights = {name: x for name, x in tensors.items() if name in weights or x.dtype[0] in "IU"}
         if not self._lists_model:
             first = self._saved_names.values() if self._is_sorted else ()
             return {name: weights[name] for name in (*first, *weights) if name in weights}

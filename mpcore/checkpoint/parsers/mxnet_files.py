@@ -63,7 +63,7 @@ def read_states(source: container.PathLike | Span) -> States:
         if not isinstance(states, dict) or not all(type(index) is int and index >= 0 for index in states):
             raise CheckpointError(
                 "expected the states of a Gluon trainer, by position, found a pickle of something else. "
-                "Pass the file that `save_states` wrote."
+                "Pass the file that `save_states` wrote, or write PyTorch's state with torch.save, not pickle.dump."
             )
         unfold = inert_pickle.Unfolder(_revived, span.size)
         if optimizer is None:

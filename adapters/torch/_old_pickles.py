@@ -1,0 +1,57 @@
+"""Opens whole models that an earlier release pickled. They hold two hooks on each module, which become stand-ins."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from mpcore.torch import _autocast, _listener, _weight
+from mpcore.torch._tensors import HALF, map_tensors
+
+
+@dataclass(frozen=True)
+class Hooks:
+    dtype: torch.dtype
+    whole: bool
+    fp32: bool
+    inputs: Any
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Runs in the first call alone, which is past the stand-in already and so is autocast here."""
+        rounded = any(parameter.dtype in HALF for parameter in module.parameters())
+        is_apex = hasattr(vars(module).get("forward"), "remove_casts")  # Which casts its outputs by itself.
+        for each in module.modules():
+            if old := remove_hooks(each):
+                widens: Any = "never" if is_apex else "always" if old.whole else "outermost"
+                _autocast.set_mode(each, _autocast.Mode(old.dtype, widens, old.fp32, old.inputs, rounded))
+
+        def leave(module: nn.Module, args: Any, output: Any) -> Any:
+            call.close()
+            return output if is_apex else map_tensors(_autocast.widen, output, _autocast.is_cache)
+
+        call = ExitStack()
+        call.enter_context(torch.autocast(_autocast.device_of(module, args, kwargs), self.dtype, not self.fp32))
+        call.enter_context(module.register_forward_hook(leave, always_call=True))
+        return map_tensors(_autocast.widen, (args, kwargs)) if self.fp32 else None
+
+    leave = enter  # Pickles name it, and `enter` removes it before it can run.
+
+
+_autocast.never_compile(Hooks.enter)
+vars(_autocast)["Hooks"], vars(_weight)["_Listener"] = Hooks, _listener.Listener
+
+
+def remove_hooks(module: nn.Module) -> Hooks | None:
+    """Returns the old hooks that the module had, if any."""
+    found = None
+    for hooks, flags in (
+        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
+        (module._forward_hooks, module._forward_hooks_always_called),
+    ):
+        for key, hook in list(hooks.items()):
+            if isinstance(owner := getattr(hook, "__self__", None), Hooks):
+                del hooks[key], flags[key]
+                found = owner
+    return found
