@@ -43,6 +43,8 @@ def pytest_generate_tests(metafunc):
         names = backends.declared(gpu=metafunc.config.getoption("gpu"), mxnet=metafunc.config.getoption("mxnet"))
         if folder.startswith("on_"):
             names = [name for name in names if name.startswith(folder.removeprefix("on_"))]
+        if "master" in metafunc.fixturenames:  # Which then chooses.
+            names = [name for name in names if not name.endswith("-copy")]
         if metafunc.definition.get_closest_marker("long"):
             names = [name for name in names if not name.endswith(("interpreted", "on-host"))]
         metafunc.parametrize("backend", names, indirect=True)

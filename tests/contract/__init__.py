@@ -27,9 +27,9 @@ import mpcore
 INF = float("inf")
 
 
-def fixed(scale, dtype="fp16", **options):
+def fixed(scale, dtype="fp16", master="param", **options):
     """A policy whose dynamic scale starts at `scale`."""
-    return mpcore.Policy(dtype, loss_scale=mpcore.LossScale(init_scale=scale, **options))
+    return mpcore.Policy(dtype, master=master, loss_scale=mpcore.LossScale(init_scale=scale, **options))
 
 
 def random_arrays(shapes, seed, size=1.0):

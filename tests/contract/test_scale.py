@@ -50,7 +50,7 @@ def test_a_loss_that_is_never_finite_stalls_at_the_floor(backend):
 
 
 def test_the_scale_may_fall_below_one(backend):
-    run = backend.start({"w": [0]}, precision=fixed(2, min_scale=2**-10), lr=1e-6)
+    run = backend.start({"w": [0]}, precision=fixed(2, master="copy", min_scale=2**-10), lr=1e-6)
     for _ in range(5):
         run.step({"w": [2e5]})
     assert (run.stats.scale, run.stats.steps) == (0.25, 2)
@@ -58,7 +58,7 @@ def test_the_scale_may_fall_below_one(backend):
 
 
 def test_a_floor_that_is_too_high_is_reported(backend):
-    run = backend.start({"w": [0]}, precision=fixed(2, min_scale=1, max_skips=4))
+    run = backend.start({"w": [0]}, precision=fixed(2, master="copy", min_scale=1, max_skips=4))
     step_until_stalled(backend, run, {"w": [2e5]}, 12)
     assert run.stats.scale == 1
 
@@ -97,3 +97,12 @@ def test_steps_are_checked_without_any_scaling(backend):
 def test_endless_skips_are_reported_without_any_scaling(backend):
     run = backend.start({"w": [1]}, precision=mpcore.Policy(backend.precisions[-1], loss_scale=None))
     step_until_stalled(backend, run, {"w": [INF]}, 120)
+
+
+@pytest.mark.long
+def test_batches_that_overflow_at_any_scale_do_not_sink_it(backend):
+    run = backend.start({"w": [0]}, lr=1.0)
+    for _ in range(40):
+        run.step({"w": [2**-20]})
+        run.step({"w": [math.nan]})
+    assert (run.stats.scale, run.stats.grad_norm, run.masters()["w"]) == (1024, INF, -40 * 2**-20)

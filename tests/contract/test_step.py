@@ -99,7 +99,7 @@ def test_an_overflow_in_the_last_element_of_a_ragged_tensor_is_found(backend):
 
 
 def test_an_edited_weight_wins_element_by_element(backend):
-    run = backend.start({"w": [0.5001, 0.5001, 0.5001]}, precision=fixed(8), lr=0.1)
+    run = backend.start({"w": [0.5001, 0.5001, 0.5001]}, precision=fixed(8, master="copy"), lr=0.1)
     run.edit("w", [2.0, 0.5, 0.0])
     assert run.masters()["w"].tolist() == [2, np.float32(0.5001), 0]
     run.step({"w": [1, 1, 0]})

@@ -2,7 +2,7 @@
 
 import io
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -10,28 +10,41 @@ import torch
 from torch import nn
 
 import mpcore.torch as mp
+from mpcore._policy import as_policy
 
 OWN = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
+BOTH_MASTERS = pytest.mark.usefixtures("master")
+ROUNDED = pytest.mark.parametrize("master", ["copy"], indirect=True)  # For what only 16-bit weights have.
+
+
+def under(master, precision):
+    """The policy, with `master` in the place of the default."""
+    policy = as_policy(precision)
+    return replace(policy, master=master) if policy.master == "param" else policy
 
 
 @contextmanager
 def activate(path):
+    path, master = path.removesuffix("-copy"), "copy" if path.endswith("-copy") else "param"
     with pytest.MonkeyPatch.context() as patch:
         if path.endswith("interpreted"):
             patch.setenv("TRITON_INTERPRET", "1")
         reported = "generic" if path.endswith("generic") else "numba" if path == "numba" else "triton"
-        yield Driver(reported, "cuda" if path.startswith("cuda") else "cpu")
+        yield Driver(reported, "cuda" if path.startswith("cuda") else "cpu", master)
 
 
 @dataclass
 class Driver:
     path: str
     device: str
+    master: str = "param"
     precisions = ("fp16", "bf16")
     raises_on_stall = True
 
-    def wrap(self, model, optimizer, **options):
-        return mp.wrap(model, optimizer, fused=self.path != "generic", **options)
+    def wrap(self, model, optimizer, *, precision, **options):
+        return mp.wrap(
+            model, optimizer, precision=under(self.master, precision), fused=self.path != "generic", **options
+        )
 
     def model(self, **weights):
         return Weights(weights).to(self.device)

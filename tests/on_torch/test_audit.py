@@ -63,7 +63,7 @@ def true_drift(model, x, precision):
 def is_mended(model, x, paths):
     try:
         return true_drift(model, x, Policy("fp16", keep_fp32=paths)) <= 0.01
-    except RuntimeError:
+    except (RuntimeError, ConfigError):
         return False
 
 
@@ -137,7 +137,6 @@ def own_parameter():
         (lambda: linear(1e5), [""], 1),
     ],
 )
-@pytest.mark.filterwarnings("ignore:'gain'")
 def test_an_overflow_is_traced_to_its_layer_and_mended_by_a_list_with_nothing_to_spare(make, culprits, size):
     model, x = make(), batch()
     report = mp.audit(model, x, precision="fp16")

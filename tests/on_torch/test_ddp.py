@@ -75,14 +75,14 @@ def start():
         DDP(other).module.load_state_dict(model.state_dict())
         assert_equal(masters(fresh), masters(opt))
 
-    reference = adamw(model := Net(0))
+    reference = adamw(model := Net(0), POLICIES[1])
     train(DDP(model), reference, range(2))
     for around in (nn.Sequential, lambda model: torch.compile(model, backend="eager")):
-        opt = adamw(model := Net(rank))
+        opt = adamw(model := Net(rank), POLICIES[1])
         train(DDP(around(model)), opt, range(2))
         assert_equal(masters(opt), masters(reference))
 
-    opt = adamw(model := Net(rank))
+    opt = adamw(model := Net(rank), POLICIES[1])
     with mock.patch.object(_ddp, "_is_being_built", return_value=False):  # As if PyTorch's constructor had changed.
         parallel = DDP(model)
     train(parallel, opt, range(2))
@@ -94,7 +94,7 @@ def start():
     assert torch.allclose(masters(opt)["0.weight"], Net(rank)[0].weight, rtol=2e-4, atol=0)
     assert torch.allclose(masters(opt)["3.weight"], Net(0)[3].weight, rtol=2e-4, atol=0)
 
-    opt = mp.wrap(model := Net(), optim.SGD(model[5].parameters()), precision="bf16")
+    opt = mp.wrap(model := Net(), optim.SGD(model[5].parameters()), precision=POLICIES[1])
     parallel = DDP(model)
     opt.add_param_group({"params": model[0].parameters()})
     train(parallel, opt, range(2))
@@ -117,7 +117,7 @@ def disagree():
         with pytest.raises(mpcore.ConfigError, match=r"clip_norm=1.*clip_norm=2"):
             train(DDP(nn.Sequential(model)) if wrapped_first else model, opt, range(1))
     with pytest.raises(mpcore.ConfigError, match="Wrap the model first"):
-        adamw(DDP(Net()))
+        adamw(DDP(Net()), POLICIES[1])
 
 
 def test_ranks_with_different_policies_get_an_error():
@@ -201,6 +201,37 @@ def resume(folder):
 def test_one_file_has_the_generators_of_all_whoever_comes_first(tmp_path):
     launch(2, resume, tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def uneven(folder):
+    rank, results = distributed.get_rank(), []
+    for precision in (fixed(128), fixed(128, master="copy"), POLICIES[3]):
+        opt = adamw(model := Net(dropout=0.25), precision)
+        parallel = DDP(model)
+        with parallel.join():
+            for step in range(2 + 3 * rank):
+                train(parallel, opt, [step], factor=INF if step == 3 else 1)
+        train(parallel, opt, [9])
+        assert (opt.stats.steps, opt.stats.skips) == (5, 1)
+        results.append(everything(opt))
+
+    torch.manual_seed(rank)
+    for saver, saved in enumerate([parallel, Net()]):  # Also where nothing tells that DDP will train it.
+        own = opt if saved is parallel else adamw(saved)
+        if rank == saver:
+            mp.save(folder / "run", saved, own)
+        then = torch.get_rng_state()
+        torch.rand(1)
+        now = torch.get_rng_state()
+        distributed.barrier()
+        mp.load(folder / "run", saved, own)
+        assert torch.equal(torch.get_rng_state(), then if rank == saver else now)
+        distributed.barrier()
+    return results
+
+
+def test_ranks_agree_after_a_join_and_one_that_did_not_save_keeps_its_generator(tmp_path):
+    assert_equal(*launch(2, uneven, tmp_path))
 
 
 def killed(path):

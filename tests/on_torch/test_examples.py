@@ -10,6 +10,8 @@ import psutil
 import pytest
 import torch
 
+from mpcore import Checkpoint
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -27,7 +29,28 @@ def test_the_demo_resumes_exactly_where_a_naive_resume_spikes(tmp_path):
     assert (tmp_path / "out" / "resume.png").stat().st_size > 0
 
 
-def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path, monkeypatch):
+def under_autocast(folder, tokens):
+    """The example's losses, with PyTorch alone."""
+    from transformers import GPT2LMHeadModel
+
+    model, samples = GPT2LMHeadModel.from_pretrained(folder).train(), torch.tensor(tokens).unfold(0, 32, 1)
+    opt, losses = torch.optim.AdamW(model.parameters(), lr=1e-4), [0.0] * 40
+    scheduler = torch.optim.lr_scheduler.LinearLR(opt, start_factor=0.1, total_iters=10)
+    for step in range(40):
+        for seed in range(3 * step, 3 * step + 3):
+            torch.manual_seed(seed)
+            sample = samples[torch.randint(len(samples), (1,))]
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(input_ids=sample, labels=sample).loss / 3
+            loss.backward()
+            losses[step] += loss.item()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for call in (opt.step, opt.zero_grad, scheduler.step):
+            call()
+    return losses
+
+
+def test_fine_tuning_follows_autocast_survives_a_kill_and_exports(tmp_path, monkeypatch):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
@@ -59,13 +82,16 @@ def test_fine_tuning_follows_fp32_and_survives_a_kill(tmp_path, monkeypatch):
                     break
         return losses
 
-    unbroken = run("unbroken")
+    unbroken = run("unbroken", "--export", "trained")
     run("killed", "--steps", "35", kill_at=6)
     resumed = run("killed")
     assert 1 < min(resumed) < 40
     assert resumed == {step: unbroken[step] for step in resumed}
     assert (tmp_path / "killed").read_bytes() == (tmp_path / "unbroken").read_bytes()
-    assert unbroken == pytest.approx(run("fp32", "--precision", "fp32"), abs=0.01)
+    # The updates are rounded differently, which now and then moves a weight to its other 16-bit neighbour.
+    assert list(unbroken.values()) == pytest.approx(under_autocast(tmp_path / "model", 20 * list(range(9))), abs=2e-3)
+    saved, exported = Checkpoint.read(tmp_path / "unbroken"), GPT2LMHeadModel.from_pretrained(tmp_path / "trained")
+    assert all((x.detach().numpy() == saved.weights[name]).all() for name, x in exported.named_parameters())
     assert unbroken[40] < unbroken[1] - 0.05
 
     sharded = run("sharded", "--steps", "35", kill_at=11, ranks=2)

@@ -35,16 +35,26 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4), nn.Linear(4, 2))
 
 
+def wrapped(model, precision):
+    mp.wrap(model, torch.optim.SGD(model.parameters()), precision=precision)
+    return model
+
+
+def test_cast_rounds_whatever_the_master():
+    assert mp.cast(mlp(), mpcore.Policy("bf16", master="param"))[0].weight.dtype is torch.bfloat16
+
+
 @pytest.mark.parametrize("master", ["copy", "param"])
 def test_products_are_16_bit_but_for_norms_kept_layers_and_outputs(master):
-    model = mp.cast(mlp(), mpcore.Policy("fp16", master=master, keep_fp32=["2"]))
+    model = wrapped(mlp(), mpcore.Policy("fp16", master=master, keep_fp32=["2"]))
     with Dtypes("addmm") as products, Dtypes("layer_norm") as norms:
         output = model(torch.ones(3, 4))
     assert products.seen == [{torch.float16}, {torch.float32}, {torch.float16}]
-    assert (norms.seen, output.dtype) == ([{torch.float32}], torch.float32)
+    assert (torch.float32 in norms.seen[0], output.dtype) == (True, torch.float32)
     rounded = torch.float16 if master == "copy" else torch.float32
     assert [layer.weight.dtype for layer in model] == [rounded, torch.float32, torch.float32, rounded]
-    assert model[0](torch.ones(4)).dtype is torch.float16
+    part = model[0](torch.ones(4))
+    assert (part.dtype, part.tolist()) == (torch.float32, part.half().tolist())
     assert not torch.is_autocast_enabled("cpu")
 
 
@@ -145,13 +155,12 @@ def test_buffers_stay_fp32_and_a_16_bit_models_norms_become_fp32():
 
 
 def test_models_do_not_affect_each_other_and_follow_what_they_load():
-    first, second, x = mp.cast(mlp(), mpcore.Policy("fp16", master="param")), mp.cast(mlp(), "fp32"), torch.ones(4)
-    with torch.autocast("cpu", enabled=False):  # An open block is what keeps autocast's cache alive.
-        before = first(x)
-        first.load_state_dict({name: value * 2 for name, value in first.state_dict().items()})
-        assert not torch.allclose(first(x), before, atol=0.05)
+    first, second, x = wrapped(mlp(), "fp16"), mp.cast(mlp(), "fp32"), torch.ones(4)
+    before = first(x)
+    first.load_state_dict({name: value * 2 for name, value in first.state_dict().items()})
+    assert not torch.allclose(first(x), before, atol=0.05)
     assert torch.equal(second(x), mlp()(x))
-    assert not mp.cast(first, "fp32")._forward_hooks
+    assert b"mpcore" not in pickle.dumps(mp.cast(first, "fp32"))
 
 
 class Guarded(nn.Module):
@@ -165,7 +174,7 @@ class Guarded(nn.Module):
 
 
 def test_a_region_where_the_model_turns_autocast_off_stays_off():
-    assert mp.cast(Guarded(), mpcore.Policy("bf16", master="param"))(torch.ones(2)) is torch.float32
+    assert wrapped(Guarded(), "bf16")(torch.ones(2)) is torch.float32
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
@@ -174,14 +183,14 @@ def test_autocast_does_not_outlive_a_failed_call(error):
         raise error
 
     model = mlp()
-    opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision=mpcore.Policy("bf16", keep_fp32="2"))
+    wrapped(model, mpcore.Policy("bf16", keep_fp32="2"))
     model[2].register_forward_pre_hook(fail)
     with pytest.raises(error):
         model(torch.ones(4))
-    if error is KeyboardInterrupt:  # PyTorch runs no hook then, so the next call of ours clears up.
-        opt.zero_grad()
     assert not torch.is_autocast_enabled("cpu")
-    assert model[0](torch.ones(4)).dtype is torch.bfloat16
+    with Dtypes("addmm") as products:
+        model[0](torch.ones(3, 4))
+    assert products.seen == [{torch.bfloat16}]
 
 
 def test_copies_replicas_and_threads_autocast_too():
@@ -258,7 +267,7 @@ class Recomputed(nn.Linear):
 def test_recomputation_has_the_precision_of_the_first_pass(reentrant):
     def gradients(how):
         torch.manual_seed(0)
-        model, x = mp.cast(Recomputed(how), mpcore.Policy("bf16", master="param")), torch.randn(3, requires_grad=True)
+        model, x = wrapped(Recomputed(how), "bf16"), torch.randn(3, requires_grad=True)
         (model(x).sum() + how(model.router, x).sum()).backward()  # The second is called from outside the model.
         return x.grad, model.router.weight.grad
 

@@ -6,7 +6,9 @@ from torch import nn, optim
 
 import mpcore
 from tests.contract import INF, fixed
-from tests.on_torch.driver import Run
+from tests.on_torch.driver import BOTH_MASTERS, ROUNDED, Run
+
+pytestmark = BOTH_MASTERS
 
 
 def test_gradients_are_unscaled_and_their_edits_count(backend):
@@ -23,9 +25,8 @@ def test_gradients_are_unscaled_and_their_edits_count(backend):
     assert run.opt.gradients() == {}
 
 
-@pytest.mark.parametrize("master", ["copy", "param"])
-def test_a_backward_pass_after_an_edit_adds_to_it(backend, master):
-    run = backend.start({"w": [0]}, precision=mpcore.Policy("fp16", master=master, loss_scale=1024), lr=1.0)
+def test_a_backward_pass_after_an_edit_adds_to_it(backend):
+    run = backend.start({"w": [0]}, precision=mpcore.Policy("fp16", loss_scale=1024), lr=1.0)
     run.backward(w=[3])
     run.opt.gradients()["w"].clamp_(-1, 1)
     run.step({"w": [-2.5]})
@@ -64,6 +65,7 @@ def test_grad_is_what_counts(edit, exposed, backend):
         assert run.masters()["w"] == -total
 
 
+@ROUNDED
 def test_a_sum_in_fp32_exists_only_for_several_micro_batches(backend):
     run = backend.start({"w": [0]}, precision="bf16")
     tracker = run.opt._parts[0].weights[0].gradient

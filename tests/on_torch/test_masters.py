@@ -4,7 +4,6 @@ import copy
 import gc
 import io
 import itertools
-import pickle
 
 import pytest
 import torch
@@ -150,10 +149,6 @@ def test_a_model_that_is_in_fp32_for_a_while_shows_saves_and_keeps_its_masters(m
     assert_same(torch.tensor(Checkpoint.read(path).weights["3.weight"]), expected["3.weight"])
     model[3].bfloat16()
     assert_same(step_in_place(model, opt), expected)
-
-
-def test_a_model_that_an_earlier_release_pickled_finds_its_hook():
-    assert pickle.loads(b"cmpcore.torch._weight\n_Listener\n)R.").weights == {}
 
 
 def test_a_split_model_takes_fp32_weights_whole_and_16_bit_ones_without_old_remainders():

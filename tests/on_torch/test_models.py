@@ -10,6 +10,9 @@ from torch.nn import functional
 import mpcore
 import mpcore.torch as mp
 from tests.contract import fixed
+from tests.on_torch.driver import BOTH_MASTERS
+
+pytestmark = BOTH_MASTERS
 
 IDS = torch.arange(24).reshape(2, 12) % 7
 
@@ -110,22 +113,27 @@ def test_a_model_follows_its_fp32_run_and_resumes_exactly(name, precision, path)
 
 
 @pytest.mark.parametrize("precision", [fixed(256), "bf16"], ids=["fp16", "bf16"])
-def test_llama_generates_what_it_learned(precision):
+def test_llama_generates_what_it_learned(precision, master):
     torch.manual_seed(0)
     model = llama()
     opt = mp.wrap(model, optim.AdamW(model.parameters(), lr=0.02), precision=precision, clip_norm=1)
     train(model, opt, language_loss, 30)
     assert model.eval().generate(IDS[:1, :3], max_new_tokens=9, do_sample=False).tolist() == IDS[:1].tolist()
-    assert (model.lm_head.weight.element_size(), model.model.norm.weight.dtype) == (2, torch.float32)
+    assert (model.lm_head.weight.element_size(), model.model.norm.weight.dtype) == (
+        2 if master == "copy" else 4,
+        torch.float32,
+    )
 
 
-def test_a_frozen_base_is_not_touched():
+def test_a_frozen_base_is_not_touched(master):
     model = lora().float()
     before = copy.deepcopy({name: p for name, p in model.named_parameters() if not p.requires_grad})
     opt = mp.wrap(model, optim.AdamW(model.parameters()), precision="bf16")
     train(model, opt, language_loss, 2)
     torch.testing.assert_close({name: model.get_parameter(name) for name in before}, before, rtol=0, atol=0)
-    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.bfloat16}
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {
+        torch.bfloat16 if master == "copy" else torch.float32
+    }
 
 
 @pytest.mark.parametrize("together", [False, True])

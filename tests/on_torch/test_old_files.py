@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 from torch import nn, optim
 
+import mpcore
 import mpcore.torch as mp
 from mpcore import Checkpoint, CheckpointError, rules
 from mpcore.checkpoint import sources
@@ -54,6 +55,8 @@ def train(model, opt, seeds=range(3)):
         draw = torch.Generator().manual_seed(seed)
         for p in model.parameters():
             p.grad = (torch.randn(p.shape, generator=draw) * 1e-3).to(p.dtype) if p.requires_grad else None
+        if hasattr(opt, "scale"):
+            opt.scale(torch.zeros(()))  # So what was assigned counts as scaled.
         opt.step()
     return model, opt
 
@@ -84,7 +87,7 @@ def under_o2(model, opt):
 def test_apex_s_run_continues_to_its_recorded_weights(name, error, converted, path):
     model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 4))
     opt, recorded = (
-        mp.wrap(model, optim.Adam(model.parameters(), lr=9), precision="fp16"),
+        mp.wrap(model, optim.Adam(model.parameters(), lr=9), precision=mpcore.Policy("fp16", master="copy")),
         np.load(APEX / "o2_adam_next5.npz"),
     )
     if converted:
@@ -133,6 +136,7 @@ def test_a_rule_in_fp16_is_written_for_plain_torch(path, tmp_path):
     its.load_state_dict(saved["optimizer"])
     torch.amp.GradScaler("cpu").load_state_dict(saved["scaler"])
     assert {key: saved[key] for key in extra} == extra
+    opt.scale(torch.zeros(()))  # So what is assigned counts as scaled.
     for (_, p), q in zip(model.named_parameters(), plain.parameters(), strict=True):
         p.grad, q.grad = torch.full_like(p, 64), torch.full_like(q, 64 / opt.stats.scale)
     opt.step(), its.step()
@@ -208,7 +212,7 @@ def test_unique_shapes_and_saved_names_need_no_order(path, tmp_path):
 
 def test_our_own_state_dict_keeps_its_masters_and_scaler(path, tmp_path):
     model, opt = run()
-    model, opt = train(model, mp.wrap(model, opt, precision="fp16"))
+    model, opt = train(model, mp.wrap(model, opt, precision=mpcore.Policy("fp16", master="copy")))
     torch.save({"model": model.state_dict(), "optimizer": opt.state_dict()}, path)
     assert {note.kind for note in convert(path, tmp_path / "out").notes} == {"exact"}
     np.testing.assert_equal(
@@ -441,8 +445,7 @@ def test_a_folder_of_the_hugging_face_trainer(tmp_path):
         assert_moments(tmp_path / "out", model, trainer.optimizer.optimizer)
     other = transformers.GPT2LMHeadModel(config)
     opt = optim.AdamW(other.parameters(), lr=arguments.learning_rate, weight_decay=0)
-    with pytest.warns(UserWarning, match="saved in several"):
-        assert mp.load(tmp_path, other, opt)["trainer_state"]["global_step"] == 2
+    assert mp.load(tmp_path, other, opt)["trainer_state"]["global_step"] == 2
     assert_go_on_alike((model, trainer.optimizer.optimizer), (other, opt))
 
 

@@ -17,8 +17,10 @@ import mpcore
 import mpcore.torch as mp
 from mpcore import rules
 from tests.contract import INF, fixed, random_arrays
-from tests.on_torch.driver import Run, Weights
+from tests.on_torch.driver import BOTH_MASTERS, ROUNDED, Run, Weights
 from tests.references import assert_same_path, by_torch, gradients_of
+
+pytestmark = BOTH_MASTERS
 
 SHAPES = {"a": (4, 3), "b": (3, 3)}
 
@@ -169,7 +171,7 @@ def test_a_guarded_schedule_waits_for_skipped_steps(backend, built):
     assert run.masters()["w"] == pytest.approx(-0.28, rel=1e-5)
 
 
-def test_groups_have_their_own_values_and_parameters_their_own_counts(backend):
+def test_groups_have_their_own_values_and_parameters_their_own_counts(backend, master):
     def build(model, wrap):
         opt = wrap(optim.AdamW([{"params": [model.a], "lr": 0.1}], weight_decay=0.5))
         opt.add_param_group({"params": [model.b], "weight_decay": 0.0, "betas": (0.5, 0.6)})
@@ -185,7 +187,7 @@ def test_groups_have_their_own_values_and_parameters_their_own_counts(backend):
         twin(**gradients).backward()
         for call in (plain.step, plain.zero_grad, scheduler.step, plain_scheduler.step):
             call()
-    assert model.b.dtype is torch.float16
+    assert model.b.dtype is (torch.float16 if master == "copy" else torch.float32)
     assert_same_path(Run(model, opt).masters(), Run(twin, None).weights(), start)
 
 
@@ -222,6 +224,7 @@ def test_a_closure_is_evaluated_once_and_its_overflow_skips(backend):
 
 
 @pytest.mark.parametrize("finite", [True, False])
+@ROUNDED
 def test_lbfgs_repeats_an_evaluation_that_overflows(finite):
     run = run_of(lambda model: optim.LBFGS(model.parameters()), {"w": [0]}, fixed(65536, max_skips=9))
 
@@ -270,7 +273,7 @@ def test_a_gradient_in_another_layout_pairs_the_right_elements(backend, layout, 
     first, second = build(), build()
     strides = first.model.w.stride()
     for run in (first, second):
-        run.model.w.grad = gradient.bfloat16().to(backend.device)
+        run.model.w.grad = gradient.to(run.model.w)
         run.opt.step()
         run.save(path)
         second.load(path)
@@ -278,6 +281,7 @@ def test_a_gradient_in_another_layout_pairs_the_right_elements(backend, layout, 
     assert second.model.w.stride() == strides
 
 
+@ROUNDED
 def test_masters_and_state_follow_a_model_that_is_moved_or_cast(backend):
     run = backend.start({"w": np.full((2, 2, 2, 2), 1.0001)}, precision=fixed(8), lr=2**-20, momentum=1.0)
     expected = np.float32(1.0001)
@@ -290,6 +294,7 @@ def test_masters_and_state_follow_a_model_that_is_moved_or_cast(backend):
         assert (run.masters()["w"] == expected).all(), change
 
 
+@ROUNDED
 def test_a_frozen_parameter_stays_as_it_is_until_it_trains(backend):
     model = backend.model(a=[1.0], b=[1.0001], c=[1.0])
     model.b.requires_grad_(False)
@@ -347,6 +352,7 @@ def test_two_optimizers_over_one_parameter_share_its_master(backend):
     assert runs[0].masters()["w"] == 1 - 2**-14
 
 
+@ROUNDED
 def test_a_dropped_optimizer_frees_its_masters_and_its_hooks():
     run = run_of(lambda model: optim.Adam(model.parameters()), {"w": [1]})
     run.step({"w": [1]})
@@ -425,13 +431,19 @@ def test_a_refused_wrap_changes_nothing(change, message):
     assert (model.w.dtype, len(model._forward_pre_hooks)) == (torch.float32, 0)
 
 
-def test_mistakes_that_would_be_silent_are_warned_of():
-    with pytest.warns(UserWarning, match="'w': values beyond fp16's range"):
-        run_of(lambda model: optim.SGD(model.parameters()), {"w": [1e5]})
-    run = run_of(lambda model: optim.SGD(model.parameters()), {"w": [1]})
-    run.model(w=[1]).backward()
-    with pytest.warns(UserWarning, match="loss was not scaled"):
-        run.opt.step()
+@ROUNDED
+def test_a_weight_beyond_fp16s_range_is_refused_before_anything_changes(path):
+    model = Weights({"a": [1.0001], "w": [1e5]})
+    mp.save(path, model)
+    small = mp.cast(Weights({"a": [0], "w": [0]}), "fp16")
+    for action in (
+        lambda: mp.wrap(model, optim.SGD(model.parameters()), precision="fp16"),
+        lambda: mp.cast(model, "fp16"),
+        lambda: mp.load(path, small),
+    ):
+        with pytest.raises(mpcore.Error, match=r"'w': values beyond fp16's range.*keep_fp32"):
+            action()
+    assert (model.a.dtype, small.a) == (torch.float32, 0)
 
 
 def test_a_hyperparameter_that_is_no_number_stops_the_step_before_it_starts():
@@ -456,12 +468,10 @@ def test_a_parameters_address_cannot_come_back_with_another_dtype():
         assert run.stats.grad_norm == 8
 
 
-def test_edits_that_would_be_lost_are_refused_or_warned_of():
+def test_edits_that_would_be_lost_are_refused():
     run = run_of(lambda model: [optim.SGD([model.a]), optim.SGD([model.b])], {"a": [1], "b": [1]}, clip_norm=1)
     with pytest.raises(mpcore.ConfigError, match="add_param_group"):
         del run.opt.param_groups[0]
-    with pytest.warns(UserWarning, match="Pass clip_norm again"):
-        mp.wrap(run.model, run.opt, precision=fixed(8))
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "adamw", "rmsprop", "adagrad"])

@@ -15,7 +15,9 @@ import mpcore
 import mpcore.torch as mp
 from mpcore import rules
 from tests.contract import fixed
-from tests.on_torch.driver import Run
+from tests.on_torch.driver import BOTH_MASTERS, Run
+
+pytestmark = BOTH_MASTERS
 
 DATA = Path(__file__).parents[1] / "data"
 POLICY = fixed(1024, growth_interval=2)
@@ -88,12 +90,12 @@ def test_every_order_of_wrapping_and_loading_is_exact(order, optimizer, dtype, s
     assert new.stats == opt.stats
 
 
-def test_state_that_a_plain_loader_rounded_is_warned_of():
+def test_state_that_a_plain_loader_rounded_is_refused():
     model, opt = wrapped(0)
     train(model, opt, range(2))
     model, plain = build(1, dtype=torch.float16)
     plain.load_state_dict(opt.state_dict())
-    with pytest.warns(UserWarning, match="Wrap first"):
+    with pytest.raises(mpcore.CheckpointError, match="Wrap first"):
         mp.wrap(model, plain, precision=POLICY)
 
 
@@ -311,11 +313,10 @@ def test_a_users_loader_that_refuses_leaves_all_as_it_was(path):
     assert_equal(other.masters(), before[1])
 
 
-def test_batch_statistics_that_an_overflow_spoiled_are_named(path):
+def test_batch_statistics_that_are_saved_before_the_step_mends_them_are_named(path):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     opt = mp.wrap(model, optim.SGD(model.parameters()), precision="fp16")
     opt.scale(model(torch.full((3, 4), 1e5)).sum()).backward()
-    opt.step()
     with pytest.warns(UserWarning, match=r"'1\.running_mean', '1\.running_var'"):
         mp.save(path, model, opt)
 

@@ -7,7 +7,9 @@ from torch import nn, optim
 import mpcore
 import mpcore.torch as mp
 from tests.contract import INF, fixed
-from tests.on_torch.driver import Run, Weights
+from tests.on_torch.driver import BOTH_MASTERS, Run, Weights
+
+pytestmark = BOTH_MASTERS
 
 
 class Sam(optim.Optimizer):

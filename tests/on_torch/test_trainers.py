@@ -25,7 +25,12 @@ from tests.on_torch import ranks, trainers
 from tests.on_torch.trainers import BATCH, Module, Task, assert_follows, assert_same, new_accelerator, new_trainer
 
 ROOT = Path(__file__).parents[2]
-PRECISIONS = pytest.mark.parametrize("precision", [fixed(1024, growth_interval=3), "bf16"], ids=["fp16", "bf16"])
+PRECISIONS = pytest.mark.parametrize(
+    "precision",
+    [fixed(1024, growth_interval=3), fixed(1024, master="copy", growth_interval=3), "bf16"],
+    ids=["fp16", "copy", "bf16"],
+)
+ROUNDED = fixed(1024, master="copy")
 pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\..*")
 
 
@@ -60,7 +65,8 @@ def test_a_run_with_skips_is_the_fp32_run_without_those_steps(run, task, precisi
     result, reference = run(task), run(in_fp32(task, second_step="absent"))
     assert_follows(result, reference, 0.03 if precision == "bf16" else 0.003)
     assert result.optimizer.stats.path.startswith("generic" if "fused" in options else ("numba", "triton"))
-    assert [parameter.element_size() for parameter in result.model.parameters()] == [2, 2, 4, 4, 2, 2]
+    size = 2 if getattr(precision, "master", None) == "copy" else 4
+    assert [parameter.element_size() for parameter in result.model.parameters()] == [size, size, 4, 4, size, size]
     assert [row["skipped_steps"] for row in result.log] == [0, 1, 1, 1, 1, 2, 2, 2]
     scales = [1] * 8 if precision == "bf16" else [1024, 512, 512, 512, 1024, 512, 512, 512]
     assert [row["loss_scale"] for row in result.log] == scales
@@ -207,6 +213,7 @@ def test_one_clip_over_two_optimizers(task):
 
 
 def test_models_and_optimizers_may_be_prepared_in_any_grouping(task):
+    task = replace(task, precision=ROUNDED)
     accelerator, a, b = new_accelerator(task), Dot(), Dot()
     alone = nn.Parameter(torch.zeros((), device=accelerator.device))
     a, b, teacher = accelerator.prepare(a, b, nn.Linear(2, 2))
@@ -236,7 +243,8 @@ def test_an_optimizer_that_is_already_wrapped_keeps_its_clip(task):
 
 
 def test_what_would_go_wrong_in_silence_is_refused(task):
-    accelerator, model, _ = prepared_dots(task, 1)
+    prepared_dots(task, 1)[0].unscale_gradients()
+    accelerator, model, _ = prepared_dots(replace(task, precision=ROUNDED), 1)
     with pytest.raises(mpcore.ConfigError, match="stays scaled"):
         accelerator.unscale_gradients()
     with pytest.raises(mpcore.ConfigError, match="already prepared"):
@@ -313,6 +321,7 @@ def test_the_best_model_is_loaded_saved_and_trained_on(task):
 
 
 def test_a_model_that_the_trainer_does_not_prepare_is_wrapped_too(task):
+    task = replace(task, precision=ROUNDED)
     model = task.model()
     trainer = trainers.InOrder(
         model, trainers.arguments(task), train_dataset=task.data(), optimizers=task.optimizers(model)

@@ -16,15 +16,17 @@ from tests.contract import fixed
 from tests.on_torch.ranks import launch
 from tests.on_torch.trainers import RUNS, Manual, Task, assert_follows, assert_same, new_accelerator, new_trainer
 
+ROUNDED = mpcore.Policy("bf16", master="copy")
+
 
 def check_trainer(run, folder):
     reference = run(Task(folder / "fp32", clip=0.5, second_step="absent"))
-    for precision, tolerance in ((fixed(1024), 0.003), ("bf16", 0.03)):
+    for precision, tolerance in ((fixed(1024), 0.003), (ROUNDED, 0.03)):
         task = Task(folder / f"{tolerance}", precision, clip=0.5, second_step="overflows")
         result = run(task)
         assert_follows(result, reference, tolerance)
         assert (result.optimizer.stats.steps, result.optimizer.stats.skips) == (6, 2)
-        assert result.optimizer.param_groups[0]["params"][0].element_size() == 2
+        assert result.optimizer.param_groups[0]["params"][0].element_size() == (2 if precision is ROUNDED else 4)
 
         task = replace(task, folder=task.folder / "adam", adam=True)
         result = run(task)
@@ -44,7 +46,7 @@ def check_trainer(run, folder):
 
 
 def check_a_model_that_is_prepared_first(folder):
-    task = Task(folder, "bf16")
+    task = Task(folder, ROUNDED)
     accelerator = new_accelerator(task)
     model = accelerator.prepare(task.model())
     with pytest.warns(UserWarning, match="one call of prepare"):
@@ -58,7 +60,7 @@ def check_a_model_that_is_prepared_first(folder):
 
 
 def check_different_seeds(folder):
-    return RUNS["accelerate"](Task(folder, "bf16", seed=distributed.get_rank())).weights.tolist()
+    return RUNS["accelerate"](Task(folder, ROUNDED, seed=distributed.get_rank())).weights.tolist()
 
 
 def check_manual_optimization_from_different_seeds(folder):

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import mpcore
 import mpcore.torch as mp
 from mpcore.torch.apex import amp
+from mpcore.torch.apex.optimizers import FusedSGD
 from tests.on_torch.apex.common import Weights, assert_equal, backward, batch, masters, network, scale
 
 
@@ -40,10 +41,10 @@ def test_blocks_of_one_optimizer_do_not_nest():
     assert model.w.item() == 0
 
 
-def test_a_backward_pass_that_misses_the_masters_is_reported():
+def test_a_backward_pass_that_misses_the_masters_is_refused():
     model, optimizer = start()
     model.loss(w=1.0).backward()
-    with pytest.warns(UserWarning, match="outside amp.scale_loss"):
+    with pytest.raises(mpcore.Error, match=r"inside amp\.scale_loss"):
         optimizer.step()
 
 
@@ -99,12 +100,13 @@ def test_the_casts_for_a_gpu_can_be_set_up_and_taken_down_anywhere():
     assert not has_kernel()
 
 
-def test_statistics_that_an_overflow_ruined_are_named():
+def test_statistics_that_an_overflow_ruined_go_back():
     model = network()
     _, optimizer = amp.initialize(model, optim.SGD(model.parameters()), opt_level="O2")
     backward(model(batch(0) * 1e6).sum(), optimizer)
-    with pytest.warns(UserWarning, match="1.running_mean"):
-        optimizer.step()
+    assert not model[1].running_var.isfinite().all()
+    optimizer.step()
+    assert (model[1].running_mean.abs().max(), model[1].running_var.max()) == (0, 1)
 
 
 class Recompute(torch.autograd.Function):
@@ -148,3 +150,49 @@ def test_an_initialized_model_can_be_audited(level):
     before = model(batch(0))
     assert 0 < mp.audit(model, batch(0), precision="fp16").drift < 0.01
     assert_equal(model(batch(0)), before)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.LayerNorm(4),
+        lambda: nn.GroupNorm(2, 4),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)),
+    ],
+)
+def test_o2_scales_and_clears_all_but_a_batch_norms_gradients_alike(layer):
+    def trained(zero_grad):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), layer())
+        _, optimizer = amp.initialize(model, optim.SGD(model.parameters(), lr=0.1), opt_level="O2", max_loss_scale=8)
+        for step, factor in enumerate((1, torch.inf, 1)):
+            backward((model(batch(step)) - 1).square().mean() * factor, optimizer)
+            for parameter, master in zip(model.parameters(), amp.master_params(optimizer), strict=True):
+                assert step or torch.equal(parameter.grad.float(), 8 * master.grad)
+            optimizer.step()
+            optimizer.zero_grad() if zero_grad else None
+        return masters(optimizer)
+
+    assert_equal(trained(zero_grad=False), trained(zero_grad=True))
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_an_overflow_that_nobody_cleared_reaches_no_weight_and_stops_nothing(level):
+    model = network()
+    _, optimizer = amp.initialize(model, optim.SGD(model.parameters()), opt_level=level, max_loss_scale=8)
+    for factor in (torch.inf, 1):
+        backward(model(batch(0)).square().mean() * factor, optimizer)
+        optimizer.step()
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    assert model[1].bias.any()
+
+
+def test_a_fused_optimizer_steps_fp16_weights_under_a_grad_scaler():
+    model, scaler = Weights(w=[1.0]).half(), torch.amp.GradScaler("cpu", init_scale=128)
+    optimizer = FusedSGD(model.parameters(), lr=1)
+    for gradient in (0.25, torch.inf, 0.5):
+        optimizer.zero_grad()
+        scaler.scale(model.loss(w=gradient)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (model.w.item(), scaler.get_scale()) == (0.25, 64)
