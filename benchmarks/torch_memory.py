@@ -51,6 +51,7 @@ def main() -> None:
     print(f"{hardware}; {label}; largest tensor {largest / 1e6:.0f} MB")
     policy = mpcore.Policy("fp16", loss_scale=1024)
     opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision=policy, clip_norm=1.0, fused=True)
+    opt.scale(torch.ones(()))
     give_gradients(model)
     opt.step()
     with tempfile.TemporaryDirectory() as folder:

@@ -62,6 +62,10 @@ def compare(title: str, shapes: list[tuple[int, ...]], mesh: Any, rounds: int) -
     ours = mp.wrap(model, optim.AdamW(parameters), precision=policy, clip_norm=1.0)
     theirs, scaler = optim.AdamW(parameters, fused=True), torch.GradScaler(mesh.device_type, SCALE)
 
+    def step() -> None:
+        ours.scale(torch.ones((), device=mesh.device_type))
+        ours.step()
+
     def peer() -> None:
         scaler.scale(torch.ones((), device=mesh.device_type))
         scaler.unscale_(theirs)
@@ -73,7 +77,7 @@ def compare(title: str, shapes: list[tuple[int, ...]], mesh: Any, rounds: int) -
         for parameter in parameters:
             parameter.grad.to_local().fill_(0.01 * SCALE)
 
-    times = median_seconds({"mpcore": ours.step, "peer": peer}, reset, rounds)
+    times = median_seconds({"mpcore": step, "peer": peer}, reset, rounds)
     slots = [slot for state in ours.state.values() for key, slot in state.items() if key != "step"]
     held = torch.tensor(sum(slot.to_local().untyped_storage().nbytes() for slot in slots), device=mesh.device_type)
     distributed.all_reduce(held, distributed.ReduceOp.MAX)

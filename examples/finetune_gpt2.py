@@ -1,6 +1,6 @@
 """Fine-tune a language model on a text file in bf16. Kill it at any time; the same command goes on exactly.
 
-python examples/finetune_gpt2.py book.txt
+python examples/finetune_gpt2.py book.txt --export out/model
 python examples/finetune_gpt2.py book.txt --precision fp32 --checkpoint out/fp32.safetensors
 torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt
 
@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import distributed
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,6 +35,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"])
     parser.add_argument("--checkpoint", type=Path, default=Path("out/gpt2.safetensors"))
+    parser.add_argument("--export", type=Path, help="a folder for the trained model, which loads without mpcore")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--save-every", type=positive, default=5)
     parser.add_argument("--batch", type=positive, default=1, help="samples in a step, over all ranks")
@@ -72,7 +74,8 @@ def main() -> None:
         text = args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {args.text} as UTF-8 text: {error}")
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"])
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     if not 2 <= args.length <= len(tokens):
         sys.exit(f"--length must be from 2 to {len(tokens)}, the number of tokens in {args.text}.")
     samples = tokens.unfold(0, args.length, 1)
@@ -99,9 +102,8 @@ def main() -> None:
         for first in range(0, args.batch, size):
             torch.manual_seed((step - 1) * args.batch + first + rank)
             sample = samples[torch.randint(len(samples), (1,))].to(device)
-            share = (
-                1 / args.batch if first + rank < args.batch else 0
-            )  # A rank with no sample left must still take part.
+            # A rank with no sample left must still take part.
+            share = 1 / args.batch if first + rank < args.batch else 0
             loss = share * model(input_ids=sample, labels=sample, use_cache=False).loss
             opt.scale(loss * size).backward()  # FSDP2 averages the ranks' gradients.
             total += loss.detach()
@@ -114,6 +116,13 @@ def main() -> None:
         say(f"step {step} loss {total.item():.9g}")
         if step % args.save_every == 0 or step == args.steps:
             mp.save(args.checkpoint, model, opt, extra={"step": step, "scheduler": scheduler.state_dict()})
+
+    if args.export:
+        weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)) if size > 1 else None
+        if rank == 0:
+            model.save_pretrained(args.export, state_dict=weights)
+            tokenizer.save_pretrained(args.export)
+        say(f"Exported to {args.export}.")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,7 @@ def first_process(out: Path, steps: int, more: int) -> tuple[list[float], list[f
     before = train(model, opt, steps, "Training in fp16")
     mp.save(out / "stopped.safetensors", model, opt, extra={"step": steps})
 
-    # What an fp16 script without mpcore has at hand: 16-bit weights, and the optimizer's own fp32 moments.
+    # What an fp16 script without mpcore has at hand: the weights, and the optimizer's own fp32 moments.
     torch.save([model.state_dict(), adam.state_dict(), torch.get_rng_state()], out / "naive.pt")
 
     after = train(model, opt, more, "Going on without a stop")
