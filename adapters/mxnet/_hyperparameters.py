@@ -1,21 +1,20 @@
 """An optimizer's and its scheduler's settings as plain values, and their way back into live objects."""
 
-import copy
 import numbers
-from collections import deque
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any, TypeAlias
 
 import numpy as np
 from mxnet.lr_scheduler import LRScheduler
-from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
 from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
+from mpcore.checkpoint.parsers.inert_pickle import MAX_VALUES, Inert, Unfolder
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
-from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
+from mpcore.mxnet import _objects
 from mpcore.mxnet._conventions import CLIPS
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._rule_optimizer import RuleOptimizer
@@ -30,54 +29,74 @@ _SCHEDULERS = {cls.__name__: cls for cls in LRScheduler.__subclasses__() if "mxn
 _OPTIONAL = ("lr", *CLIPS)
 _MAY_BE_NONE = (*_OPTIONAL, "lower_bound", "upper_bound", "last_lr", "cur_lr")  # LAMB's, and LARS's before a step.
 
+Changes: TypeAlias = list[tuple[Any, dict[Any, Any]]]  # Live objects, and the attributes that each takes.
+
 
 def settings(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Those of an object's attributes that are data."""
-    plain = {key: _plain(value) for key, value in attributes.items() if key not in _NOT_SETTINGS}
-    return {key: value for key, value in plain.items() if _is_data(value)}
+    return _objects.data({key: x for key, x in _own(attributes).items() if not key.startswith(".")})
 
 
-def _plain(value: Any) -> Any:
-    return dict(value) if isinstance(value, dict) else list(value) if isinstance(value, deque) else value
+def objects_in(live: object) -> dict[str, Any]:
+    return _objects.inside(live, _own(_objects.fields(live)))
 
 
-def _like(own: Any, value: Any) -> Any:
-    """The inverse of `_plain`, with the factory of a live defaultdict or the bound of a live deque."""
-    if isinstance(own, deque) and isinstance(value, list):
-        return deque(value, own.maxlen)
-    if isinstance(own, dict) and isinstance(value, dict):
-        (result := copy.copy(own)).clear()
-        result.update(value)
-        return result
-    return value
+def describe(live: object, built: Collection[str] | None = None) -> Pickled:
+    """With the data of the objects inside it, under paths that no attribute can have.
+
+    Nothing could be loaded into one that is not among those that were `built` before the first step.
+    """
+    name, inner = type(live).__name__, objects_in(live)
+    for path, each in inner.items():
+        if not _objects.is_readable(each) or (built is not None and path not in built):
+            raise CheckpointError(
+                f"{name}{path.removesuffix('.0')} is a {show(type(each))}, whose state could not be loaded again. "
+                "Keep it in numbers, arrays, their containers, or plain objects that are made before the first step; "
+                "or leave it out in `__getstate__`."
+            )
+    described = {path: _objects.data(_objects.fields(each)) for path, each in inner.items()}
+    return Pickled(name, settings(_objects.fields(live)) | described)
 
 
-def _is_data(value: Any, depth: int = 0) -> bool:
-    if isinstance(value, dict | list | tuple) and depth < 16:
-        items = [*value, *value.values()] if isinstance(value, dict) else value
-        return type(value) in (dict, list, tuple) and all(_is_data(item, depth + 1) for item in items)
-    return isinstance(value, int | float | str | np.number | np.bool_ | np.ndarray | NDArray | Stored | None)
+def unpickled(saved: Pickled, live: object) -> Pickled:
+    """An object of one of MXNet's own files, with the objects inside it as `describe` has them."""
+    seen: set[Inert] = set()
+
+    def revive(value: Inert, unfold: Unfolder) -> SimpleNamespace:
+        if value in seen or not (value.args or value.state or value.items or value.entries):  # A function, say.
+            return SimpleNamespace()
+        seen.add(value)
+        if not isinstance(value.state, dict) or "handle" in value.state or value.items or value.entries:
+            raise CheckpointError(
+                f"its {show(saved.name)} holds {show(value)}, which only running the pickle could rebuild. "
+                "If you trust the file, load it into the plain trainer, and then wrap that."
+            )
+        return SimpleNamespace(**unfold(value.state))
+
+    own = [key for key, value in _own(_objects.fields(live)).items() if not isinstance(value, _objects.SET_UP)]
+    rest = saved.attributes.keys() - settings(saved.attributes)
+    others = {key: saved.attributes[key] for key in own if key in rest}
+    inner = describe(SimpleNamespace(**Unfolder(revive, MAX_VALUES)(others)))
+    return Pickled(saved.name, saved.attributes | inner.attributes)
 
 
-def describe(value: object) -> Pickled:
-    return Pickled(type(value).__name__, settings(getattr(value, "__dict__", {})))
+def goes_by_position(optimizer: Optimizer, count: int) -> bool:
+    """Whether it has an attribute that looks like one entry for each of `count` parameters."""
+    tables = (x for x in _own(vars(optimizer)).values() if isinstance(x, dict | list) and x)
+    return any(len(x) == count if isinstance(x, list) else x.keys() <= set(range(count)) for x in tables)
 
 
-def describe_scheduler(scheduler: object) -> Pickled:
-    """With the settings of the schedulers inside it, under paths that no attribute can have."""
-    own = describe(scheduler)
-    return Pickled(own.name, own.attributes | {path: settings(vars(x)) for path, x in _inner(scheduler).items()})
+def inner_changes(live: object, saved: Pickled) -> Changes:
+    """What the objects inside `live` take."""
+    found = {path: values for path, values in saved.attributes.items() if path.startswith(".")}
+    inner = objects_in(live)
+    if absent := [path.removesuffix(".0") for path, values in found.items() if values and path not in inner]:
+        raise CheckpointError(f"the live {saved.name} has no object at {listing(absent)}. Build it as it was saved.")
+    return [(each, _checked(each, resolve(found.get(path, {}), fetch))) for path, each in inner.items()]
 
 
-def _inner(scheduler: object) -> dict[str, LRScheduler]:
-    """The schedulers that this one chains or wraps, by paths such as ".stages.0"."""
-    found = [("", scheduler)]
-    for path, outer in found:
-        for key, value in getattr(outer, "__dict__", {}).items():
-            for position, item in enumerate(value if isinstance(value, list | tuple) else [value]):
-                if isinstance(item, LRScheduler) and not any(item is seen for _, seen in found):
-                    found.append((f"{path}.{key}.{position}", item))
-    return dict(found[1:])
+def _own(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if key not in _NOT_SETTINGS}
 
 
 def for_optimizer(live: Optimizer, saved: Pickled, rule: str | None) -> dict[str, Any]:
@@ -120,14 +139,11 @@ def _as_options(live: RuleOptimizer, name: str, values: dict[str, Any]) -> dict[
     return common | {"options": {key: options.get(key, value) for key, value in live.options.items()}}
 
 
-def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
-    """No file may hide a method, or put something else in the place of a number."""
-    own = vars(live)
-    values = {
-        key: _like(own.get(key), value)
-        for key, value in values.items()
-        if not hasattr(type(live), key) and _is_data(_plain(own.get(key)))
-    }
+def _checked(live: object, saved: Mapping[Any, Any]) -> dict[Any, Any]:
+    """No file may put something else in the place of a number."""
+    own, values = _objects.fields(live), _objects.fitted(live, saved)
+    if not isinstance(live, Optimizer | LRScheduler):
+        return values
     known = type(live).__module__.startswith(("mxnet.", "mpcore."))  # A user's attribute may change its type.
     for key, value in values.items():
         numeric = key in (*_OPTIONAL, "wd", "num_update") or (known and isinstance(own.get(key), numbers.Real))
@@ -137,17 +153,19 @@ def _checked(live: object, values: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def scheduler_for(live: Any, saved: Pickled | None) -> tuple[Any, list[tuple[Any, dict[str, Any]]]]:
-    """The scheduler to go on with, and the attributes that it and each one inside it take."""
+def scheduler_for(live: Any, saved: Pickled | None, strict: bool) -> tuple[Any, Changes]:
+    """The scheduler to go on with, and the attributes that it and each object inside it take."""
     found = saved.name if saved else None
     if saved and live is None and saved.name in _SCHEDULERS:
         first = {"MultiFactorScheduler": [1]}.get(saved.name, 1)  # Each needs one argument, which is then replaced.
         live = _SCHEDULERS[saved.name](first)
+    if saved and live is None and strict:
+        raise CheckpointError(
+            f"the run was saved with the scheduler {show(found)}, which only your code can build, and the live "
+            "optimizer has none. Give it one, or pass strict=False to mpcore.mxnet.load to go on at the live rate."
+        )
     if (expected := None if live is None else type(live).__name__) != found:
         warn(f"The run was saved with the scheduler {listing([found])} and goes on with {listing([expected])}.")
-    if not saved or expected != found or not hasattr(live, "__dict__"):
+    if not saved or expected != found:
         return live, []
-    values = resolve(settings(saved.attributes), fetch)
-    own = {key: value for key, value in values.items() if not key.startswith(".")}
-    inner = [(each, _checked(each, values.get(path, {}))) for path, each in _inner(live).items()]
-    return live, [(live, _checked(live, own)), *inner]
+    return live, [(live, _checked(live, resolve(settings(saved.attributes), fetch))), *inner_changes(live, saved)]

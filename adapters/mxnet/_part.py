@@ -22,6 +22,8 @@ class Part:
     A new part shares the trainer's arrays, and changes nothing of it.
     """
 
+    built: list[str] | None = None  # The paths of the objects that the optimizer held before its first step.
+
     def __init__(self, trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> None:
         if not isinstance(trainer, Trainer):
             raise ConfigError(

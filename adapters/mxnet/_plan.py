@@ -9,7 +9,7 @@ from mxnet.gluon import Parameter
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
-from mpcore.mxnet import _hyperparameters, _slots, _state
+from mpcore.mxnet import _hyperparameters, _objects, _slots, _state
 from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._part import Part
 
@@ -19,15 +19,21 @@ class Plan:
         self._part = part
         self.optimizer = _state.clone(part.optimizer)  # As it will be.
         self._attributes: dict[str, Any] = {}
-        self._scheduler: tuple[Any, list[tuple[Any, dict[str, Any]]]] = (part.optimizer.lr_scheduler, [])
+        self._scheduler = part.optimizer.lr_scheduler
+        self._changes: _hyperparameters.Changes = []
         self._states, self._counts = dict(part.updaters[0].states), dict(part.counts)
         self.progress: Progress | None = part.progress
         self.last_lr: float | None = None
 
-    def set_hyperparameters(self, optimizer: Pickled, scheduler: Pickled | None, rule: str | None) -> None:
-        self._attributes = _hyperparameters.for_optimizer(self._part.optimizer, optimizer, rule)
-        self._scheduler = _hyperparameters.scheduler_for(self._part.optimizer.lr_scheduler, scheduler)
-        if self._scheduler[0] is None and self._attributes.get("lr", 0) is None:  # Its scheduler could not be rebuilt.
+    def set_hyperparameters(
+        self, optimizer: Pickled, scheduler: Pickled | None, rule: str | None, strict: bool = True
+    ) -> None:
+        live = self._part.optimizer
+        self._attributes = _hyperparameters.for_optimizer(live, optimizer, rule)
+        self._scheduler, self._changes = _hyperparameters.scheduler_for(live.lr_scheduler, scheduler, strict)
+        if optimizer.name == type(live).__name__:  # A rule that takes a class's place has no objects.
+            self._changes += _hyperparameters.inner_changes(live, optimizer)
+        if self._scheduler is None and self._attributes.get("lr", 0) is None:  # Its scheduler could not be rebuilt.
             del self._attributes["lr"]
         vars(self.optimizer).update(self._attributes)
 
@@ -45,10 +51,10 @@ class Plan:
                 self._counts[place] = saved.step
 
     def carry_out(self, contexts: Sequence[mx.Context]) -> None:
-        part, (scheduler, changes) = self._part, self._scheduler
-        vars(part.optimizer).update(self._attributes, lr_scheduler=scheduler)
-        for each, attributes in changes:
-            vars(each).update(attributes)
+        part = self._part
+        vars(part.optimizer).update(self._attributes, lr_scheduler=self._scheduler)
+        for each, attributes in self._changes:
+            _objects.update(each, attributes)
         for updater in part.updaters:
             updater.states = dict(self._states)
         part.unsync()

@@ -17,6 +17,7 @@ from mpcore.checkpoint.parsers.mxnet_files import States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _slots, _state
 from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._hyperparameters import unpickled
 from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._plan import Plan, expected_shape
@@ -42,7 +43,8 @@ def plan(saved: States, part: Part) -> tuple[Plan, dict[int, NDArray | None]]:
             else:
                 rule = DIALECTS[name].definition.name if name in DIALECTS else None
                 dialect = DIALECTS.get(name) if dialect else None
-            result.set_hyperparameters(saved.optimizer, saved.scheduler, rule)
+            scheduler = saved.scheduler and unpickled(saved.scheduler, part.optimizer.lr_scheduler)
+            result.set_hyperparameters(unpickled(saved.optimizer, part.optimizer), scheduler, rule)
         position = int(dialect.master_last) if dialect else _state.master_position(result.optimizer)
         places = _places(saved, part, position)
         masters: dict[int, NDArray | None] = {}

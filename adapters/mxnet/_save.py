@@ -92,11 +92,13 @@ def _optimizer(part: Part) -> schema.Optimizer:
     }
     scheduler = optimizer.lr_scheduler
     groups = list(_groups(part, {part.names[k]: part.parameters[k] for k in places}))
-    native = {
-        "optimizer": vars(_hyperparameters.describe(optimizer)),
-        "scheduler": None if scheduler is None else vars(_hyperparameters.describe_scheduler(scheduler)),
+    native: dict[str, Any] = {
+        "optimizer": vars(_hyperparameters.describe(optimizer, part.built)),
+        "scheduler": None if scheduler is None else vars(_hyperparameters.describe(scheduler)),
         "last_lr": part.last_lr,
     }
+    if not dialect and _hyperparameters.goes_by_position(optimizer, len(part.names)):
+        native["order"] = part.names
     return schema.Optimizer(part.progress or Progress.start(Policy("fp32")), groups, saved, native)
 
 
