@@ -1,101 +1,110 @@
-"""Casts around the layers of one net. MXNet promotes no dtype, and on a CPU multiplies no fp16 matrices.
+"""The forward pass of one net: its layers' products run in fp16, and everything else sees fp32.
 
-Gluon's hooks cannot replace an argument, so a cast stands in for the forward method of one block, not of its class.
-It works on symbols too, and so becomes part of a hybridized graph.
+Gluon's hooks cannot replace an argument, so these stand in for the methods of one block, not of its class.
+They work on symbols too, and so become part of a hybridized graph.
 """
 
-from collections.abc import Set
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn, rnn
+from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn
 
-from mpcore.mxnet._modules import is_buffer, is_norm, own_parameters, walk
-from mpcore.mxnet._tensors import precision
+from mpcore.mxnet._buffer import note_passes
+from mpcore.mxnet._modules import is_stock, multiplies, own_parameters, standing_in, walk
+from mpcore.mxnet._products import Operators
+from mpcore.mxnet._tensors import converted, is_half, precision, without_halves
+from mpcore.mxnet._weight import Weight
 
-_BATCH_NORMS = (nn.BatchNorm, nn.BatchNormReLU)  # They take either width.
-_LAYERS = (nn.Dense, nn.conv_layers._Conv, nn.PReLU, rnn.HybridRecurrentCell, rnn.rnn_layer._RNNLayer)
 
-
-def install(net: Block, witness: Parameter | None, kept: Set[Parameter]) -> None:
-    """Replace any earlier casts. They act for as long as `witness`, one of the rounded parameters, is in fp16."""
+def install(net: Block, *, active: bool, training: bool) -> None:
+    """Replace any earlier stand-ins. Unless `active`, only remove them."""
     for _, block in walk(net):
-        method = "hybrid_forward" if isinstance(block, HybridBlock) else "forward"
-        if isinstance(vars(block).get(method), _Cast):
-            del vars(block)[method]
-        if witness and (widths := _widths(block, _is_stock(block, method), kept)):
-            vars(block).setdefault(method, _Cast(block, method, witness, widths))
+        for method in ("forward", "hybrid_forward", "_call_cached_op"):
+            if type(vars(block).get(method)).__module__.startswith("mpcore."):
+                del vars(block)[method]
+        methods = ["forward"]
         if isinstance(block, HybridBlock):
+            methods = ["hybrid_forward", "_call_cached_op" if is_stock(block, "forward") else "forward"]
             block._clear_cached_op()
+        for method in methods if active else ():
+            vars(block).setdefault(method, Forward(block, method, block is net, training))
 
 
-def _is_stock(block: Block, method: str) -> bool:
-    return bool(getattr(type(block), method).__module__.startswith("mxnet."))
-
-
-class _Widths(NamedTuple):
-    inputs: int | None  # How many of the arguments to cast, with the parameters. None is all.
-    wide: bool  # Whether it computes in fp32 on a GPU too.
-    output: str
-
-
-def _widths(block: Block, stock: bool, kept: Set[Parameter]) -> _Widths | None:
-    own = [p for p in own_parameters(block) if precision(p.dtype) and not is_buffer(p)]
-    if not own or isinstance(block, SymbolBlock) or (stock and isinstance(block, _BATCH_NORMS)):
-        return None
-    if stock and isinstance(block, nn.Embedding):  # Its input holds indices, often as floats.
-        rounds = precision(block.weight.dtype) == "fp32" and block.weight not in kept
-        return _Widths(inputs=0, wide=True, output="float16") if rounds else None
-    if kept >= set(own):
-        return _Widths(inputs=None, wide=True, output="float32")
-    if is_norm(block):
-        return _Widths(inputs=None, wide=True, output="float16")
-    if stock and isinstance(block, _LAYERS):  # The data, and a recurrent layer's state.
-        return _Widths(inputs=2, wide=False, output="float16")
-    if all(precision(p.dtype) == "fp32" for p in own) and not block._children:  # Such as one outside the trainer.
-        return _Widths(inputs=None, wide=True, output="float16")
-    return None  # What a user's own block takes is not known.
+def pin_dtypes(block: SymbolBlock, parameters: Iterable[Parameter]) -> None:
+    """Have an imported graph, which has no layers, go on reading these parameters in the dtypes that they have now."""
+    pinned = vars(block).setdefault("_mpcore_dtypes", {})
+    if new := {p.name: np.dtype(p.dtype).name for p in parameters if p.name not in pinned}:
+        inputs, graph = block._cached_graph
+        casts = {name: mx.sym.cast(mx.sym.var(name), dtype=dtype) for name, dtype in new.items()}
+        block._cached_graph = inputs, graph(**casts)
+        pinned.update(new)
 
 
 @dataclass(eq=False)
-class _Cast:
+class Forward:
+    """One `method` of a block. It gets its arrays and parameters in fp32, and the net returns fp32."""
+
     block: Block
     method: str
-    witness: Parameter
-    widths: _Widths
+    is_root: bool = False
+    training: bool = True
+    calls: int = 0
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
-        forward, (inputs, wide, output) = getattr(type(self.block), self.method), self.widths
-        if precision(self.witness.dtype) != "fp16":  # After the user's own `net.cast("float32")`.
-            return forward(self.block, *args, **keywords)
-        if inputs != 0:
-            first = int(self.method == "hybrid_forward")  # Which takes `F` first.
-            last = len(args) if inputs is None else first + inputs
-            dtype = "float32" if wide else "float16" if self._on_gpu() else self._on_cpu()
-            args = (*args[:first], *self._cast(args[first:last], dtype), *args[last:])
-            keywords = {key: self._cast(value, dtype) for key, value in keywords.items()}
-        return self._cast(forward(self.block, *args, **keywords), output)
+        forward = partial(getattr(type(self.block), self.method), self.block)
+        if mx.autograd.is_recording():
+            note_passes(self._parameters())
+        if not self._is_fp16_graph():
+            args = without_halves(args)
+        if self.method == "hybrid_forward":
+            result = self._hybrid(forward, *args, **keywords)
+        else:  # A `forward` of the user's own fetches its parameters.
+            halves = filter(is_half, own_parameters(self.block)) if self.method == "forward" else ()
+            with standing_in("data", {parameter: partial(_wide_data, parameter) for parameter in halves}):
+                result = forward(*args, **keywords)
+        return without_halves(result) if self.is_root else result
+
+    def _hybrid(self, forward: Callable[..., Any], F: Any, /, *args: Any, **keywords: Any) -> Any:
+        block, own = self.block, self.block._reg_params
+        halves = [name for name in own if name in keywords and is_half(own[name])]
+        if halves and not self.training and isinstance(block, nn.Embedding) and is_stock(block, "hybrid_forward"):
+            return converted(forward(F, *args, **keywords), ["float32"])  # No gradient is summed, so the rows will do.
+        if multiplies(block):
+            rounds = all(Weight.of(p).is_rounded for name, p in own.items() if not name.endswith("bias"))
+            F = self._rounding(F) if rounds else Operators(F, [self._wide()] if halves else [], None)
+            if len(halves) == len(own):  # The operators cast them. A recurrent layer first joins them, in one dtype.
+                halves = []
+        return forward(F, *args, **keywords | {name: converted(keywords[name], ["float32"]) for name in halves})
+
+    def _rounding(self, F: Any) -> Operators:
+        if not self._on_gpu():  # A CPU has no fp16 products, so it multiplies the rounded values in a wider dtype.
+            return Operators(F, ["float16", self._wide()], None)
+        self.calls += 1  # With one cast for all its uses, a weight's gradient would be summed in fp16.
+        return Operators(F, ["float16"], f"{self.block.prefix}{self.calls}")
+
+    def _parameters(self) -> list[Parameter]:
+        if self.method == "_call_cached_op":
+            return [item for is_input, item in self.block._cached_op_args if not is_input]
+        return own_parameters(self.block)
+
+    def _is_fp16_graph(self) -> bool:
+        if not isinstance(self.block, SymbolBlock):
+            return False
+        pinned = vars(self.block).get("_mpcore_dtypes", {})
+        return any(precision(pinned.get(p.name, p.dtype)) == "fp16" for p in own_parameters(self.block))
 
     def _on_gpu(self) -> bool:
-        known = (p for p in own_parameters(self.block) if p._data or p._deferred_init)
+        known = (p for p in self.block._reg_params.values() if p._data or p._deferred_init)
         return any(context.device_type == "gpu" for parameter in known for context in parameter.list_ctx())
 
-    def _on_cpu(self) -> str:
+    def _wide(self) -> str:
         # oneDNN fails in the backward pass of a transposed convolution whose weight was cast. It has no float64.
         return "float64" if getattr(self.block, "_op_name", "").lower() == "deconvolution" else "float32"
 
-    def _cast(self, value: Any, dtype: str) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(self._cast(item, dtype) for item in value)
-        if isinstance(value, mx.nd.NDArray) and value.dtype != np.dtype(dtype) and np.dtype(value.dtype).kind == "f":
-            operator = mx.nd.cast  # Not `astype`, whose backward pass ignores grad_req="add".
-        elif isinstance(value, mx.sym.Symbol):
-            # A symbol has no dtype yet. `amp_cast` spares integers, but `export` drops it.
-            operator = mx.sym.cast if _is_stock(self.block, self.method) else mx.sym.amp_cast
-        else:
-            return value
-        plain = value.as_nd_ndarray()
-        cast = operator(plain, dtype=dtype)
-        return cast if plain is value else cast.as_np_ndarray()
+
+def _wide_data(parameter: Parameter, ctx: mx.Context | None = None) -> Any:
+    return without_halves(type(parameter).data(parameter, ctx))

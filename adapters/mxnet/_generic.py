@@ -18,7 +18,7 @@ class Item(NamedTuple):
     place: int  # In the trainer.
     weight: NDArray
     master: NDArray | None
-    gradient: NDArray  # Scaled.
+    gradient: NDArray  # At the step's scale.
     dithers: bool  # The weight is fp16, has no master, and is rounded at random.
 
     @property

@@ -25,7 +25,7 @@ from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names,
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._plan import Plan
 from mpcore.mxnet._save import FRAMEWORK
-from mpcore.mxnet._tensors import fetch
+from mpcore.mxnet._tensors import check_range, fetch
 from mpcore.mxnet._weight import Weight
 
 _DTYPES = ("F16", "BF16", "F32", "F64", "I8", "U8", "I32", "I64", "BOOL")
@@ -65,13 +65,18 @@ def load(
             fit = _fit(saved, net, names, guide, contents.framework)
             plan = _plan(contents, part, fit, guide.strict) if part else None
             extra = resolve(untagged(contents.extra), _array)
+            held = dict(zip(part.parameters, part.weights, strict=True)) if part else {}
+            weights = {name: held.get(p) or Weight.of(p) for p, (name, *_) in names.items() if name in fit.tensors}
+            for name, weight in weights.items():
+                if weight.is_rounded:
+                    check_range(name, fit.tensors[name].numpy(), CheckpointError)
 
             if part:
                 part.take_masters()
-            weights = dict(zip(part.parameters, part.weights, strict=True)) if part else {}
-            for parameter, (name, *_) in names.items():
-                if name in fit.tensors:
-                    (weights.get(parameter) or Weight.of(parameter)).assign(fetch(fit.tensors[name]))
+            for name, weight in weights.items():
+                weight.assign(fetch(fit.tensors[name]))
+                if weight.is_half:  # A later `wrap` will need its master.
+                    weight.attach()
             if trainer is not None and part and plan:
                 plan.carry_out(trainer._contexts)
                 if not part.is_wrapped:
@@ -97,6 +102,9 @@ def load_states(path: container.PathLike, part: Part, net: Block, contexts: Sequ
                 except CheckpointError as error:
                     raise CheckpointError(f"{error} {_NO_OPTIONS}") from None
                 plan = _plan(contents, part, fit, strict=True)
+                for name, weight in zip(part.names, part.weights, strict=True):
+                    if name in fit.tensors and weight.parameter._data is None:  # The first batch must agree.
+                        weight.saved_shape = fit.tensors[name].shape
                 with container.malformed("manifest"):
                     rounded = set(contents.native.get("rounded", ()))
                 masters = {
@@ -107,6 +115,7 @@ def load_states(path: container.PathLike, part: Part, net: Block, contexts: Sequ
         plan.carry_out(contexts)
         for place, master in masters.items():
             part.weights[place].restore(None if master is None else master.astype(np.float32, copy=False))
+            part.weights[place].refine()
 
 
 def _describe(names: Mapping[Parameter, Sequence[str]], part: Part | None, guide: Guide) -> Live:
@@ -159,6 +168,7 @@ def _plan(contents: schema.Contents, part: Part, fit: Fit, strict: bool) -> Plan
     listed = {name for group in saved.groups for name in group.names}
     with container.malformed("manifest"):
         if contents.framework == FRAMEWORK:
+            _check_order(saved.native.get("order"), part)
             _take_hyperparameters(plan, saved, places, listed, strict)
         else:
             saved = _converted(part, saved, places, contents.framework, strict)
@@ -168,6 +178,14 @@ def _plan(contents: schema.Contents, part: Part, fit: Fit, strict: bool) -> Plan
     wrapped = part.progress if part.is_wrapped else None
     plan.progress = saved.progress.under(wrapped.policy) if wrapped else saved.progress
     return plan
+
+
+def _check_order(order: list[str] | None, part: Part) -> None:
+    if order and order != part.names and sorted(order) == sorted(part.names):
+        raise CheckpointError(
+            f"{type(part.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
+            f"in another order. Pass gluon.Trainer a list of them in that order: {listing(order, 1000)}."
+        )
 
 
 def _take_hyperparameters(
@@ -181,7 +199,7 @@ def _take_hyperparameters(
         )
     scheduler, rule = saved.native["scheduler"], saved.groups[0].rule if saved.groups else None
     try:
-        plan.set_hyperparameters(Pickled(**saved.native["optimizer"]), scheduler and Pickled(**scheduler), rule)
+        plan.set_hyperparameters(Pickled(**saved.native["optimizer"]), scheduler and Pickled(**scheduler), rule, strict)
     except CheckpointError as error:
         raise CheckpointError(f"{listing(places, 1)}: {error}") from None
     plan.last_lr = None if saved.native["last_lr"] is None else float(saved.native["last_lr"])

@@ -1,15 +1,18 @@
 """What a net's structure says about its parameters: their names, their kinds and their axes."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from mxnet.gluon import Block, Parameter, SymbolBlock, nn
+from mxnet.gluon import Block, Parameter, SymbolBlock, nn, rnn
 
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.moving.names import join
+from mpcore.mxnet._tensors import precision
 
 _NORM = re.compile(r"Norm(?![a-z])")
+_LAYERS = (nn.Dense, nn.conv_layers._Conv, rnn.HybridRecurrentCell, rnn.rnn_layer._RNNLayer)
 
 
 def checked_net(net: object) -> Block:
@@ -44,11 +47,39 @@ def shape_of(parameter: Parameter) -> Any:
     return parameter._data[0].shape if parameter._data else parameter.shape
 
 
+def is_constant(parameter: Parameter) -> bool:
+    return type(parameter).grad_req is not Parameter.grad_req
+
+
 def is_buffer(parameter: Parameter) -> bool:
     """Batch statistics and constants. An imported graph marks the former by their names alone."""
-    constant = type(parameter).grad_req is not Parameter.grad_req
     statistic = parameter.grad_req == "null" and re.search(r"(running|moving)_(mean|var)$", parameter.name)
-    return bool(constant or statistic or not parameter._differentiable)
+    return bool(is_constant(parameter) or statistic or not parameter._differentiable)
+
+
+def is_stock(block: Block, method: str) -> bool:
+    return bool(getattr(type(block), method).__module__.startswith("mxnet."))
+
+
+def multiplies(block: Block) -> bool:
+    """Whether it is one of Gluon's own dense, convolution or recurrent layers, and not in float64."""
+    known = isinstance(block, _LAYERS) and is_stock(block, "hybrid_forward")
+    return known and all(precision(parameter.dtype) for parameter in block._reg_params.values())
+
+
+@contextmanager
+def standing_in(method: str, stand_ins: Mapping[Parameter, Callable[..., Any]]) -> Iterator[None]:
+    """For a while, these take the place of each parameter's `method`."""
+    before = {parameter: vars(parameter)[method] for parameter in stand_ins if method in vars(parameter)}
+    try:
+        for parameter, stand_in in stand_ins.items():
+            vars(parameter)[method] = stand_in
+        yield
+    finally:
+        for parameter in stand_ins:
+            vars(parameter).pop(method, None)
+        for parameter, earlier in before.items():
+            vars(parameter)[method] = earlier
 
 
 def is_norm(block: Block) -> bool:
@@ -60,7 +91,7 @@ def is_norm(block: Block) -> bool:
 def norm_parameters(block: Block) -> list[Parameter]:
     if not isinstance(block, SymbolBlock):
         return own_parameters(block) if is_norm(block) else []
-    # No cast can be put into an imported graph, and only BatchNorm takes fp16 data beside fp32 parameters.
+    # In an imported graph, only its statistics tell a norm.
     layers = {p.name.rsplit("_", 2)[0] for p in own_parameters(block) if is_buffer(p)}
     return [p for p in own_parameters(block) if p.name.rpartition("_")[0] in layers]
 

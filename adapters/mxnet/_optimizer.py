@@ -1,24 +1,25 @@
 """The trainer that `wrap` returns."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 from mxnet.gluon import Block, Trainer
 from mxnet.ndarray import NDArray
 
 from mpcore import _checks
-from mpcore._errors import ConfigError, show, warn
+from mpcore._errors import ConfigError, show
 from mpcore._lazy import LazyMapping
-from mpcore._policy import scale_settings
 from mpcore._stats import Progress, Stats
 from mpcore.checkpoint.container import PathLike
-from mpcore.mxnet import _load, _save
+from mpcore.mxnet import _load, _save, _statistics
+from mpcore.mxnet._buffer import Buffer
 from mpcore.mxnet._generic import Item
 from mpcore.mxnet._gradient import Gradient
 from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._part import Part
+from mpcore.mxnet._passes import Passes
 from mpcore.mxnet._step import Route
 from mpcore.mxnet._tensors import classic
 from mpcore.mxnet._weight import Weight
@@ -27,6 +28,8 @@ SCALED_TWICE = (
     "This trainer is under `amp.init_trainer`, whose loss scale would come on top of mpcore's. Keep `amp.init()`, "
     "drop `amp.init_trainer`, and use `trainer.scale(loss)` in the place of `amp.scale_loss`."
 )
+
+_NOT_CARRIED = ("_passes", "_gradients", "_statistics", "_check_and_rescale_grad")
 
 
 class _Stale(ConfigError, UserWarning):
@@ -40,33 +43,40 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     """
 
     def __init__(self, net: Block, trainer: Trainer, part: Part, route: Route) -> None:
-        self.__dict__ = dict(vars(trainer))
+        if earlier := vars(trainer).get("_passes"):
+            earlier.release()
+        self.__dict__ = {key: value for key, value in vars(trainer).items() if key not in _NOT_CARRIED}
         self._contexts: list[mx.Context] = trainer._contexts
         self._net, self._part, self._route = net, part, route
         part.is_wrapped = True
-        self._plain = getattr(trainer, "_plain", trainer)
-        self._updaters, self._gradients = part.updaters, list(map(Gradient, part.parameters))
+        self._updaters = part.updaters
         self._kvstore_params = trainer._kvstore_params | {"update_on_kvstore": False}
         self._reset_kvstore()
         self._reduced = False  # Since the latest backward pass.
-        self._scale_is_known = scale_settings(self._progress.policy).max_scale == 1
         for parameter in part.parameters:
             parameter._set_trainer(self)
+        self._passes.collect()  # Both start to watch here. In an unpickled trainer they do when first needed.
+        _statistics.settle(self._statistics)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a net takes its trainer along, which then watches the copy's arrays."""
+        return {key: value for key, value in vars(self).items() if key not in _NOT_CARRIED}
 
     def scale(self, loss: Any) -> Any:
         """`loss` in fp32, times the loss scale. Call it under `autograd.record`. Containers of losses work too."""
+        scale = self._progress.scaler.scale
+        self._passes.begin(scale)
         scaled = self._scaled(loss)
         copies = slice(0 if self._kvstore.rank else 1, None) if self._reduced and self._kvstore else None
-        self._scale_is_known, self._reduced = True, False
+        self._reduced = False
         with mx.autograd.pause():
             for gradient in self._gradients:
-                gradient.before_backward(self._progress.scaler.scale, copies)
+                gradient.before_backward(self._passes.shown_scale(scale), copies)
         return scaled
 
     @property
     def stats(self) -> Stats:
         """The scale, the counts, the last gradient norm and the path."""
-        self._scale_is_known = True
         return self._progress.stats(self._route.path(self._contexts))
 
     def masters(self) -> Mapping[str, NDArray]:
@@ -77,11 +87,16 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     def gradients(self) -> Mapping[str, NDArray]:
         """The unscaled fp32 gradients by name, summed over the contexts, but not yet clipped or divided by the batch
         size. Edits to them count in the next step."""
-        if not self._reduced and any(array._fresh_grad for p in self._params for array in p._data or ()):
+        buffers = self._checked_buffers()
+        if not self._reduced and any(buffer.is_fresh for buffer in buffers):
             self.allreduce_grads()
         with mx.autograd.pause():
+            for buffer in buffers:
+                buffer.look()
+                buffer.spoil(buffer.array)
+            scale = self._passes.common_scale(buffers, self._progress.scaler.scale)
             named = zip(self._part.names, self._gradients, strict=True)
-            return _Exposed({n: g.expose(self._progress.scaler.scale) for n, g in named if g.parameter._grad})
+            return _Exposed({name: gradient for name, gradient in named if gradient.parameter._grad}, scale)
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Reduce the gradients, and update the weights or skip if any is not finite; then adjust the scale."""
@@ -112,6 +127,24 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         assert self._part.progress
         return self._part.progress
 
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self._net, self._params, self._progress.policy)
+
+    @cached_property
+    def _gradients(self) -> list[Gradient]:
+        return list(map(Gradient, self._params))
+
+    @cached_property
+    def _statistics(self) -> list[_statistics.Statistic]:
+        return _statistics.watch(self._net)
+
+    def _checked_buffers(self) -> list[Buffer]:
+        """The gradients of all parameters and contexts. Refuses those of a loss that this trainer did not scale."""
+        self._passes.collect()
+        named = zip(self._part.names, self._params, strict=True)
+        return [self._passes.checked(name, buffer) for name, p in named for buffer in self._passes.buffers(p)]
+
     def _scaled(self, loss: Any) -> Any:
         if type(loss) in (list, tuple):
             return type(loss)(map(self._scaled, loss))
@@ -119,52 +152,57 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             return {key: self._scaled(value) for key, value in loss.items()}
         if not isinstance(loss, NDArray):
             raise ConfigError(f"scale: expected an NDArray, found {show(type(loss))}.")
-        plain = classic(loss)
-        scaled = (mx.nd.cast(plain, np.float32) if loss.dtype == np.float16 else plain) * self._progress.scaler.scale
-        return scaled if plain is loss else scaled.as_np_ndarray()
+        return self._passes.scaled(loss, self._progress.scaler.scale)
 
     def _allreduce_grads(self) -> None:
         if self._reduced and any(gradient.exposed is not None for gradient in self._gradients):
             return
         self._follow_contexts()
-        with mx.autograd.pause():
-            # Others reduce the parameters' own arrays, so each context's sum is rounded, once.
-            shared = self._kvstore or super()._allreduce_grads.__func__ is not Trainer._allreduce_grads
-            for gradient in self._gradients if shared else ():
-                gradient.show()
-                gradient.forget()
-                if self._kvstore:
-                    gradient.drop_stale()
-            super()._allreduce_grads()
+        # Others reduce the parameters' own arrays, so each context's sum is rounded, once.
+        if self._kvstore or super()._allreduce_grads.__func__ is not Trainer._allreduce_grads:
+            buffers = self._checked_buffers()
+            with mx.autograd.pause():
+                for buffer in buffers:
+                    buffer.look(check=False)
+                    buffer.spoil(buffer.array)
+                for gradient in self._gradients:
+                    gradient.forget()
+                    if self._kvstore:
+                        gradient.drop_stale()
+                super()._allreduce_grads()
+            for buffer in buffers:
+                buffer.divisor = 1.0  # Another context's overflow has come, so the next look must check.
         self._reduced = True
 
     def _update(self, ignore_stale_grad: bool = False) -> None:
-        if getattr(self._plain, "_amp_loss_scaler", None):
-            raise ConfigError(SCALED_TWICE)
         self._follow_contexts()
+        buffers, progress = self._checked_buffers(), self._progress
         with mx.autograd.pause():
-            replicas = self._items(ignore_stale_grad)
-            self._part.progress = self._route.step(self._progress, self._contexts, replicas, bool(self._kvstore))
-        for replica, items in enumerate(replicas):
-            for item in items:
-                self._params[item.place]._data[replica]._fresh_grad = False
+            scale = self._passes.common_scale(
+                [b for b in buffers if b.is_fresh or self._kvstore], progress.scaler.scale
+            )
+            replicas = self._items(ignore_stale_grad, scale)
+            self._part.progress = self._route.step(progress, self._contexts, replicas, scale, bool(self._kvstore))
+            _statistics.settle(self._statistics)
+        for buffer in buffers:
+            buffer.clear()
         for gradient in self._gradients:
             gradient.forget()
+        self._passes.end()
         self._reduced = False
-        if not self._scale_is_known:
-            self._scale_is_known = True
-            warn("The loss was not scaled, so its gradients came out far too small. Use trainer.scale(loss).")
         self._progress.raise_if_stalled()
 
-    def _items(self, ignore_stale: bool) -> list[list[Item]]:
+    def _items(self, ignore_stale: bool, scale: float) -> list[list[Item]]:
         replicas: list[list[Item]] = [[] for _ in self._contexts]
         for place, (weight, gradient) in enumerate(zip(self._part.weights, self._gradients, strict=True)):
             if weight.parameter.grad_req == "null" or (ignore_stale and weight.parameter._deferred_init):
                 continue
             weight.follow()
-            arrays, values = weight.parameter._data, gradient.values(self._progress.scaler.scale)
-            for replica, (items, array, value) in enumerate(zip(replicas, arrays, values, strict=True)):
-                if array._fresh_grad or (ignore_stale and self._kvstore and any(a._fresh_grad for a in arrays)):
+            buffers, values = self._passes.buffers(weight.parameter), gradient.values(scale)
+            for replica, (items, buffer, value) in enumerate(zip(replicas, buffers, values, strict=True)):
+                array = weight.parameter._data[replica]
+                if buffer.is_fresh or (ignore_stale and self._kvstore and any(each.is_fresh for each in buffers)):
+                    buffer.spoil(value)
                     master = weight.masters[replica] if weight.masters else None
                     items.append(Item(place, classic(array), master, value, master is None and weight.dithers))
                 elif not ignore_stale:
@@ -190,11 +228,17 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
 
 
 class _Exposed(dict[str, NDArray]):
-    """Assigning an entry edits it in place, which is what counts."""
+    """Assigning an entry edits it in place, which is what counts. Only that takes the place of an overflow."""
+
+    def __init__(self, gradients: Mapping[str, Gradient], scale: float) -> None:
+        super().__init__({name: gradient.expose(scale) for name, gradient in gradients.items()})
+        self._gradients = gradients
 
     def __setitem__(self, name: str, value: Any) -> None:
         if value is not self[name]:
             self[name][:] = value
+            for buffer in Buffer.of(self._gradients[name].parameter):
+                buffer.forget_overflow()
 
 
 def _checked_batch(batch_size: Any) -> float:

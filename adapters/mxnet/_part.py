@@ -99,9 +99,6 @@ class Part:
     def hand_back(self, trainer: Trainer) -> None:
         """Give a plain trainer this part's state, in MXNet's own layout."""
         states = self.updaters[0].states
-        for index, weight in enumerate(self.weights):
-            if weight.is_half and index not in states:  # MXNet has no place for its master, which a `wrap` will need.
-                weight.attach()
         if halves := [index for index in states if self.weights[index].is_half]:
             self.optimizer.multi_precision, position = True, _state.master_position(self.optimizer)
             for index in halves:

@@ -10,6 +10,7 @@ from mpcore._stats import Progress
 from mpcore.kernels.fallback import Choice, Unfusable
 from mpcore.mxnet._fused import Fused, backend
 from mpcore.mxnet._generic import Generic, Item
+from mpcore.mxnet._hyperparameters import objects_in
 from mpcore.mxnet._part import Part
 
 
@@ -21,14 +22,28 @@ class Route:
         self._clip = None if clip_norm is None else Clip(clip_norm, eps=1e-8)  # As `clip_global_norm` has it.
         self._fused: dict[int, Fused] = {}
 
+    @property
+    def clip_norm(self) -> float | None:
+        return self._clip and self._clip.max_norm
+
     def path(self, contexts: Sequence[mx.Context]) -> str:
         return self._choice.path(lambda: backend(self._part, contexts))
 
     def step(
-        self, progress: Progress, contexts: Sequence[mx.Context], replicas: Sequence[Sequence[Item]], reduced: bool
+        self,
+        progress: Progress,
+        contexts: Sequence[mx.Context],
+        replicas: Sequence[Sequence[Item]],
+        scale: float,
+        reduced: bool,
     ) -> Progress:
-        """Update each context's items, or none, and return the progress. `reduced` contexts share their gradients."""
+        """Update each context's items, or none, and return the progress.
+
+        The gradients have this `scale`, and `reduced` contexts share them.
+        """
         part = self._part
+        if part.built is None:
+            part.built = list(objects_in(part.optimizer))
         try:
             steppers = self._prepare(contexts, replicas)
             sums = np.zeros((len(replicas), len(part.names)))
@@ -38,7 +53,7 @@ class Route:
             worst = sums.max(axis=0)
             # Sorted, because a trainer's order varies between runs and the sum must not.
             total = float(np.sort(worst).sum()) * float(part.optimizer.rescale_grad) ** 2
-            verdict = judge(total, progress.scaler.scale, self._clip)
+            verdict = judge(total, scale, self._clip)
             if verdict.finite:
                 self._update(steppers, contexts, verdict.unscale, progress.scaler.steps + 1, reduced)
         finally:

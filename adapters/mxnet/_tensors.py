@@ -1,5 +1,7 @@
 """Small operations on NDArrays, and their way to and from a checkpoint."""
 
+from collections.abc import Callable, Sequence
+from operator import is_
 from typing import Any
 
 import mxnet as mx
@@ -8,15 +10,33 @@ from mxnet.ndarray import NDArray
 
 from mpcore import _rounding
 from mpcore._dtypes import Array
+from mpcore._errors import Error, show
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 DTYPES = {"fp16": np.float16, "fp32": np.float32}
 PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
+_ROUNDS_TO_INFINITY = 65520
 
 
 def precision(dtype: Any) -> str | None:
     """The name, "fp16" or "fp32", or else None, for any of the ways in which MXNet holds a dtype."""
     return None if dtype is None else PRECISIONS.get(np.dtype(dtype).type)
+
+
+def is_half(parameter: Any) -> bool:
+    return precision(parameter.dtype) == "fp16"
+
+
+def check_range(name: str, values: Any, error: type[Error]) -> None:
+    """Refuse finite values that fp16 would make infinite."""
+    if not isinstance(values, NDArray | np.ndarray) or values.dtype not in (np.float32, np.float64):
+        return
+    sizes = np.abs(values.asnumpy() if isinstance(values, NDArray) else values)
+    if (largest := sizes.max(initial=0, where=sizes < np.inf)) >= _ROUNDS_TO_INFINITY:
+        raise error(
+            f"{show(name)} would be rounded to fp16, but holds {largest:g}, which is beyond its range. "
+            "Name its layer in Policy(keep_fp32=...)."
+        )
 
 
 def classic(array: NDArray) -> NDArray:
@@ -31,6 +51,41 @@ def widened(array: NDArray) -> NDArray:
 
 def at_least_fp32(array: NDArray) -> NDArray:
     return widened(array) if array.dtype == np.float16 else array
+
+
+def converted(nest: Any, dtypes: Sequence[str], tag: str | None = None) -> Any:
+    """A nest's float arrays and its symbols, cast to each of `dtypes` in turn, so that gradients flow back."""
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, NDArray | mx.sym.Symbol):
+            return value
+        result = plain = value.as_nd_ndarray()
+        for dtype in dtypes:
+            if isinstance(result, mx.sym.Symbol):
+                result = mx.sym.cast(result, dtype=dtype, attr={"__use__": tag} if tag else None)
+            elif result.dtype != np.dtype(dtype) and np.dtype(result.dtype).kind == "f":
+                # `cast` has no second derivative. `astype` has, but straight on a variable it ignores grad_req="add".
+                is_variable = mx.autograd.is_recording() and result.grad is not None
+                result = (mx.nd.add_n(result) if is_variable else result).astype(dtype)
+        return result if plain is value else result.as_np_ndarray()
+
+    return _mapped(convert, nest)
+
+
+def without_halves(nest: Any) -> Any:
+    """A nest with its fp16 arrays in fp32."""
+    return _mapped(lambda x: converted(x, ["float32"]) if isinstance(x, NDArray) and is_half(x) else x, nest)
+
+
+def _mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+    """A container in which nothing changes stays the same object: a block may fill one that it is given."""
+    if type(nest) not in (list, tuple, dict):
+        return function(nest)
+    old = list(nest.values() if isinstance(nest, dict) else nest)
+    new = [_mapped(function, item) for item in old]
+    if all(map(is_, old, new)):
+        return nest
+    return dict(zip(nest, new, strict=True)) if isinstance(nest, dict) else type(nest)(new)
 
 
 def rounded(array: NDArray) -> NDArray:

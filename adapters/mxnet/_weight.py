@@ -1,4 +1,4 @@
-"""One parameter's fp32 masters, and the rule that the weight wins over them."""
+"""One parameter's fp32 masters, the rule that the weight wins over them, and the values that it is given."""
 
 from functools import partial
 from typing import Any
@@ -8,8 +8,9 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from mpcore._errors import CheckpointError, show
-from mpcore.mxnet._tensors import classic, precision, rounded, unless_changed, upload, widened
+from mpcore._errors import CheckpointError, ConfigError, show
+from mpcore.mxnet import _statistics
+from mpcore.mxnet._tensors import check_range, classic, is_half, precision, rounded, unless_changed, upload, widened
 
 
 class Weight:
@@ -19,6 +20,8 @@ class Weight:
     of loading parameters and states cannot matter, and neither need wait for a deferred shape.
     """
 
+    is_operand = False  # Whether a product rounds it to fp16.
+    saved_shape: tuple[int, ...] | None = None  # That of the states which were loaded for it.
     _is_stochastic = False
 
     def __init__(self, parameter: Parameter) -> None:
@@ -33,17 +36,25 @@ class Weight:
         return weight
 
     def attach(self) -> None:
-        """Stay with the parameter, and see the fp32 values that it is given before they are rounded.
+        """Stay with the parameter, and see the values that it is given before they are rounded.
 
         Gluon has no hooks for that, so these stand in for the methods of this one parameter.
         """
         vars(self.parameter).update(
-            _mpcore=self, set_data=self._set_data, _load_init=self._load_init, _finish_deferred_init=self._initialize
+            _mpcore=self,
+            cast=self._cast,
+            set_data=self._set_data,
+            _load_init=self._load_init,
+            _finish_deferred_init=self._initialize,
         )
 
     @property
     def is_half(self) -> bool:
-        return precision(self.parameter.dtype) == "fp16"
+        return is_half(self.parameter)
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.is_operand or self.is_half
 
     @property
     def dithers(self) -> bool:
@@ -65,25 +76,37 @@ class Weight:
             master = self.masters[min(replica, len(self.masters) - 1)].as_in_context(now.context)
             return unless_changed(master, rounded(master), now)
 
+    def known_value(self) -> Any:
+        """Its value; or, while its shape is deferred, what an early `set_data` left; or None."""
+        parameter = self.parameter
+        if parameter._data is None:
+            return parameter._deferred_init[3] if parameter._deferred_init else None
+        return self.value()
+
     def follow(self) -> None:
         """Catch up with a parameter that was initialized, loaded, moved or cast."""
         arrays = self.parameter.list_data()
         if arrays is self._followed:
             return
-        if self.masters and self.masters[0].shape != arrays[0].shape:
+        if (saved := self.masters[0].shape if self.masters else self.saved_shape) not in (None, arrays[0].shape):
             raise CheckpointError(
                 f"{show(self.parameter.name)}: expected states of shape {arrays[0].shape}, which the first batch gave "
-                f"it, found that those loaded before have {self.masters[0].shape}. Load the states of this net."
+                f"it, found that those loaded before have {saved}. Load the states of this net."
             )
         if self.dithers:
             self.masters = []
         elif self.is_half:
             self.masters = [self.value(replica) for replica in range(len(arrays))]
-        elif self.masters:  # What an fp16 run knew beyond this fp32 weight.
-            for replica, array in enumerate(arrays):
-                self.value(replica).copyto(classic(array))
+        else:
+            self.refine()
             self.masters = []
         self._followed = arrays
+
+    def refine(self) -> None:
+        """Give an fp32 weight what an fp16 run knew beyond it. The master stays for a later load."""
+        if self.masters and not self.is_half:
+            for replica, array in enumerate(self.parameter._data or ()):
+                self.value(replica).copyto(classic(array))
 
     def restore(self, master: NDArray | None) -> None:
         if self.dithers and self.parameter._data is not None:  # Before that, its shape has yet to be checked.
@@ -99,6 +122,7 @@ class Weight:
             type(parameter)._load_init(parameter, data, None)
         else:
             type(parameter).set_data(parameter, data)
+        _statistics.forget(parameter)
         self.restore(value.astype(np.float32, copy=False) if self.is_half else None)
 
     def convert(self, dtype: Any) -> None:
@@ -106,39 +130,62 @@ class Weight:
         parameter = self.parameter
         if precision(parameter.dtype) == precision(dtype):
             return
-        waiting = parameter._deferred_init[3] if parameter._deferred_init else None  # From an early `set_data`.
-        value = waiting if parameter._data is None else self.value()
-        parameter.cast(dtype)
+        value = self.known_value()
+        type(parameter).cast(parameter, dtype)
         parameter._var = None  # Its symbol remembers the dtype.
         if value is not None:
             self.assign(widened(value))
 
+    def _cast(self, dtype: Any) -> None:
+        """The user's own `net.cast` has the last word: after "float32" no product rounds."""
+        if precision(dtype) and precision(self.parameter.dtype):
+            with mx.autograd.pause():
+                if precision(dtype) == "fp16":
+                    check_range(self.parameter.name, self.known_value(), ConfigError)
+                self.convert(dtype)
+        else:
+            type(self.parameter).cast(self.parameter, dtype)
+        self.is_operand = False
+
     def _set_data(self, data: Any) -> None:
-        wide = self._is_wider(data)
-        type(self.parameter).set_data(self.parameter, data.astype(np.float16) if wide else data)
-        if wide:
-            self._offer(data)
+        type(self.parameter).set_data(self.parameter, self._fitted(data))
+        self._was_given(data)
 
     def _load_init(self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current") -> None:
-        wide = self._is_wider(data) and not (cast_dtype and dtype_source == "saved")
-        given = data.astype(np.float16) if wide else data
+        given = data if cast_dtype and dtype_source == "saved" else self._fitted(data)
         type(self.parameter)._load_init(self.parameter, given, ctx, cast_dtype, dtype_source)
-        if wide:
-            self._offer(data)
+        self._was_given(data)
 
     def _initialize(self) -> None:
         """Draw the first values in fp32, so that a deferred shape starts from what a known one would."""
-        parameter, loaded = self.parameter, self.masters
-        if not (self.is_half and parameter._deferred_init and parameter._deferred_init[3] is None):
+        parameter, loaded, dtype = self.parameter, self.masters, self.parameter.dtype
+        if not (self.is_rounded and parameter._deferred_init and parameter._deferred_init[3] is None):
             type(parameter)._finish_deferred_init(parameter)
             return
         parameter._dtype, self.masters = np.float32, []
         try:
             type(parameter)._finish_deferred_init(parameter)
+            check_range(parameter.name, parameter._data[0], ConfigError)
         finally:
             with mx.autograd.pause():
-                self.convert(np.float16)
+                self.convert(dtype)
             self.masters = loaded or self.masters
+
+    def _fitted(self, data: Any) -> Any:
+        """`data` in the parameter's dtype, if one of the two is fp16."""
+        if self.is_rounded:
+            check_range(self.parameter.name, data, ConfigError)
+        if self._is_wider(data):
+            return data.astype(np.float16)
+        narrower = precision(self.parameter.dtype) == "fp32" and isinstance(data, NDArray) and is_half(data)
+        return data.astype(np.float32) if narrower else data
+
+    def _was_given(self, data: Any) -> None:
+        _statistics.forget(self.parameter)
+        if self._is_wider(data):
+            self._offer(data)
+        with mx.autograd.pause():
+            self.refine()
 
     def _is_wider(self, data: Any) -> bool:
         return self.is_half and isinstance(data, NDArray | np.ndarray) and data.dtype in (np.float32, np.float64)

@@ -7,15 +7,16 @@ from mxnet.gluon import Block, Trainer
 
 from mpcore import _checks
 from mpcore._errors import ConfigError, show
-from mpcore._policy import as_policy
+from mpcore._policy import as_policy, clip_norm_for
 from mpcore._stats import Progress
 from mpcore.kernels.fallback import refusal
 from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._optimizer import SCALED_TWICE, MixedTrainer
 from mpcore.mxnet._part import Part
 from mpcore.mxnet._placement import Placement
+from mpcore.mxnet._replaced import current, replace
 from mpcore.mxnet._step import Route
-from mpcore.mxnet._weight import Weight, reduce_exactly
+from mpcore.mxnet._weight import Weight
 
 _Net = TypeVar("_Net", bound=Block)
 
@@ -31,44 +32,49 @@ def wrap(
     """Put `net` into mixed precision, in place, and return the trainer to train it with.
 
     Args:
-        net: Any block. Only the trainer's parameters are rounded.
+        net: Any block. The products of its layers run in the precision, and its parameters stay in fp32 unless the
+            policy asks for 16-bit weights. Then the trainer's are rounded.
         trainer: A trainer with any optimizer. Its state is kept, and the result takes its place.
             A wrapped one may be wrapped again, to change its precision.
         precision: "fp16", "fp32", a NumPy dtype, or an `mpcore.Policy`.
         clip_norm: The largest global norm of the gradients, unscaled and divided by the batch size.
+            None takes the policy's, or else that of an earlier wrap; `math.inf` turns clipping off.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     # All that can be refused is refused before the net changes.
-    placement = Placement(net, policy := as_policy(precision))
-    part = Part(trainer, placement.names)
-    route = Route(part, _checks.clip_norm(clip_norm), None if fused is None else _checks.flag("fused", fused))
+    placement = Placement(net, policy := as_policy(precision), training=True)
+    part = Part(trainer := current(trainer), placement.names)
+    limit = clip_norm_for(clip_norm, policy, trainer._route.clip_norm if isinstance(trainer, MixedTrainer) else None)
+    route = Route(part, limit, None if fused is None else _checks.flag("fused", fused))
     _check_can_skip(trainer)
     if len(set(part.parameters)) < len(part.parameters):
         raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
     if fused and (path := route.path(trainer._contexts)).startswith("generic: "):
         raise refusal(path.removeprefix("generic: "))
+    weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
+    placement.check(weights)
     part.progress = part.progress.under(policy) if part.progress else Progress.start(policy)
 
-    weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
     part.take_masters()
     for weight in weights:
         weight.use(policy.master)
     placement.apply(weights)
     for weight in weights:
         weight.attach()
-    for parameter in placement.names:
-        reduce_exactly(parameter)
     base: Any = type(trainer)
-    return _mixed_type(base)(net, trainer, part, route)
+    replace(trainer, wrapped := _mixed_type(base)(net, trainer, part, route))
+    return wrapped
 
 
 def cast(net: _Net, precision: Any) -> _Net:
     """Round all of `net` for inference, in place, and return it.
 
-    Norms, buffers and what the policy keeps stay in fp32. "fp32" undoes all but the rounding itself.
+    Norms, buffers and what the policy keeps stay in fp32, and so do activations and outputs. The policy's master has
+    no say. "fp32" undoes all but the rounding itself.
     """
-    placement = Placement(net, as_policy(precision))
-    placement.apply(map(Weight.of, placement.names))
+    placement = Placement(net, as_policy(precision), training=False)
+    placement.check(weights := list(map(Weight.of, placement.names)))
+    placement.apply(weights)
     return net
 
 

@@ -9,8 +9,16 @@ import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
 
+import mpcore
 import mpcore.mxnet as mp
 from tests.on_mxnet.rtc_on_host import as_gpu
+
+MASTERS = ("param", "copy")
+
+
+def policy(master="param", scale=8, **options):
+    """fp16, with a dynamic scale that starts at `scale`."""
+    return mpcore.Policy("fp16", master=master, loss_scale=mpcore.LossScale(init_scale=scale), **options)
 
 
 @contextmanager

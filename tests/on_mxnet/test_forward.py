@@ -8,8 +8,7 @@ from mxnet.gluon import nn
 
 import mpcore
 import mpcore.mxnet as mp
-from tests.contract import fixed
-from tests.on_mxnet.driver import trainer_for
+from tests.on_mxnet.driver import MASTERS, policy, trainer_for
 
 
 class RMSNorm(gluon.HybridBlock):
@@ -56,15 +55,16 @@ def step(net, trainer):
 
 @pytest.mark.parametrize("hybridize", [False, True], ids=["imperative", "hybridized"])
 @pytest.mark.parametrize("kind", NETS)
-def test_a_net_trains_as_it_does_in_fp32(kind, hybridize):
+@pytest.mark.parametrize("master", MASTERS)
+def test_a_net_trains_as_it_does_in_fp32(master, kind, hybridize):
     plain, net = (build(kind, hybridize=hybridize) for _ in range(2))
-    trainers = trainer_for(plain, lr=0.02), mp.wrap(net, trainer_for(net, lr=0.02), precision=fixed(128))
+    trainers = trainer_for(plain, lr=0.02), mp.wrap(net, trainer_for(net, lr=0.02), precision=policy(master, 128))
     for _ in range(4):  # The inference pass lets oneDNN reorder weights in place.
         assert step(net, trainers[1]) == pytest.approx(step(plain, trainers[0]), rel=1e-2)
-        assert net(nd.array(X)).dtype is np.float16
+        assert net(nd.array(X)).dtype is np.float32
     for name, parameter in net._collect_params_with_prefix().items():
         is_norm = "Norm" in type(net[int(name[0])]).__name__
-        assert parameter.data().dtype is (np.float32 if is_norm else np.float16), name
+        assert parameter.data().dtype is (np.float32 if is_norm or master == "param" else np.float16), name
 
 
 def test_weights_that_onednn_reordered_are_updated_in_their_own_order():
@@ -84,9 +84,12 @@ def test_weights_that_onednn_reordered_are_updated_in_their_own_order():
 
 
 @pytest.mark.parametrize("through", ["load", "states-first", "states-last"])
-def test_a_run_resumes_before_its_shapes_are_known(through, path, tmp_path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_a_run_resumes_before_its_shapes_are_known(master, through, path, tmp_path):
     nets = [build("conv", hybridize=True, deferred=True) for _ in range(2)]
-    first, second = (mp.wrap(net, gluon.Trainer(net.collect_params(), "adam"), precision=fixed(8)) for net in nets)
+    first, second = (
+        mp.wrap(net, gluon.Trainer(net.collect_params(), "adam"), precision=policy(master)) for net in nets
+    )
     with pytest.raises(mpcore.ConfigError, match="has no values yet"):
         first.save_states(path)
     step(nets[0], first)
@@ -101,11 +104,12 @@ def test_a_run_resumes_before_its_shapes_are_known(through, path, tmp_path):
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
 
 
-def test_states_that_the_first_batch_contradicts_are_refused(path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_states_that_the_first_batch_contradicts_are_refused(master, path):
     nets = [nn.Dense(2, in_units=3), nn.Dense(2)]
     for net in nets:
         net.initialize()
-    first, second = (mp.wrap(net, trainer_for(net), precision=fixed(8)) for net in nets)
+    first, second = (mp.wrap(net, trainer_for(net), precision=policy(master)) for net in nets)
     first.save_states(path)
     second.load_states(path)
     with pytest.raises(mpcore.CheckpointError, match=r"shape \(2, 50\).* have \(2, 3\)"):
@@ -117,7 +121,7 @@ def test_fp32_values_loaded_after_wrapping_reach_the_masters(tmp_path):
     source.initialize(mx.init.Constant(1.0001))
     source.save_parameters(params := str(tmp_path / "params"))
     net.initialize()
-    trainer = mp.wrap(net, trainer_for(net), precision="fp16")
+    trainer = mp.wrap(net, trainer_for(net), precision=policy("copy"))
     net.load_parameters(params)
     assert (trainer.masters()["weight"].asscalar(), net.weight.data().dtype) == (np.float32(1.0001), np.float16)
     net.weight.set_data(nd.ones((1, 1)))  # Only the rounded master, upcast.
@@ -126,11 +130,12 @@ def test_fp32_values_loaded_after_wrapping_reach_the_masters(tmp_path):
     assert trainer.masters()["weight"].asscalar() == np.float32(2.0001)
 
 
-def test_tied_weights_have_one_master_and_indices_stay_exact(path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_tied_weights_have_one_master_and_indices_stay_exact(master, path):
     embedding = nn.Embedding(30002, 1)
     net = sequential(embedding, nn.Dense(30002, in_units=1, use_bias=False, params=embedding.params))
     net.initialize(mx.init.One())
-    trainer = mp.wrap(net, trainer_for(net, lr=0.1), precision=fixed(1024))
+    trainer = mp.wrap(net, trainer_for(net, lr=0.1), precision=policy(master, 1024))
     with autograd.record():
         loss = trainer.scale(net(nd.array([30001]))[0, 30001])
     loss.backward()
@@ -158,72 +163,68 @@ def test_cast_keeps_what_it_must_and_can_be_undone(hybridize):
     assert "hybrid_forward" not in vars(net[0])
 
 
-def test_spoiled_statistics_and_weights_beyond_fp16_are_named(path):
-    net = sequential(nn.Dense(2, in_units=50), nn.BatchNorm())
-    net.initialize(mx.init.Constant(1e5))
-    with pytest.warns(UserWarning, match="'0.weight' hold values beyond"):
-        trainer = mp.wrap(net, trainer_for(net), precision="fp16")
-    step(net, trainer)
-    with pytest.warns(UserWarning, match="'1.running_mean'"):
-        mp.save(path, net, trainer)
-    assert trainer.stats.skipped
-
-
 @pytest.mark.parametrize("hybridize", [False, True], ids=["imperative", "hybridized"])
-def test_gluons_own_cast_takes_a_wrapped_net_back_to_fp32(hybridize):
+@pytest.mark.parametrize("master", MASTERS)
+def test_gluons_own_cast_takes_a_wrapped_net_back_to_fp32(master, hybridize):
     net = build("norms", hybridize=hybridize)
-    trainer = mp.wrap(net, trainer_for(net), precision=fixed(8))
+    expected = net(nd.array(X)).asnumpy()
+    trainer = mp.wrap(net, trainer_for(net), precision=policy(master))
+    assert not np.array_equal(net(nd.array(X)).asnumpy(), expected)
     before = trainer.masters()["1.weight"].asnumpy()
     net.cast("float32")
-    assert net(nd.array(X)).dtype is np.float32
+    np.testing.assert_array_equal(net(nd.array(X)).asnumpy(), expected)
     np.testing.assert_array_equal(trainer.masters()["1.weight"].asnumpy(), before)
 
 
-def test_an_exported_net_keeps_its_casts(tmp_path):
-    net = sequential(nn.Embedding(4, 2), nn.BatchNorm(), nn.LayerNorm())
+@pytest.mark.parametrize("how", ["cast", "wrap"])
+def test_an_exported_net_keeps_its_casts(how, tmp_path):
+    net = sequential(nn.Embedding(4, 2), nn.BatchNorm(), nn.LayerNorm(), nn.Dense(3))
     net.initialize()
     net.hybridize()
-    expected = mp.cast(net, "fp16")(indices := nd.array([[0, 1], [2, 3]])).asnumpy()
+    mp.cast(net, "fp16") if how == "cast" else mp.wrap(net, trainer_for(net), precision="fp16")
+    expected = net(indices := nd.array([[0, 1], [2, 3]])).asnumpy()
     net.export(prefix := str(tmp_path / "net"))
     imported = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data"], f"{prefix}-0000.params")
     np.testing.assert_array_equal(imported(indices).asnumpy(), expected)
 
 
-def test_an_imported_graph_trains_and_resumes(tmp_path, path):
-    net, indices = sequential(nn.Embedding(4, 2), nn.BatchNorm()), nd.array([[0, 1], [2, 3]])
+@pytest.mark.parametrize("master", MASTERS)
+def test_an_imported_graph_trains_and_resumes(master, tmp_path, path):
+    net, indices = sequential(nn.Embedding(4, 2), nn.BatchNorm(), nn.Dense(2)), nd.array([[0, 1], [2, 3]])
     net.initialize()
     net.hybridize()
     net(indices)
     net.export(prefix := str(tmp_path / "net"))
     nets = [gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data"], f"{prefix}-0000.params") for _ in range(2)]
-    first, second = (mp.wrap(each, trainer_for(each, "adam"), precision=fixed(8)) for each in nets)
+    first, second = (mp.wrap(each, trainer_for(each, "adam"), precision=policy(master)) for each in nets)
     with autograd.record():
         loss = first.scale(nets[0](indices))
     loss.backward()
     first.step(1)
     mp.save(path, nets[0], first)
     mp.load(path, nets[1], second)
-    assert (second.stats.steps, nets[1](indices).dtype) == (1, np.float16)
+    assert (second.stats.steps, nets[1](indices).dtype) == (1, np.float32)
     np.testing.assert_array_equal(nets[1](indices).asnumpy(), nets[0](indices).asnumpy())
 
 
 def test_a_deferred_parameter_starts_from_its_fp32_value():
     net = nn.Dense(1, use_bias=False)
     net.initialize(mx.init.Constant(1.0001))
-    trainer = mp.wrap(net, trainer_for(net, lr=0.0), precision=fixed(8))
+    trainer = mp.wrap(net, trainer_for(net, lr=0.0), precision=policy("copy"))
     step(net, trainer)
     assert (trainer.masters()["weight"].asnumpy() == np.float32(1.0001)).all()
     assert net.weight.data().dtype is np.float16
 
 
 @pytest.mark.parametrize("fused", [True, False])
-def test_numpy_semantics_train_accumulate_and_resume(fused, path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_numpy_semantics_train_accumulate_and_resume(master, fused, path):
     @mx.use_np
     def run():
         net = sequential(nn.Dense(4), nn.LayerNorm(), nn.Dense(1))
         net.initialize()
         net.collect_params().setattr("grad_req", "add")
-        trainer = mp.wrap(net, trainer_for(net, lr=0.25), precision=fixed(8), fused=fused)
+        trainer = mp.wrap(net, trainer_for(net, lr=0.25), precision=policy(master), fused=fused)
         for _ in range(2):
             with autograd.record():
                 loss = trainer.scale(net(mx.np.ones((1, 3))).sum())
@@ -237,7 +238,8 @@ def test_numpy_semantics_train_accumulate_and_resume(fused, path):
 
 
 @pytest.mark.parametrize("hybridize", [False, True], ids=["imperative", "hybridized"])
-def test_a_head_trains_on_a_users_frozen_fp32_block(hybridize):
+@pytest.mark.parametrize("master", MASTERS)
+def test_a_head_trains_on_a_users_frozen_fp32_block(master, hybridize):
     class Gain(gluon.HybridBlock):
         def __init__(self):
             super().__init__()
@@ -250,5 +252,5 @@ def test_a_head_trains_on_a_users_frozen_fp32_block(hybridize):
     net.initialize()
     net.hybridize(hybridize)
     expected = (net(nd.array(X)) - 1).square().mean().asscalar()
-    assert step(net, mp.wrap(net, trainer_for(net[2]), precision=fixed(8))) == pytest.approx(expected, rel=1e-2)
+    assert step(net, mp.wrap(net, trainer_for(net[2]), precision=policy(master))) == pytest.approx(expected, rel=1e-2)
     assert net[1].gain.data().dtype is np.float32

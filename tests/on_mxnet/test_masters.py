@@ -12,6 +12,7 @@ from mpcore.mxnet import _state
 from tests.contract import random_arrays
 
 POLICY = mpcore.Policy("fp16", master="stochastic", loss_scale=None)
+COPY = mpcore.Policy("fp16", master="copy", loss_scale=None)
 SHAPES = {"w": (3, 40)}
 
 
@@ -40,11 +41,11 @@ def test_every_context_gets_the_bits_of_numpys(backend):
 
 
 def test_wrapping_again_drops_the_master_and_brings_it_back(backend):
-    run = backend.start({"w": [1.0001]}, precision=mpcore.Policy("fp16", loss_scale=None), lr=1e-4)
+    run = backend.start({"w": [1.0001]}, precision=COPY, lr=1e-4)
     run.trainer = backend.wrap(run.net, run.trainer, precision=POLICY)
     assert run.masters()["w"] == 1
     run.step({"w": [0]})
-    run.trainer = backend.wrap(run.net, run.trainer, precision=mpcore.Policy("fp16", loss_scale=None))
+    run.trainer = backend.wrap(run.net, run.trainer, precision=COPY)
     run.step({"w": [1]})
     assert run.masters()["w"] == pytest.approx(0.9999, abs=1e-7)
 

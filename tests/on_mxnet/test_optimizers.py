@@ -47,7 +47,7 @@ def runs(backend, name, options, size):
         trainer = trainer_for(
             net, name, lr_scheduler=mx.lr_scheduler.FactorScheduler(2, 0.5, base_lr=lr), lr=lr, wd=size, **options
         )
-        policy = mpcore.Policy("fp16", keep_fp32=["b"], loss_scale=1 / size)
+        policy = mpcore.Policy("fp16", master="copy", keep_fp32=["b"], loss_scale=1 / size)
         yield Run(net, backend.wrap(net, trainer, precision=policy) if wrapped else trainer)
 
 

@@ -1,8 +1,11 @@
 """Taking over a plain trainer's state, loading in any order and on any context, and rescuing MXNet's files."""
 
+import itertools
 import pickle
+import random
 from collections import defaultdict, deque, namedtuple
 from contextlib import suppress
+from operator import call
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +19,7 @@ import mpcore.mxnet as mp
 from mpcore.checkpoint import container, schema
 from tests.contract import fixed, random_arrays, tensors
 from tests.core.test_mxnet_files import mutations
-from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
+from tests.on_mxnet.driver import MASTERS, Driver, Run, Weights, policy, trainer_for
 from tests.on_mxnet.test_optimizers import lamb2
 from tests.references import assert_same_path, gradients_of
 
@@ -65,14 +68,15 @@ def train(run, steps):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("through", ["wrap", "states", "checkpoint"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_a_plain_run_goes_on(name, through, dtype, path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_a_plain_run_goes_on(master, name, through, dtype, path):
     plain, reference = plain_run(name, dtype), plain_run(name, "float32")
     for key, value in plain.weights().items():
         reference.edit(key, value)
     train(plain, STEPS[:2])
     train(reference, STEPS)
     run = plain if through == "wrap" else plain_run(name, "float32", plain.weights())
-    run.trainer = mp.wrap(run.net, run.trainer, precision=UNSCALED)
+    run.trainer = mp.wrap(run.net, run.trainer, precision=mpcore.Policy("fp16", master=master, loss_scale=None))
     if through == "states":
         plain.trainer.save_states(str(path))
         run.trainer.load_states(path)
@@ -95,12 +99,14 @@ def test_state_that_lived_on_the_kvstore_is_kept():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_loading_before_wrapping_is_exact(dtype, path, tmp_path):
-    first, second = start(START, "sgd", precision=fixed(8, growth_interval=2), momentum=0.9), plain_run("sgd", dtype)
+@pytest.mark.parametrize("master", MASTERS)
+def test_loading_before_wrapping_is_exact(master, dtype, path, tmp_path):
+    growing = mpcore.Policy("fp16", master=master, loss_scale=mpcore.LossScale(init_scale=8, growth_interval=2))
+    first, second = start(START, "sgd", precision=growing, momentum=0.9), plain_run("sgd", dtype)
     train(first, STEPS[:3])
     first.save(path)
     second.load(path)
-    second.trainer = mp.wrap(second.net, second.trainer, precision=fixed(8, growth_interval=2))
+    second.trainer = mp.wrap(second.net, second.trainer, precision=growing)
     for run in (first, second):
         train(run, STEPS[3:])
     assert (tensors(second, tmp_path), second.stats) == (tensors(first, tmp_path), first.stats)
@@ -122,7 +128,7 @@ def test_counts_and_the_schedule_come_to_other_contexts(backend, contexts, path)
 
 
 def test_states_of_an_fp16_run_refine_fp32_weights(path):
-    start({"w": [1.0001, 1.0001]}).trainer.save_states(path)
+    start({"w": [1.0001, 1.0001]}, precision=policy("copy")).trainer.save_states(path)
     run = start({"w": [1, 2]}, precision="fp32", lr=0.0)
     with pytest.warns(UserWarning, match="starts afresh"):
         run.trainer.load_states(path)
@@ -203,7 +209,7 @@ def test_the_file_that_mxnet_cannot_load_continues(optimizer):
 @pytest.mark.parametrize("name", ["sgd", "nag", "adam", "lamb", "rmsprop", "adagrad"])
 def test_recorded_files_give_what_mxnet_reads_in_them(name):
     file = DATA / f"s_{name.replace('rmsprop', 'rmsc')}.states"
-    run = start(START, name, precision=fixed(8))
+    run = start(START, name, precision=policy("copy"))
     run.trainer.load_states(file)
     states, optimizer = pickle.loads(file.read_bytes())
     master, rest = states[1][::-1] if name in ("sgd", "nag") else states[1]
@@ -265,7 +271,7 @@ def test_damaged_states_load_or_raise_our_own_error(path):
             start(START, "adam").trainer.load_states(path)
 
 
-@pytest.mark.parametrize("precision", [fixed(8), "fp32"])
+@pytest.mark.parametrize("precision", [policy("copy"), "fp32"])
 def test_parameters_saved_from_three_contexts_keep_their_bits(precision):
     weights, three = random_arrays({"a": (100,)}, 0), [mx.cpu(n) for n in range(3)]
     first, second = (start(weights, precision=precision, contexts=three) for _ in range(2))
@@ -341,7 +347,8 @@ def test_load_states_says_whose_options_rename_and_strict_are(path):
     assert run.masters()["b"] == 1
 
 
-def test_a_run_saved_before_its_first_step_loads(path):
+@pytest.mark.parametrize("master", MASTERS)
+def test_a_run_saved_before_its_first_step_loads(master, path):
     def begin():
         return Driver("generic").start(START, "lars", precision=fixed(8), lr=None, lr_scheduler=lambda n: n**-0.5)
 
@@ -353,7 +360,7 @@ def test_a_run_saved_before_its_first_step_loads(path):
 
     start(START, "adam", precision=fixed(8)).save(path)
     plain.load(path)
-    plain.trainer = mp.wrap(plain.net, plain.trainer, precision=fixed(8))
+    plain.trainer = mp.wrap(plain.net, plain.trainer, precision=policy(master))
     np.testing.assert_equal(plain.masters(), START)
 
 
@@ -371,3 +378,116 @@ def test_the_norm_does_not_depend_on_the_trainers_order():
     for run in runs:
         run.step(gradients)
     assert runs[0].stats.grad_norm == runs[1].stats.grad_norm > 1
+
+
+@pytest.mark.parametrize("master", MASTERS)
+@pytest.mark.parametrize("narrow", [lambda net: net.cast("float16"), lambda net: mp.cast(net, "fp16")])
+def test_weights_loaded_into_an_fp16_net_keep_every_bit_for_a_later_wrap(narrow, master, path):
+    start({"w": [1.0001]}).save(path)
+    narrow(net := Weights({"w": [5]}))
+    mp.load(path, net)
+    assert net.w.data().dtype is np.float16
+    assert mp.wrap(net, trainer_for(net), precision=policy(master)).masters()["w"].asscalar() == np.float32(1.0001)
+
+
+class Tally:
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self, *_):
+        self.count += 1
+        return 1 / self.count
+
+
+class Holding(mx.optimizer.Optimizer):
+    """Descent at the rate that `rate` makes of what it holds."""
+
+    def __init__(self, held, rate=call, **options):
+        super().__init__(**options)
+        self.held, self.rate = held, rate
+
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        weight -= self.rate(self.held) * self._get_lr(index) * grad
+
+
+class Deferring(mx.lr_scheduler.LRScheduler):
+    def __init__(self):
+        super().__init__()
+        self.tally = Tally()
+
+    def __call__(self, count):
+        return self.tally() if count > self.tally.count else 1 / self.tally.count
+
+
+def adam_rate(adam):
+    adam._update_count(0)
+    return 1 / adam._index_update_count[0]
+
+
+HOLDERS = {
+    "object": lambda: Holding(Tally()),
+    "method": lambda: Holding(Tally().__call__),
+    "nested": lambda: Holding({"n": 1, "in": [2, SimpleNamespace(last=Tally())]}, lambda held: held["in"][1].last()),
+    "set": lambda: Holding(set(), lambda held: held.add(len(held)) or 1 / len(held)),
+    "RandomState": lambda: Holding(np.random.RandomState(0), lambda held: held.rand()),
+    "Generator": lambda: Holding(np.random.default_rng(0), lambda held: held.random()),
+    "Random": lambda: Holding(random.Random(0), lambda held: held.random()),
+    "optimizer": lambda: Holding(mx.optimizer.Adam(), adam_rate),
+    "scheduler": lambda: Holding(1, float, lr_scheduler=Deferring()),
+}
+
+
+@pytest.mark.parametrize("kind", HOLDERS)
+def test_objects_inside_an_optimizer_resume(kind):
+    first, second = (Driver("generic").start(START, HOLDERS[kind](), precision=fixed(8)) for _ in range(2))
+    train(first, STEPS[:2])
+    second.load_native_state(first.native_state())
+    for run in (first, second):
+        train(run, STEPS[2:])
+    np.testing.assert_equal(second.masters(), first.masters())
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: Holding(itertools.count(1), next), lambda: Holding({}, lambda held: held.setdefault(0, Tally())())],
+    ids=["opaque", "made in a step"],
+)
+def test_an_object_that_could_not_resume_is_refused_by_the_save(make, path):
+    run = Driver("generic").start(START, make(), precision=fixed(8))
+    train(run, STEPS[:1])
+    with pytest.raises(mpcore.CheckpointError, match=r"Holding\.held is a .*__getstate__"):
+        run.trainer.save_states(path)
+    assert not path.exists()
+
+
+def test_objects_in_mxnets_own_file_resume_or_are_refused(path):
+    net = Weights(START)
+    plain = Run(net, trainer_for(net, Holding(Tally(), lr_scheduler=Deferring())))
+    train(plain, STEPS[:2])
+    plain.trainer.save_states(str(path))
+    run = Driver("generic").start(plain.weights(), Holding(Tally(), lr_scheduler=Deferring()), precision="fp32")
+    run.trainer.load_states(path)
+    for each in (plain, run):
+        train(each, STEPS[2:])
+    np.testing.assert_equal(run.weights(), plain.weights())
+
+    plain.trainer.optimizer.held.count = np.ones(2)
+    plain.trainer.save_states(str(path))
+    with pytest.raises(mpcore.CheckpointError, match="only running the pickle could rebuild"):
+        run.trainer.load_states(path)
+
+
+def test_a_users_scheduler_is_not_dropped_by_a_load(path):
+    start(START, lr_scheduler=Deferring()).save(path)
+    run = start(START, lr=0.5)
+    with pytest.raises(mpcore.CheckpointError, match=r"scheduler 'Deferring'.*strict=False"):
+        run.load(path)
+    with pytest.warns(UserWarning, match="goes on with None"):
+        mp.load(path, run.net, run.trainer, strict=False)
+
+
+def test_an_attribute_by_position_does_not_go_to_other_parameters(path):
+    Driver("generic").start(START, Holding({0: 0.5})).save(path)
+    with pytest.raises(mpcore.CheckpointError, match="in that order: 'a', 'b'"):
+        Driver("generic").start(dict(reversed(START.items())), Holding({})).load(path)

@@ -10,17 +10,18 @@ from pathlib import Path
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet import autograd, gluon, nd
+from mxnet import gluon, nd
 
 import mpcore
 import mpcore.mxnet as mp
 from mpcore.mxnet._optimizer import MixedTrainer
 from tests.contract import INF, fixed
-from tests.on_mxnet.driver import Driver, Run, Weights, trainer_for
+from tests.on_mxnet.driver import MASTERS, Driver, Run, Weights, policy, trainer_for
 from tests.test_docs import code_of
 from tests.test_package import assert_pinned, members
 
 ROOT = Path(__file__).parents[2]
+BOTH = pytest.mark.parametrize("master", MASTERS)
 TWO = [mx.cpu(0), mx.cpu(1)]
 start = Driver("numba").start
 
@@ -63,8 +64,9 @@ def test_the_batch_size_divides_once_and_before_the_clip(backend):
 
 
 @pytest.mark.parametrize("split", [False, True], ids=["step", "allreduce-update"])
-def test_contexts_are_summed_and_skip_together(backend, split):
-    run = backend.start({"w": [0]}, precision=fixed(8), contexts=TWO, lr=1.0, momentum=0.5)
+@BOTH
+def test_contexts_are_summed_and_skip_together(master, backend, split):
+    run = backend.start({"w": [0]}, precision=policy(master), contexts=TWO, lr=1.0, momentum=0.5)
     for second in (2, INF, 2):
         run.backward({"w": [1]}, TWO[0])
         run.backward({"w": [second]}, TWO[1])
@@ -76,8 +78,9 @@ def test_contexts_are_summed_and_skip_together(backend, split):
     assert (run.stats.steps, run.stats.scale, run.trainer.optimizer.num_update) == (2, 4, 2)
 
 
-def test_an_overflow_after_the_reduction_skips_every_context(backend):
-    run = backend.start({"w": [0]}, precision=fixed(8), contexts=TWO)
+@BOTH
+def test_an_overflow_after_the_reduction_skips_every_context(master, backend):
+    run = backend.start({"w": [0]}, precision=policy(master), contexts=TWO)
     for context in TWO:
         run.backward({"w": [1]}, context)
     run.trainer.allreduce_grads()
@@ -86,8 +89,9 @@ def test_an_overflow_after_the_reduction_skips_every_context(backend):
     assert (run.weights(0)["w"], run.weights(1)["w"], run.stats.overflowed) == (0, 0, ("w",))
 
 
-def test_edited_gradients_count_on_every_context(backend):
-    run = backend.start({"a": [0], "b": [0]}, precision=fixed(1024), contexts=TWO, lr=1.0)
+@BOTH
+def test_edited_gradients_count_on_every_context(master, backend):
+    run = backend.start({"a": [0], "b": [0]}, precision=policy(master, 1024), contexts=TWO, lr=1.0)
     for context in TWO:
         run.backward({"a": [1], "b": [INF]}, context)
     gradients = run.trainer.gradients()
@@ -98,7 +102,7 @@ def test_edited_gradients_count_on_every_context(backend):
     assert (run.masters()["a"], run.weights(1)["b"]) == (np.float32(-2e-12), -1)
 
 
-@pytest.mark.parametrize("precision", [fixed(8), "fp32"])
+@pytest.mark.parametrize("precision", [*map(policy, MASTERS), "fp32"], ids=[*MASTERS, "fp32"])
 def test_a_backward_pass_after_an_edit_adds_to_it(precision):
     run = start({"w": [0]}, precision=precision, lr=1.0)
     run.backward({"w": [4]})
@@ -108,8 +112,9 @@ def test_a_backward_pass_after_an_edit_adds_to_it(precision):
 
 
 @pytest.mark.parametrize("look", [False, True])
-def test_zero_grad_abandons_a_window(look):
-    run = start({"w": [0]}, precision=fixed(1), lr=1.0)
+@BOTH
+def test_zero_grad_abandons_a_window(master, look):
+    run = start({"w": [0]}, precision=policy(master, 1), lr=1.0)
     for gradient in (2048, 1, 1):
         run.backward({"w": [gradient]})
     if look:
@@ -119,8 +124,9 @@ def test_zero_grad_abandons_a_window(look):
     assert run.masters()["w"] == -2049
 
 
-def test_frozen_and_stale_parameters_stay_put(backend):
-    run = backend.start({"a": [0], "b": [1.0001], "c": [0]}, precision=fixed(8), lr=1.0, wd=0.5)
+@BOTH
+def test_frozen_and_stale_parameters_stay_put(master, backend):
+    run = backend.start({"a": [0], "b": [1.0001], "c": [0]}, precision=policy(master), lr=1.0, wd=0.5)
     run.net.b.grad_req = "null"
     run.backward({"a": [1], "b": [1]})
     with pytest.raises(UserWarning, match=r"'c' on cpu\(0\) has not been updated"):
@@ -145,8 +151,9 @@ def test_the_step_waits_for_queued_readers_and_writers(backend):
         assert (run.weights()["w"] == -step).all()
 
 
-def test_state_follows_a_change_of_context_and_of_precision(backend):
-    run = backend.start({"w": [0.0001]}, precision=fixed(8), lr=1.0, momentum=0.5)
+@BOTH
+def test_state_follows_a_change_of_context_and_of_precision(master, backend):
+    run = backend.start({"w": [0.0001]}, precision=policy(master), lr=1.0, momentum=0.5)
     run.step({"w": [1]})
     run.net.collect_params().reset_ctx(mx.cpu(1))
     run.step({"w": [1]})
@@ -156,32 +163,25 @@ def test_state_follows_a_change_of_context_and_of_precision(backend):
     assert (run.weights()["w"], run.stats.steps) == (pytest.approx(0.0001 - 4.25, abs=1e-6), 3)
 
 
-def test_a_copy_of_the_net_is_apart_from_it():
-    run = start({"w": [1]}, "adam", precision=fixed(8))
+@BOTH
+def test_a_copy_of_the_net_is_apart_from_it(master):
+    run = start({"w": [1]}, "adam", precision=policy(master))
     run.step({"w": [1]})
     before, other = run.masters(), copy.deepcopy(run.net)
     other.w.set_data(nd.array([5]))
     assert (run.masters(), other.w.data().asscalar()) == (before, 5)
 
 
-def test_a_trainers_subclass_keeps_its_reduction():
+@BOTH
+def test_a_trainers_subclass_keeps_its_reduction(master):
     class Doubling(gluon.Trainer):
         def _allreduce_grads(self):
             self._params[0].grad()[:] *= 2
 
     net = Weights({"w": [0]})
-    run = Run(net, mp.wrap(net, Doubling(net.collect_params(), "sgd", {"learning_rate": 1}), precision=fixed(8)))
+    run = Run(net, mp.wrap(net, Doubling(net.collect_params(), "sgd", {"learning_rate": 1}), precision=policy(master)))
     run.step({"w": [1]}, {"w": [2]})
     assert run.masters()["w"] == -6
-
-
-def test_a_loss_that_was_not_scaled_warns():
-    run = start({"w": [1]})
-    with autograd.record():
-        loss = run.net({"w": [1]})
-    loss.backward()
-    with pytest.warns(UserWarning, match="was not scaled"):
-        run.trainer.step(1)
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_the_example_resumes_bit_for_bit_in_a_new_process():
     assert float(result.stdout.split()[2].rstrip("%")) > 85
 
 
-@pytest.mark.parametrize("precision", [fixed(8), "fp32"])
+@pytest.mark.parametrize("precision", [*map(policy, MASTERS), "fp32"], ids=[*MASTERS, "fp32"])
 def test_a_look_at_the_gradients_within_a_window_counts_nothing_twice(precision):
     run = start({"w": [0]}, precision=precision, contexts=TWO, lr=1.0)
     for expected in (2, 4):
@@ -254,8 +254,9 @@ def test_a_slot_that_does_not_fit_never_reaches_a_kernel():
     np.testing.assert_equal((run.masters(), run.stats, run.trainer.optimizer.num_update), before)
 
 
-def test_a_context_without_a_batch_adds_nothing_and_keeps_up(backend):
-    run = backend.start({"w": [0]}, precision=fixed(8), contexts=TWO, lr=1.0)
+@BOTH
+def test_a_context_without_a_batch_adds_nothing_and_keeps_up(master, backend):
+    run = backend.start({"w": [0]}, precision=policy(master), contexts=TWO, lr=1.0)
     run.net.w.grad_req = "write"
     for contexts in (TWO, TWO[:1]):
         for context in contexts:
@@ -264,8 +265,9 @@ def test_a_context_without_a_batch_adds_nothing_and_keeps_up(backend):
     assert (run.weights(0)["w"], run.weights(1)["w"], run.trainer.optimizer.num_update) == (-3, -3, 2)
 
 
-def test_an_optimizer_with_state_of_its_own_steps_once_for_all_contexts():
-    one, two = (Driver("generic").start({"w": [0]}, "nadam", precision=fixed(8), contexts=c) for c in (None, TWO))
+@BOTH
+def test_an_optimizer_with_state_of_its_own_steps_once_for_all_contexts(master):
+    one, two = (Driver("generic").start({"w": [0]}, "nadam", precision=policy(master), contexts=c) for c in (None, TWO))
     for _ in range(3):
         one.step({"w": [3]})
         two.backward({"w": [1]}, TWO[1])

@@ -1,0 +1,36 @@
+"""The names in nets that were pickled when activations were fp16. They run as they did until a `wrap` or a `cast`."""
+
+from typing import Any, NamedTuple
+
+from mxnet.gluon import Block, Parameter
+
+from mpcore.mxnet import _autocast, _gradient
+from mpcore.mxnet._tensors import converted, is_half
+
+
+class _Widths(NamedTuple):
+    inputs: int | None  # How many arguments hold data. None is all.
+    wide: bool
+    output: str
+
+
+class _Cast:
+    block: Block
+    method: str
+    witness: Parameter
+    widths: _Widths
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        first = int(self.method == "hybrid_forward")  # Which takes `F` first.
+        last = len(args) if self.widths.inputs is None else first + self.widths.inputs
+        forward = _autocast.Forward(self.block, self.method)
+        result = forward(*args[:first], *converted(args[first:last], ["float32"]), *args[last:], **keywords)
+        return converted(result, [self.widths.output]) if is_half(self.witness) else result
+
+
+class _Watched(list[Any]):
+    """A parameter's gradients, between two micro-batches."""
+
+
+vars(_autocast).update(_Cast=_Cast, _Widths=_Widths)
+vars(_gradient).update(_Watched=_Watched)

@@ -1,0 +1,165 @@
+"""A trainer's backward passes: which of them went through its loss scale, and the refusal of those that did not."""
+
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Block, Parameter, Trainer
+from mxnet.ndarray import NDArray
+
+from mpcore._errors import ConfigError, show
+from mpcore._policy import Policy, scale_settings
+from mpcore.mxnet._buffer import Buffer
+from mpcore.mxnet._modules import parameter_names, walk
+from mpcore.mxnet._subclass import subclass
+from mpcore.mxnet._tensors import classic, is_half
+
+_LOCK = threading.RLock()  # Each context's passes may run in a thread of their own.
+_OUTPUT_LAYER = re.compile(r'"op": "(SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss)"')
+_ONE_TRAINER = "Put all the parameters that one loss trains into one wrapped trainer, with their rates in `lr_mult`."
+
+
+class Passes:
+    """Each scaled loss has a zero added to it, whose flag then tells, with no wait, that a pass came through."""
+
+    def __init__(self, net: Block, held: Sequence[Parameter], policy: Policy) -> None:
+        self._net, self._held, self._policy = net, set(held), policy
+        self._parameters = list(dict.fromkeys([*held, *parameter_names(net)]))  # A loss reaches the others too.
+        self.scales = not scale_settings(policy).min_scale == scale_settings(policy).max_scale == 1
+        self._probes: dict[tuple[Any, ...], tuple[NDArray, float]] = {}
+        self._buffers: dict[Parameter, tuple[Any, list[Buffer]]] = {}
+        self._shows_true_scale = self._can_unscale()
+        self._awaits_pass = False  # `scale` was called, and no pass has come through it since.
+        self._stepped = self._graph_is_checked = False
+
+    def buffers(self, parameter: Parameter) -> list[Buffer]:
+        """Those of the parameter's present gradients, which Gluon replaces whenever it casts, moves or freezes it."""
+        arrays, buffers = self._buffers.get(parameter, (None, []))
+        if arrays is not parameter._grad:
+            buffers = Buffer.of(parameter)
+            self._buffers[parameter] = parameter._grad, buffers
+            for buffer in buffers:
+                buffer.sources.insert(0 if parameter in self._held else len(buffer.sources), self)
+        return buffers
+
+    def release(self) -> None:
+        """Leave the gradients to the next `wrap`."""
+        for buffer in self._all():
+            buffer.look()
+            buffer.sources.remove(self)
+
+    def begin(self, scale: float) -> None:
+        """Get ready for passes at this `scale`."""
+        with _LOCK, mx.autograd.pause():
+            self.collect()
+            if self._stepped:
+                self._probes = {}
+            self._shows_true_scale, self._stepped, self._awaits_pass = self._can_unscale(), False, True
+            for buffer in self._all() if self._shows_true_scale and self.scales else ():
+                buffer.keep_apart()
+                if buffer.is_apart and buffer.divisor not in (None, scale):
+                    buffer.look()
+        for trainer in {parameter._trainer for parameter in self._parameters} if self.scales else ():
+            if trainer is not None and not hasattr(trainer, "_passes"):  # Both `step` and `update` begin with this.
+                vars(trainer)["_check_and_rescale_grad"] = partial(_check_plain, trainer)
+
+    def scaled(self, loss: NDArray, scale: float) -> NDArray:
+        if hasattr(loss, "_is_scaled"):
+            raise ConfigError(f"scale: this loss is scaled already. {_ONE_TRAINER}")
+        plain = classic(loss)
+        result = (mx.nd.cast(plain, np.float32) if loss.dtype == np.float16 else plain) * scale
+        if mx.autograd.is_recording() and (self.scales or self._policy.dtype == "fp16"):
+            if self.scales and not self._graph_is_checked:
+                self._check_graph(result)
+            result = mx.nd.add_n(result, self._probe(result, scale))
+        result = result if plain is loss else result.as_np_ndarray()
+        if self.scales:
+            subclass(result, _is_scaled=True)
+        return result
+
+    def collect(self) -> None:
+        with _LOCK:
+            passed = [probe for probe, _ in self._probes.values() if probe._fresh_grad]
+            for buffer in self._all():
+                buffer.note()
+            for probe in passed:
+                probe._fresh_grad = self._awaits_pass = False
+
+    def divisor(self) -> float | None:
+        return next((divisor for probe, divisor in self._probes.values() if probe._fresh_grad), None)
+
+    def checked(self, name: str, buffer: Buffer) -> Buffer:
+        """Refuse a gradient that does not have this trainer's scale."""
+        others = buffer.origins - {self}
+        if others and any(origin and origin.scales for origin in others):
+            raise ConfigError(f"The gradient of {show(name)} is of a loss that another trainer scaled. {_ONE_TRAINER}")
+        if others and self.scales:
+            raise ConfigError(
+                f"The gradient of {show(name)} is of a loss that this trainer did not scale, so no step was taken. "
+                f"Call `backward` on what `trainer.scale(loss)` returns under `autograd.record`. {_ONE_TRAINER}"
+            )
+        return buffer
+
+    def shown_scale(self, scale: float) -> float:
+        """What a look finds of the loss `scale`."""
+        return 1.0 if self._shows_true_scale else scale
+
+    def common_scale(self, buffers: Sequence[Buffer], scale: float) -> float:
+        """The scale that all these have on return. Where nobody has looked, the update can unscale them in passing."""
+        unseen = scale if self._shows_true_scale else 1.0
+        if all(buffer.divisor == unseen and not buffer.is_apart for buffer in buffers):
+            return scale
+        for buffer in buffers:
+            buffer.look(check=False)
+        by_hand = self._awaits_pass and not any(buffer.origins for buffer in buffers)  # As from `autograd.grad`.
+        return scale if by_hand else self.shown_scale(scale)
+
+    def end(self) -> None:
+        """After a step."""
+        self._stepped, self._awaits_pass = True, False
+
+    def _all(self) -> Iterable[Buffer]:
+        return (buffer for parameter in self._parameters for buffer in self.buffers(parameter))
+
+    def _can_unscale(self) -> bool:
+        """An fp16 gradient would lose its small values."""
+        return self._policy.master == "param" and not any(is_half(p) for p in self._held if p._grad)
+
+    def _probe(self, like: NDArray, scale: float) -> NDArray:
+        key = like.context, like.shape, like.dtype, scale
+        with _LOCK, mx.autograd.pause():
+            if key not in self._probes:
+                (probe := mx.nd.zeros_like(like)).attach_grad()
+                self._probes[key] = probe, scale if self._shows_true_scale else 1.0
+            return self._probes[key][0]
+
+    def _check_graph(self, loss: NDArray) -> None:
+        """The output layers of MXNet's older API make up their own gradient."""
+        graphs = [block._cached_graph[1] for _, block in walk(self._net) if getattr(block, "_cached_graph", None)]
+        with suppress(mx.MXNetError):  # A loss without a graph.
+            graphs.append(mx.autograd.get_symbol(loss))
+        for graph in graphs:
+            if found := _OUTPUT_LAYER.search(graph.tojson()):
+                raise ConfigError(
+                    f"{found[1]} ignores the gradient that it is given, and so the loss scale. "
+                    "Use a loss of gluon.loss in its place, or pass Policy('fp16', loss_scale=None)."
+                )
+        self._graph_is_checked = True
+
+
+def _check_plain(trainer: Trainer, rescale: float) -> None:
+    """A trainer that is not wrapped cannot skip a step, so it gets no gradient that a scale may have made infinite."""
+    for parameter in trainer._params:
+        for buffer in (array._mpcore for array in parameter._grad or () if hasattr(array, "_mpcore")):
+            buffer.look(check=False)
+            if any(origin and origin.scales for origin in buffer.origins):
+                raise ConfigError(
+                    f"The gradient of {show(parameter.name)} is of a scaled loss, and this trainer is not wrapped. "
+                    f"{_ONE_TRAINER}"
+                )
+    type(trainer)._check_and_rescale_grad(trainer, rescale)
