@@ -1,4 +1,4 @@
-"""Train a Gluon net with fp16 weights and a LAMB class of one's own, stop, and resume bit for bit in a new process.
+"""Train a Gluon net in fp16 with a LAMB class of one's own, stop, and resume bit for bit in a new process.
 
 python examples/mxnet_digits.py [--steps 200]
 """
@@ -64,8 +64,7 @@ def train(net: gluon.Block, trainer: Any, steps: range) -> float:
     for step in steps:
         chosen = np.random.default_rng(step).integers(HELD_OUT, len(labels), BATCH)
         with autograd.record():
-            logits = net(nd.array(images[chosen])).astype("float32")
-            loss = trainer.scale(loss_of(logits, nd.array(labels[chosen])))
+            loss = trainer.scale(loss_of(net(nd.array(images[chosen])), nd.array(labels[chosen])))
         loss.backward()
         trainer.step(BATCH)
     return float((net(nd.array(images[:HELD_OUT])).asnumpy().argmax(axis=1) == labels[:HELD_OUT]).mean())
