@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from mpcore._errors import ConfigError
-from mpcore.torch._part import Part
+from mpcore.torch._step.inner import InnerOptimizer
 
 
-class JoinedGroups(list[dict[str, Any]]):
+class CombinedGroups(list[dict[str, Any]]):
     """The groups of several optimizers. Each group may be edited, but an edit of this list would be lost."""
 
     def _refuse(self, *_: Any) -> Any:
@@ -20,10 +20,10 @@ class JoinedGroups(list[dict[str, Any]]):
         return list, (list(self),)
 
 
-class JoinedState(ChainMap[Any, Any]):
+class CombinedState(ChainMap[Any, Any]):
     """The state of several optimizers as one mapping. A parameter's entry goes to its own optimizer."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[InnerOptimizer]) -> None:
         super().__init__(*(part.optimizer.state for part in parts))
         self._parts = parts
 

@@ -15,16 +15,16 @@ from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.moving.names import is_outside
 from mpcore.checkpoint.values import resolve, untagged
-from mpcore.torch import _generators
-from mpcore.torch._engines import together
-from mpcore.torch._placement import beyond_fp16
-from mpcore.torch._plan import Plan, converted, restore_optimizers
-from mpcore.torch._ranks import Ranks
-from mpcore.torch._run import FRAMEWORK, Run
-from mpcore.torch._shards import is_sharded
-from mpcore.torch._state_dict import MASTER
-from mpcore.torch._tensors import HALF, blocks, exceeds_fp16, fetch, fill, revive, rounds_to
-from mpcore.torch._weight import ROUNDED_BY_LOAD
+from mpcore.torch._base.ranks import Ranks
+from mpcore.torch._base.shards import is_sharded
+from mpcore.torch._base.tensors import HALF, blocks, exceeds_fp16, fetch, fill, revive, rounds_to
+from mpcore.torch._model.casting import beyond_fp16
+from mpcore.torch._model.fsdp import together
+from mpcore.torch._state import rng as _generators
+from mpcore.torch._state.pending_load import Plan, converted, restore_optimizers
+from mpcore.torch._state.state_dict import MASTER
+from mpcore.torch._state.training import FRAMEWORK, Training
+from mpcore.torch._weights.weight import ROUNDED_BY_LOAD
 
 
 def load(
@@ -52,13 +52,13 @@ def load(
     """
     with together(model, CheckpointError) as ranks, sources.about(path, "load"):
         guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
-        run = Run(model, opt)
+        run = Training(model, opt)
         guide.check_layout(name for names in (run.names | run.buffers).values() for name in names)
         with sources.loading(path, run.describe(guide.plain_rename)) as contents:
             return _load(run, contents, guide, rng, ranks)
 
 
-def _load(run: Run, contents: schema.Contents, guide: Guide, rng: bool, ranks: Ranks | None) -> Any:
+def _load(run: Training, contents: schema.Contents, guide: Guide, rng: bool, ranks: Ranks | None) -> Any:
     is_native = contents.framework == FRAMEWORK
     saved = contents.weights | contents.buffers
     if not run.trainers:  # Parameters outside the model come and go with their optimizer.
@@ -130,7 +130,9 @@ def _is_float(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _module_states(run: Run, contents: schema.Contents, guide: Guide) -> list[tuple[Callable[[Any], None], Any, Any]]:
+def _module_states(
+    run: Training, contents: schema.Contents, guide: Guide
+) -> list[tuple[Callable[[Any], None], Any, Any]]:
     """For each piece of state that is no dense tensor: its setter, its present value and its saved one."""
     live = run.irregular_state()
     saved = {matching.renamed(name, guide.rename): value for name, value in contents.native["modules"].items()}

@@ -1,14 +1,16 @@
-"""Opens whole models that an earlier release pickled. They hold two hooks on each module, which become stand-ins."""
+"""Opens what an earlier release pickled: the names that have moved, and the two hooks on each module of a model."""
 
+import sys
 from contextlib import ExitStack
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import nn
 
-from mpcore.torch import _autocast, _listener, _weight
-from mpcore.torch._tensors import HALF, map_tensors
+from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._model import autocast as _autocast
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,6 @@ class Hooks:
 
 
 _autocast.never_compile(Hooks.enter)
-vars(_autocast)["Hooks"], vars(_weight)["_Listener"] = Hooks, _listener.Listener
 
 
 def remove_hooks(module: nn.Module) -> Hooks | None:
@@ -55,3 +56,9 @@ def remove_hooks(module: nn.Module) -> Hooks | None:
                 del hooks[key], flags[key]
                 found = owner
     return found
+
+
+def install(moved: dict[str, object]) -> None:
+    for path, value in moved.items():
+        module, _, name = f"mpcore.torch.{path}".rpartition(".")
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, value)

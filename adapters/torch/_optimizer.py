@@ -15,18 +15,24 @@ from torch.optim import Optimizer
 from mpcore._errors import ConfigError, show
 from mpcore._lazy import LazyMapping
 from mpcore._stats import Stats
-from mpcore.torch import _autocast, _dcp, _ddp, _engines, _generic, _state_dict, _step
-from mpcore.torch._exposure import Exposure, Gradients
-from mpcore.torch._guard import guard
-from mpcore.torch._joined import JoinedGroups, JoinedState
-from mpcore.torch._part import Part, check_disjoint, name_parts
-from mpcore.torch._placement import Placement
-from mpcore.torch._ranks import has_group
-from mpcore.torch._scaler import Scaler
-from mpcore.torch._shards import Totals, ranks_of
-from mpcore.torch._statistics import Statistics
-from mpcore.torch._tensors import HALF, map_tensors
-from mpcore.torch._weight import Weight
+from mpcore.torch._base.ranks import has_group
+from mpcore.torch._base.shards import Totals, ranks_of
+from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._joined import CombinedGroups, CombinedState
+from mpcore.torch._model import autocast as _autocast
+from mpcore.torch._model import ddp as _ddp
+from mpcore.torch._model import fsdp as _engines
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._model.statistics import Statistics
+from mpcore.torch._state import dcp as _dcp
+from mpcore.torch._state import state_dict as _state_dict
+from mpcore.torch._step import engine as _step
+from mpcore.torch._step import generic as _generic
+from mpcore.torch._step.guard import guard
+from mpcore.torch._step.inner import InnerOptimizer, check_disjoint, name_parts
+from mpcore.torch._step.scaler import Scaler
+from mpcore.torch._weights.unscaled import Gradients, UnscaledGradient
+from mpcore.torch._weights.weight import Weight
 
 
 class MixedOptimizer(Optimizer):
@@ -36,14 +42,14 @@ class MixedOptimizer(Optimizer):
 
     def __init__(
         self,
-        placement: Placement,
+        casting: Casting,
         optimizers: Sequence[Optimizer],
         clip_norm: float | None,
         fused: bool | None,
     ) -> None:
-        self._model, self._policy, self._options = placement.model, placement.policy, (clip_norm, fused)
+        self._model, self._policy, self._options = casting.model, casting.policy, (clip_norm, fused)
         self._scaler = Scaler(self._policy, clip_norm)
-        self._parts = [Part(optimizer) for optimizer in optimizers]
+        self._parts = [InnerOptimizer(optimizer) for optimizer in optimizers]
         self._routes = [_step.Route(part, self._scaler, fused) for part in self._parts]
         self._statistics: Statistics | None = None
         self._gradients = Gradients({})  # What `gradients()` last handed out.
@@ -93,7 +99,7 @@ class MixedOptimizer(Optimizer):
             if name in standing:
                 standing[name].renew(shown.data)
             elif name in halves:
-                halves[name].exposure = Exposure(weight.parameter, shown.data, name, scale)
+                halves[name].exposure = UnscaledGradient(weight.parameter, shown.data, name, scale)
             else:
                 shown.show(name)
         for part in self._parts:
@@ -165,7 +171,7 @@ class MixedOptimizer(Optimizer):
     @property
     def param_groups(self) -> list[dict[str, Any]]:
         groups = [part.optimizer.param_groups for part in self._parts]
-        return JoinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
+        return CombinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
 
     @param_groups.setter
     def param_groups(self, groups: list[dict[str, Any]]) -> None:
@@ -177,7 +183,7 @@ class MixedOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
-        return self._parts[0].optimizer.state if len(self._parts) == 1 else JoinedState(self._parts)
+        return self._parts[0].optimizer.state if len(self._parts) == 1 else CombinedState(self._parts)
 
     @state.setter
     def state(self, state: Any) -> None:
@@ -221,17 +227,17 @@ class MixedOptimizer(Optimizer):
             self.state, self.param_groups = state["state"], state["param_groups"]
             return
         model, policy, optimizers, clip_norm, fused = state["made_of"]
-        MixedOptimizer.__init__(self, placement := Placement(model, policy), optimizers, clip_norm, fused)
-        self._start(placement)
+        MixedOptimizer.__init__(self, casting := Casting(model, policy), optimizers, clip_norm, fused)
+        self._start(casting)
         self.load_state_dict(state["saved"])
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._policy}, {', '.join(repr(part.optimizer) for part in self._parts)})"
 
-    def _start(self, placement: Placement) -> None:
+    def _start(self, casting: Casting) -> None:
         """Take the model and the optimizers over."""
-        self._track(placement)
-        placement.install_hooks()
+        self._track(casting)
+        casting.install_hooks()
         self._statistics = Statistics(self._model)
         if self._statistics:
             _autocast.observe(self._model, self._statistics.before_forward)
@@ -244,30 +250,30 @@ class MixedOptimizer(Optimizer):
             for part in self._parts
         )
 
-    def _track(self, placement: Placement | None = None) -> None:
+    def _track(self, casting: Casting | None = None) -> None:
         """Notice parameters that joined or left the groups, however that was done."""
-        if not placement and self._is_tracked():
+        if not casting and self._is_tracked():
             return
         listed = [part.listed() for part in self._parts]
         # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
-        keep_dtypes = not placement and bool(self._parts[0].weights) and has_group()
-        placement = placement or Placement(self._model, self._policy)
+        keep_dtypes = not casting and bool(self._parts[0].weights) and has_group()
+        casting = casting or Casting(self._model, self._policy)
         known = {weight.parameter: weight for part in self._parts for weight in part.weights}
         dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
-        check_disjoint(listed, placement.names)
-        placement.check(dtypes, shards=True)
-        known |= placement.track(dtypes, keep_dtypes=keep_dtypes)
-        name_parts(self._parts, placement.names)
+        check_disjoint(listed, casting.names)
+        casting.check(dtypes, shards=True)
+        known |= casting.track(dtypes, keep_dtypes=keep_dtypes)
+        name_parts(self._parts, casting.names)
         for route in self._routes:
             route.fused.forget()
             route.part.hold([known[parameter] for parameter in route.part.parameters])
             route.part.widen_state(dtypes)
-        self._find_ranks(placement)
+        self._find_ranks(casting)
 
-    def _find_ranks(self, placement: Placement) -> None:
+    def _find_ranks(self, casting: Casting) -> None:
         parameters = [parameter for part in self._parts for parameter in part.parameters]
-        self._scaler.true_scale.hold(parameters, placement.names)
-        ranks, terms = ranks_of([*placement.names, *parameters]), _ddp.terms(self._policy, self._options[0])
+        self._scaler.true_scale.hold(parameters, casting.names)
+        ranks, terms = ranks_of([*casting.names, *parameters]), _ddp.terms(self._policy, self._options[0])
         self._scaler.totals = Totals(ranks, parameters) if ranks else None
         for part in self._parts:
             part.sharded = ranks is not None

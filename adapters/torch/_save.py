@@ -13,13 +13,14 @@ from mpcore._policy import Policy
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
-from mpcore.torch import _generators, _state_dict
-from mpcore.torch._engines import together
-from mpcore.torch._part import Part
-from mpcore.torch._run import FRAMEWORK, Run, Trainer
-from mpcore.torch._save_ranks import Gathering, write_replica
-from mpcore.torch._shards import is_sharded, local
-from mpcore.torch._tensors import HALF, blocks, describe, is_plain, map_tensors, store, to_numpy
+from mpcore.torch._base.shards import is_sharded, local
+from mpcore.torch._base.tensors import HALF, blocks, describe, is_plain, map_tensors, store, to_numpy
+from mpcore.torch._model.fsdp import together
+from mpcore.torch._state import rng as _generators
+from mpcore.torch._state import state_dict as _state_dict
+from mpcore.torch._state.rank_writers import Gathering, write_replica
+from mpcore.torch._state.training import FRAMEWORK, Trainer, Training
+from mpcore.torch._step.inner import InnerOptimizer
 
 
 def save(
@@ -40,7 +41,7 @@ def save(
         extra: Numbers, strings, tensors and containers of those, which `load` returns.
     """
     with together(model, CheckpointError) as ranks, container.about(path, "save"):
-        run, gathering = Run(model, opt), Gathering(ranks) if ranks else None
+        run, gathering = Training(model, opt), Gathering(ranks) if ranks else None
         layout = run.axes()
 
         def entries(named: dict[Tensor, list[str]]) -> dict[str, schema.Entry]:
@@ -63,7 +64,7 @@ def save(
     schema.warn_of_spoiled([names[0] for buffer, names in run.buffers.items() if not _is_finite(buffer)])
 
 
-def _stored(run: Run, name: str, tensor: Tensor, gathering: Gathering | None) -> Stored:
+def _stored(run: Training, name: str, tensor: Tensor, gathering: Gathering | None) -> Stored:
     weight = run.weights.get(tensor)
     try:
         if gathering and is_sharded(tensor):
@@ -82,7 +83,7 @@ def _is_finite(buffer: Tensor) -> bool:
     return not floating or all(block.isfinite().all() for (block,) in blocks(local(buffer)))
 
 
-def _optimizer(run: Run, trainer: Trainer, gathering: Gathering | None) -> schema.Optimizer:
+def _optimizer(run: Training, trainer: Trainer, gathering: Gathering | None) -> schema.Optimizer:
     groups: list[schema.Group] = []
     states, rests = {}, []
     for part in trainer.parts:
@@ -108,7 +109,7 @@ def _refuse_local(name: str, state: Tensor) -> Tensor:
     return state
 
 
-def _groups(run: Run, part: Part, hyperparameters: Sequence[dict[str, Any]]) -> Iterator[schema.Group]:
+def _groups(run: Training, part: InnerOptimizer, hyperparameters: Sequence[dict[str, Any]]) -> Iterator[schema.Group]:
     for position, (group, native) in enumerate(zip(part.optimizer.param_groups, hyperparameters, strict=True)):
         rule = part.dialect.rule(group) if part.dialect else None
         yield schema.Group(
@@ -121,7 +122,7 @@ def _groups(run: Run, part: Part, hyperparameters: Sequence[dict[str, Any]]) -> 
         )
 
 
-def _state(part: Part, parameter: Tensor, entry: Any, gathering: Gathering | None) -> schema.State:
+def _state(part: InnerOptimizer, parameter: Tensor, entry: Any, gathering: Gathering | None) -> schema.State:
     if not isinstance(entry, dict):
         return schema.State(None, {}, {None: entry})
     native = {key: value for key, value in entry.items() if key != _state_dict.MASTER}

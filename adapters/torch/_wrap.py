@@ -10,12 +10,14 @@ from mpcore import _checks
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, as_policy, clip_norm_for
 from mpcore.kernels.fallback import refusal
-from mpcore.torch import _ddp, _engines, _state_dict
-from mpcore.torch._guard import guard_of
-from mpcore.torch._modules import checked_model
+from mpcore.torch._base.modules import checked_model
+from mpcore.torch._model import ddp as _ddp
+from mpcore.torch._model import fsdp as _engines
+from mpcore.torch._model.casting import Casting
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._part import name_parts
-from mpcore.torch._placement import Placement
+from mpcore.torch._state import state_dict as _state_dict
+from mpcore.torch._step.guard import guard_of
+from mpcore.torch._step.inner import name_parts
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -39,30 +41,28 @@ def wrap(
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     with _engines.together(model, ConfigError) as ranks:
-        placement = Placement(checked_model(model), as_policy(precision))
+        casting = Casting(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
-        clip_norm = _limit(clip_norm, placement.policy, given)
+        clip_norm = _limit(clip_norm, casting.policy, given)
         fused = None if fused is None else _checks.flag("fused", fused)
         if ranks:
-            ranks.agree(_ddp.TERMS, _ddp.terms(placement.policy, clip_norm))
+            ranks.agree(_ddp.TERMS, _ddp.terms(casting.policy, clip_norm))
             ranks.agree("fused=False", fused is False)
-        return _wrap(placement, given, clip_norm, fused)
+        return _wrap(casting, given, clip_norm, fused)
 
 
-def _wrap(
-    placement: Placement, given: Sequence[Optimizer], clip_norm: float | None, fused: bool | None
-) -> MixedOptimizer:
+def _wrap(casting: Casting, given: Sequence[Optimizer], clip_norm: float | None, fused: bool | None) -> MixedOptimizer:
     wrapped = [each for each in given if isinstance(each, MixedOptimizer)]
     optimizers = [inner for each in given for inner in _unwrapped(each)]
-    mixed = MixedOptimizer(placement, optimizers, clip_norm, fused)
+    mixed = MixedOptimizer(casting, optimizers, clip_norm, fused)
 
     # All that can be refused is refused here, before the model changes.
     parts = mixed._parts
-    name_parts(parts, placement.names)
-    if not any(parameter in placement.names for part in parts for parameter in part.parameters):
+    name_parts(parts, casting.names)
+    if not any(parameter in casting.names for part in parts for parameter in part.parameters):
         raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
-    narrow = _shards_to_widen(placement, optimizers)
-    placement.check((p for part in parts for p in part.parameters if p not in narrow), shards=True)
+    narrow = _shards_to_widen(casting, optimizers)
+    casting.check((p for part in parts for p in part.parameters if p not in narrow), shards=True)
     for path in (route.path() for route in mixed._routes if fused):
         if path.startswith("generic: "):
             raise refusal(path.removeprefix("generic: "))
@@ -70,14 +70,14 @@ def _wrap(
 
     for shard in narrow:
         _engines.widen(shard)
-    mixed._start(placement)
+    mixed._start(casting)
     for part, loaded in loaded_first:
         _state_dict.restore([part], loaded, at_wrap=True)
     earlier = [each._scaler.read() for each in wrapped] + [loaded.progress for _, loaded in loaded_first]
     left = [vars(optimizer).pop(_state_dict.LEFT_FOR_WRAP, None) for optimizer in optimizers]
-    earlier += [progress for progress in left if progress and progress.policy.dtype == placement.policy.dtype]
+    earlier += [progress for progress in left if progress and progress.policy.dtype == casting.policy.dtype]
     if progress := next(filter(None, earlier), None):
-        mixed._scaler.write(progress.under(placement.policy))
+        mixed._scaler.write(progress.under(casting.policy))
     return mixed
 
 
@@ -92,12 +92,12 @@ def _limit(clip_norm: float | None, policy: Policy, given: Sequence[Optimizer]) 
     return clip_norm_for(clip_norm, policy, next(iter(earlier), None))
 
 
-def _shards_to_widen(placement: Placement, optimizers: Sequence[Optimizer]) -> set[Tensor]:
+def _shards_to_widen(casting: Casting, optimizers: Sequence[Optimizer]) -> set[Tensor]:
     """Those of a model that came in 16 bits. If state was loaded over one, its master has been rounded for good."""
-    if not placement.sharded or not _engines.may_widen(placement.model):
+    if not casting.sharded or not _engines.may_widen(casting.model):
         return set()
     fresh = (p for each in optimizers for group in each.param_groups for p in group["params"] if not each.state.get(p))
-    return {p for p in fresh if p in placement.names and _engines.is_narrow_shard(p) and not p.is_meta}
+    return {p for p in fresh if p in casting.names and _engines.is_narrow_shard(p) and not p.is_meta}
 
 
 def cast(model: _Model, precision: Any) -> _Model:
@@ -106,11 +106,11 @@ def cast(model: _Model, precision: Any) -> _Model:
     Norms, buffers and what the policy keeps stay in fp32, and so do its outputs. "fp32" undoes all but the
     rounding itself.
     """
-    placement = Placement.for_inference(checked_model(model), as_policy(precision))
-    parameters = [p for p in placement.names if placement.dtype(p) is not p.dtype]
-    placement.check(placement.names if placement.sharded else parameters)
-    placement.apply(parameters)
-    placement.install_hooks()
+    casting = Casting.for_inference(checked_model(model), as_policy(precision))
+    parameters = [p for p in casting.names if casting.dtype(p) is not p.dtype]
+    casting.check(casting.names if casting.sharded else parameters)
+    casting.apply(parameters)
+    casting.install_hooks()
     return model
 
 

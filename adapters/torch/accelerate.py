@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show, warn
 from mpcore._policy import Policy, policy_scales
-from mpcore.torch._driven import Driven
-from mpcore.torch._engines import unsupported
-from mpcore.torch._extend import Extension, extend
-from mpcore.torch._modules import bare
+from mpcore.torch._base.modules import bare
+from mpcore.torch._base.shards import is_sharded
+from mpcore.torch._base.tensors import HALF, widened
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._model.fsdp import unsupported
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._placement import Placement
-from mpcore.torch._shards import is_sharded
-from mpcore.torch._tensors import HALF, widened
-from mpcore.torch._weight import weights_of
+from mpcore.torch._trainers.bridge import TrainerBridge
+from mpcore.torch._trainers.extend import Extension, extend
+from mpcore.torch._weights.weight import weights_of
 
 __all__ = ["wrap"]
 
@@ -38,7 +38,7 @@ def wrap(accelerator: _T, *, precision: Any, fused: bool | None = None) -> _T:
     if not isinstance(accelerator, Accelerator):
         raise ConfigError(f"accelerator: expected an accelerate.Accelerator, found {show(type(accelerator))}.")
     given: Any = accelerator
-    driven = Driven(precision, fused)
+    driven = TrainerBridge(precision, fused)
     if (engine := _ENGINES.get(given.distributed_type.name)) and not given.is_fsdp2:
         raise unsupported(engine)
     if given.mixed_precision == "fp8":
@@ -52,7 +52,7 @@ def wrap(accelerator: _T, *, precision: Any, fused: bool | None = None) -> _T:
 
 
 class _Accelerator(Extension):
-    _driven: Driven
+    _driven: TrainerBridge
     _unprepared: Sequence[nn.Module] = ()  # Models that a trainer runs without preparing them.
 
     @property
@@ -123,7 +123,7 @@ class _Accelerator(Extension):
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, *args: Any, **options: Any) -> Any:
         unwrapped = self._own.unwrap_model(model, keep_fp32_wrapper, *args, **options)
         if not keep_fp32_wrapper and self._driven.policy.master == "param":  # 16-bit weights need their autocast.
-            Placement(unwrapped, Policy("fp32")).install_hooks()
+            Casting(unwrapped, Policy("fp32")).install_hooks()
         return unwrapped
 
     def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
@@ -131,7 +131,7 @@ class _Accelerator(Extension):
 
     def _hook(self, model: nn.Module) -> None:
         if not weights_of(model):  # Such as a teacher, or one whose optimizer comes later.
-            Placement(model, self._driven.policy).install_hooks()
+            Casting(model, self._driven.policy).install_hooks()
 
     def _shards(self) -> bool:
         return bool(self.is_fsdp2 or getattr(self.parallelism_config, "tp_enabled", False))
@@ -176,8 +176,8 @@ def _has_ddp(model: nn.Module) -> bool:
 
 def _keeping_dtypes(in_ddp: Sequence[Tensor], model: nn.Module, policy: Policy) -> Policy:
     """A policy that changes the dtype of no parameter for which DDP has already built its buckets."""
-    trained, placement = [parameter for parameter in in_ddp if parameter.requires_grad], Placement(model, policy)
-    if all(placement.dtype(parameter) is parameter.dtype for parameter in trained):
+    trained, casting = [parameter for parameter in in_ddp if parameter.requires_grad], Casting(model, policy)
+    if all(casting.dtype(parameter) is parameter.dtype for parameter in trained):
         return policy
     cause, remedy = "The model went into DDP before its optimizer was prepared", "Pass both to one call of prepare."
     if any(parameter.dtype in HALF for parameter in trained):

@@ -11,11 +11,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
-from mpcore.torch._driven import Driven
-from mpcore.torch._engines import unsupported
-from mpcore.torch._extend import Extension, extend
-from mpcore.torch._placement import Placement
-from mpcore.torch._weight import weights_of
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._model.fsdp import unsupported
+from mpcore.torch._trainers.bridge import TrainerBridge
+from mpcore.torch._trainers.extend import Extension, extend
+from mpcore.torch._weights.weight import weights_of
 
 __all__ = ["wrap"]
 
@@ -43,7 +43,7 @@ def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
     if not package:
         raise ConfigError(f"trainer: expected Lightning's Trainer, found {show(type(trainer))}.")
     given: Any = trainer
-    driven, earlier = Driven(precision, fused), given.precision_plugin
+    driven, earlier = TrainerBridge(precision, fused), given.precision_plugin
     for cls in (*type(given.strategy).__mro__, *type(earlier).__mro__):
         if engine := _ENGINES.get(cls.__name__):
             raise unsupported(engine)
@@ -59,7 +59,7 @@ def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
 
 
 class _Plugin(Extension):
-    _driven: Driven
+    _driven: TrainerBridge
     _came_half = False
 
     @property
@@ -70,7 +70,7 @@ class _Plugin(Extension):
         """Lightning calls this once it has made the optimizers, which is after sharding and after DDP."""
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
         if self._trainer.state.fn != "fit" or not any(each.param_groups for each in optimizers):
-            Placement(module, self._driven.policy).install_hooks()
+            Casting(module, self._driven.policy).install_hooks()
             return model, optimizers, schedulers
         self._driven.optimizers = [self._driven.wrap(module, optimizer) for optimizer in optimizers]
         self._came_half = any(weight.came_half for weight in weights_of(module).values())

@@ -5,11 +5,11 @@ from typing import Any, TypeVar
 
 from mpcore._errors import ConfigError, show
 from mpcore.torch import accelerate as on_accelerate
-from mpcore.torch._driven import Driven
-from mpcore.torch._extend import Extension, extend
-from mpcore.torch._placement import Placement
-from mpcore.torch._tensors import HALF
-from mpcore.torch._weight import tracked
+from mpcore.torch._base.tensors import HALF
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._trainers.bridge import TrainerBridge
+from mpcore.torch._trainers.extend import Extension, extend
+from mpcore.torch._weights.weight import tracked
 
 __all__ = ["wrap"]
 
@@ -39,8 +39,8 @@ class _Trainer(Extension):
         return super()
 
     @property
-    def _driven(self) -> Driven:
-        driven: Driven = self.accelerator._driven
+    def _driven(self) -> TrainerBridge:
+        driven: TrainerBridge = self.accelerator._driven
         return driven
 
     def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
@@ -62,11 +62,11 @@ class _Trainer(Extension):
 
     def _load_from_checkpoint(self, *args: Any, **options: Any) -> None:
         """This comes before wrapping, where a model that came in 16 bits would round the saved fp32 norms."""
-        placement = Placement(self.model, self._driven.policy)
-        narrow = [p for p in placement.names if p.requires_grad and p.dtype in HALF and placement.dtype(p) != p.dtype]
+        casting = Casting(self.model, self._driven.policy)
+        narrow = [p for p in casting.names if p.requires_grad and p.dtype in HALF and casting.dtype(p) != p.dtype]
         if narrow and not self.is_fsdp_enabled:
             self._widened = list(map(tracked, narrow))  # Until `wrap`, they remember how they came.
-            Placement(self.model, replace(placement.policy, master="param")).apply(narrow)
+            Casting(self.model, replace(casting.policy, master="param")).apply(narrow)
         self._own._load_from_checkpoint(*args, **options)
 
     def _load_scaler(self, checkpoint: str | None) -> None:

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import mpcore
 import mpcore.torch as mp
 from mpcore import Policy
-from mpcore.torch import _ddp
+from mpcore.torch._model import ddp as _ddp
 from tests.contract import INF, fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, launch, masters, train
 
@@ -257,7 +257,7 @@ def test_a_rank_that_is_killed_in_its_turn_spoils_nothing_and_blocks_nobody(path
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_copy_of_the_model_holds_nothing_of_ours_for_ddp():
     opt = adamw(model := Net(), "fp32")
-    assert b"_Doorbell" not in pickle.dumps(model)
+    assert b"_DdpInitProbe" not in pickle.dumps(model)
     assert_equal(torch.jit.script(model)(batch(0)), model(batch(0)))
     assert_equal(torch.export.export(model, (batch(0),)).module()(batch(0)), model(batch(0)))
     assert opt.state_dict()["state"] == {}

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations
 
 import mpcore
 import mpcore.torch as mp
-from mpcore.torch._tensors import DTYPES, map_tensors
+from mpcore.torch._base.tensors import DTYPES, map_tensors
 from tests.on_torch.ranks import assert_equal
 from tests.on_torch.test_forward import LAYERS, X, mlp, wrapped
 from tests.on_torch.test_models import IDS, checkpointed, convnet, lora

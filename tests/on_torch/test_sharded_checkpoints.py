@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import mpcore
 import mpcore.torch as mp
 from mpcore import Policy
-from mpcore.torch import _shards
+from mpcore.torch._base import shards as _shards
 from tests.contract import fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
 from tests.on_torch.test_sharded import OPTIMIZERS, SCALED, shard, tensor_parallel

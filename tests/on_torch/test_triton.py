@@ -16,7 +16,9 @@ from mpcore import rules
 from mpcore._scaler import Clip, Verdict, start
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant
-from mpcore.torch import _device, _scaler, _triton
+from mpcore.torch._base import device as _device
+from mpcore.torch._step import scaler as _scaler
+from mpcore.torch._step import triton as _triton
 from tests import backends
 from tests.contract import INF, fixed
 from tests.kernel_checks import (

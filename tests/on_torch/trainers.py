@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 import mpcore.torch.accelerate
 import mpcore.torch.lightning
 import mpcore.torch.transformers
-from mpcore.torch._tensors import map_tensors
+from mpcore.torch._base.tensors import map_tensors
 from tests.contract import INF
 from tests.on_torch.ranks import whole
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from mpcore.torch._modules import bare
-from mpcore.torch._tensors import widened
+from mpcore.torch._base.modules import bare
+from mpcore.torch._base.tensors import widened
 
 _Value = TypeVar("_Value")
 _Memo = dict[int, Any]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mpcore._errors import ConfigError, show
 from mpcore.torch._audit.subject import tensors_in
-from mpcore.torch._tensors import blocks
+from mpcore.torch._base.tensors import blocks
 
 _MASKED = -9e8  # Models rule a position out with -1e9 or less, or with the least value of their dtype.
 _CLEAR_CHANGES = 0.01  # The share of top-1 choices that may change, near ties aside.

@@ -14,7 +14,7 @@ from mpcore._policy import Policy
 from mpcore.torch._audit.drift import distance, unmasked
 from mpcore.torch._audit.report import Layer
 from mpcore.torch._audit.subject import Subject, tensors_in
-from mpcore.torch._modules import walk
+from mpcore.torch._base.modules import walk
 
 FP16_LIMIT = torch.finfo(torch.float16).max
 _SAMPLE = 4096  # Values kept of each tensor. All the activations of a pass would not fit in memory.

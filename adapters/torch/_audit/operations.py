@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mpcore._policy import Policy
 from mpcore.torch._audit.layers import follow
 from mpcore.torch._audit.subject import Subject, tensors_in
-from mpcore.torch._tensors import HALF, map_tensors, widened
+from mpcore.torch._base.tensors import HALF, map_tensors, widened
 
 # Where the two factors begin among an operation's arguments.
 _FACTORS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_addmm_activation": 1}

@@ -18,7 +18,7 @@ from mpcore.torch._audit.operations import Operations
 from mpcore.torch._audit.reasons import reasons
 from mpcore.torch._audit.report import Layer, Report
 from mpcore.torch._audit.subject import FP32, Subject
-from mpcore.torch._modules import checked_model, fp32_parts
+from mpcore.torch._base.modules import checked_model, fp32_parts
 
 # Several times the drift that rounding alone gives a deep, healthy model.
 _TOLERANCES = {"fp16": 0.01, "bf16": 0.05, "fp32": 0.01}

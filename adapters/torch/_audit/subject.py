@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore.torch._audit.copies import copy_inputs, copy_model
-from mpcore.torch._placement import Placement
-from mpcore.torch._tensors import HALF, map_tensors, widened
-from mpcore.torch._weight import weights_of
+from mpcore.torch._base.tensors import HALF, map_tensors, widened
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._weights.weight import weights_of
 from mpcore.torch._wrap import cast
 
 FP32 = Policy("fp32")
@@ -31,7 +31,7 @@ class Subject:
         masters = weights_of(model)
         self.came_rounded = any(p.dtype in HALF and p not in masters for p in model.parameters())
         self.model = copy_model(model, lambda p: masters[p].value() if p in masters else widened(p).clone())
-        Placement(self.model, FP32).check(self.model.parameters())
+        Casting(self.model, FP32).check(self.model.parameters())
         self.model.eval()
         self._args, self._keywords = inputs, dict[str, Any]()
         self._foreign = [*model.parameters(), *model.buffers()]
@@ -45,8 +45,8 @@ class Subject:
         """What `cast` would make of the model. If `comparable`, fp32 takes no short cut that changes its values."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # What `cast` warns of is for the report to say.
-            placement = Placement.for_inference(self.model, policy)
-            model = cast(copy_model(self.model, lambda p: self._rounded(p, placement.dtype(p))), policy)
+            casting = Casting.for_inference(self.model, policy)
+            model = cast(copy_model(self.model, lambda p: self._rounded(p, casting.dtype(p))), policy)
         for module in model.modules() if comparable and policy.dtype == "fp32" else ():
             if isinstance(module, nn.TransformerEncoder):  # It would return zeros for padding, unlike in 16 bits.
                 module.use_nested_tensor = False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mpcore.torch._tensors import widened
+from mpcore.torch._base.tensors import widened
 from mpcore.torch.apex._errors import absent
 
 __getattr__ = absent("amp_C")

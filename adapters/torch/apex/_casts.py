@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from mpcore._errors import show
-from mpcore.torch._tensors import PRECISIONS, map_tensors
+from mpcore.torch._base.tensors import PRECISIONS, map_tensors
 from mpcore.torch.apex._errors import AmpError
 
 Function = Callable[..., Any]

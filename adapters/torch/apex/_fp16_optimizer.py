@@ -9,11 +9,11 @@ from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.torch.apex._backward import begin, finish
-from mpcore.torch.apex._engine import without_model
 from mpcore.torch.apex._errors import AmpTypeError
 from mpcore.torch.apex._masters import Master
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
 from mpcore.torch.apex._stash import Stash
+from mpcore.torch.apex._stepper import without_model
 
 
 class FP16_Optimizer(Optimizer):

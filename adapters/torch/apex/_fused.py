@@ -13,16 +13,16 @@ from mpcore._errors import CheckpointError, listing
 from mpcore._scaler import Clip
 from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.rules._rule import Definition, Rule
-from mpcore.torch._placement import Placement
-from mpcore.torch._rule_optimizer import RuleOptimizer
-from mpcore.torch._tensors import widened
-from mpcore.torch.apex._engine import Engine, overlaid, without_model
+from mpcore.torch._base.tensors import widened
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._step.rule_optimizer import RuleOptimizer
 from mpcore.torch.apex._errors import AmpError
+from mpcore.torch.apex._stepper import AmpStepper, overlaid, without_model
 
 
 class FusedOptimizer(RuleOptimizer):
     _driven = False  # An engine is stepping, and has no kernels for this step.
-    _engine: "FusedEngine | None" = None  # For steps without amp.
+    _engine: "FusedStepper | None" = None  # For steps without amp.
     set_grad_none: bool
 
     def __init__(
@@ -64,7 +64,7 @@ class FusedOptimizer(RuleOptimizer):
             given = (parameter.grad for group in self.param_groups for parameter in group["params"])
             gradients = [None if grad is None else widened(grad) / scale.to(grad.device) for grad in given]
         if self._engine is None:
-            self._engine = FusedEngine(placement := without_model(self), self).start(placement)
+            self._engine = FusedStepper(casting := without_model(self), self).start(casting)
         # Hooks, and whatever wraps or overrides this method, have had their call.
         step = functools.wraps(type(self).step)(lambda: self._step_eagerly())
         vars(step)["_wrapped_by_lr_sched"] = True  # Which says that it changes no result.
@@ -122,9 +122,9 @@ class _Dialect(Dialect):
         return []  # The optimizer's own loader decides.
 
 
-class FusedEngine(Engine):
-    def __init__(self, placement: Placement, optimizer: Any) -> None:
-        super().__init__(placement, optimizer)
+class FusedStepper(AmpStepper):
+    def __init__(self, casting: Casting, optimizer: Any) -> None:
+        super().__init__(casting, optimizer)
         slots = {slot: slot for slot in optimizer.definition.slots}
         self.part.dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
 

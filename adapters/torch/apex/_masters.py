@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.optim import Optimizer
 
-from mpcore.torch._tensors import HALF
-from mpcore.torch._weight import Weight
-from mpcore.torch.apex._engine import Engine
+from mpcore.torch._base.tensors import HALF
+from mpcore.torch._weights.weight import Weight
+from mpcore.torch.apex._stepper import AmpStepper
 
 _version = attrgetter("_version")
 
@@ -40,7 +40,7 @@ def set_gradients(masters: Iterable[Tensor], gradients: Iterable[Tensor | None])
 
 
 class Masters:
-    def __init__(self, engine: Engine, *, shown: bool) -> None:
+    def __init__(self, engine: AmpStepper, *, shown: bool) -> None:
         """Unless they are `shown`, the groups keep the model's parameters."""
         self._engine, self._shown = engine, shown
         self.weights: list[Weight] = []  # The 16-bit ones,

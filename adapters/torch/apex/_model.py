@@ -11,17 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpcore._errors import show
 from mpcore._policy import Policy
-from mpcore.torch._autocast import call_of
-from mpcore.torch._modules import bare, is_norm, walk
-from mpcore.torch._placement import Placement
-from mpcore.torch._tensors import HALF, map_tensors
+from mpcore.torch._base.modules import bare, is_norm, walk
+from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._model.autocast import call_of
+from mpcore.torch._model.casting import Casting
 from mpcore.torch.apex._errors import AmpError
 from mpcore.torch.apex._state import Properties, _amp_state
 
 _parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # Those that have run one of the models.
 
 
-class ModelPlacement(Placement):
+class ModelCasting(Casting):
     def __init__(self, models: Sequence[nn.Module], properties: Properties) -> None:
         _check(models)
         self._models, self._dtype = models, properties.cast_model_type

@@ -10,20 +10,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore._errors import show
-from mpcore.torch import _generic
-from mpcore.torch._autocast import observe
-from mpcore.torch._placement import Placement
-from mpcore.torch._ranks import has_group
-from mpcore.torch._statistics import Statistics
-from mpcore.torch._tensors import HALF
+from mpcore.torch._base.ranks import has_group
+from mpcore.torch._base.tensors import HALF
+from mpcore.torch._model.autocast import observe
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._model.statistics import Statistics
+from mpcore.torch._step import generic as _generic
 from mpcore.torch.apex._backward import finish
-from mpcore.torch.apex._engine import Engine, overlaid
 from mpcore.torch.apex._errors import AmpError, AmpTypeError
-from mpcore.torch.apex._fused import FusedEngine, is_fused
+from mpcore.torch.apex._fused import FusedStepper, is_fused
 from mpcore.torch.apex._gradients import Gradients
 from mpcore.torch.apex._masters import Masters, gradients_of
 from mpcore.torch.apex._scaler import LossScaler
 from mpcore.torch.apex._state import _amp_state, maybe_print
+from mpcore.torch.apex._stepper import AmpStepper, overlaid
 
 _METHODS = ("step", "zero_grad", "state_dict", "load_state_dict", "add_param_group")
 
@@ -32,14 +32,14 @@ class Stash:
     lazy_init_called = True  # Nothing is lazy here. Scripts set it all the same.
 
     def __init__(
-        self, optimizer: Optimizer, placement: Placement, *, master_weights: bool, fused: bool | None = None
+        self, optimizer: Optimizer, casting: Casting, *, master_weights: bool, fused: bool | None = None
     ) -> None:
         """Checks, and changes nothing before `start`."""
         if hasattr(optimizer, "_amp_stash"):
             raise AmpError("This optimizer has been through amp.initialize or FP16_Optimizer. Do that only once.")
-        self.optimizer, self._placement, self.master_weights = optimizer, placement, master_weights
+        self.optimizer, self._casting, self.master_weights = optimizer, casting, master_weights
         self.engine = (
-            FusedEngine(placement, optimizer) if is_fused(optimizer) else Engine(placement, optimizer, fused=fused)
+            FusedStepper(casting, optimizer) if is_fused(optimizer) else AmpStepper(casting, optimizer, fused=fused)
         )
         self._masters, self.gradients = Masters(self.engine, shown=master_weights), Gradients()
         self._own = {name: vars(optimizer).get(name) for name in _METHODS}
@@ -52,14 +52,14 @@ class Stash:
         self.in_block = False  # Of `scale_loss`.
 
     def start(self) -> None:
-        self.engine.start(self._placement)
+        self.engine.start(self._casting)
 
     def attach(self) -> None:
         """Once the whole model is cast."""
         optimizer = self.optimizer
         self.refresh()
-        self._statistics = Statistics(self._placement.model)
-        observe(self._placement.model, self._statistics.before_forward)
+        self._statistics = Statistics(self._casting.model)
+        observe(self._casting.model, self._statistics.before_forward)
         for name in (*_METHODS, "_lazy_init_maybe_master_weights", "_amp_lazy_init", "_master_params_to_model_params"):
             setattr(optimizer, name, MethodType(_forwarder(name), optimizer))
         optimizer._amp_stash = self  # type: ignore[attr-defined]

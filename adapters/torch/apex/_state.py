@@ -7,8 +7,8 @@ import torch
 from torch import distributed
 
 from mpcore._errors import listing, show
-from mpcore.torch._ranks import has_group
-from mpcore.torch._tensors import HALF, PRECISIONS
+from mpcore.torch._base.ranks import has_group
+from mpcore.torch._base.tensors import HALF, PRECISIONS
 from mpcore.torch.apex._casts import Casts
 from mpcore.torch.apex._errors import AmpError
 from mpcore.torch.apex._scaler import LossScaler

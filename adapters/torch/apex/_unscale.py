@@ -11,12 +11,12 @@ from mpcore import rules
 from mpcore._loss_scale import LARGEST, SMALLEST, LossScale
 from mpcore._policy import Policy
 from mpcore.rules._symbols import Value
-from mpcore.torch import _generic
-from mpcore.torch._placement import Placement
-from mpcore.torch._rule_optimizer import from_rule
-from mpcore.torch._tensors import widened
-from mpcore.torch.apex._engine import Engine
+from mpcore.torch._base.tensors import widened
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._step import generic as _generic
+from mpcore.torch._step.rule_optimizer import from_rule
 from mpcore.torch.apex._masters import gradients_of, set_gradients
+from mpcore.torch.apex._stepper import AmpStepper
 
 # A scale that may be set to anything, and never moves by itself.
 _ANY_SCALE = LossScale(growth_factor=1, backoff_factor=1, min_scale=SMALLEST, max_scale=LARGEST, max_skips=2**31 - 1)
@@ -36,7 +36,7 @@ class Widener:
     def __init__(self, masters: Sequence[Tensor]) -> None:
         self._masters = masters
         self._sums: dict[int, Tensor] = {}  # By the master's place. Their memory serves every step.
-        self._engines: dict[bool, Engine] = {}
+        self._engines: dict[bool, AmpStepper] = {}
         self._scales: dict[bool, float] = {}
 
     def add(self, incoming: Sequence[Tensor | None], scale: float) -> bool:
@@ -70,10 +70,10 @@ class Widener:
             set_gradients(masters, earlier)
         return not skipped
 
-    def _engine(self, add: bool, scale: float) -> Engine:
+    def _engine(self, add: bool, scale: float) -> AmpStepper:
         if add not in self._engines:
-            placement = Placement(nn.Module(), Policy("fp32", loss_scale=_ANY_SCALE))
-            self._engines[add] = Engine(placement, from_rule(_gather(add=add), self._sums.values())).start(placement)
+            casting = Casting(nn.Module(), Policy("fp32", loss_scale=_ANY_SCALE))
+            self._engines[add] = AmpStepper(casting, from_rule(_gather(add=add), self._sums.values())).start(casting)
         engine = self._engines[add]
         if self._scales.get(add) != scale:
             progress, self._scales[add] = engine._scaler.read(), scale

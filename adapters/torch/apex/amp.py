@@ -12,17 +12,17 @@ from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.torch._base.tensors import HALF
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._tensors import HALF
 from mpcore.torch.apex._backward import begin, finish
 from mpcore.torch.apex._casts import Function
-from mpcore.torch.apex._engine import without_model
 from mpcore.torch.apex._errors import AmpError, AmpTypeError, absent
 from mpcore.torch.apex._larc import LARC
-from mpcore.torch.apex._model import ModelPlacement, unsynced
+from mpcore.torch.apex._model import ModelCasting, unsynced
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
 from mpcore.torch.apex._stash import Stash, stash_of
 from mpcore.torch.apex._state import Properties, _amp_state, maybe_print, properties_of
+from mpcore.torch.apex._stepper import without_model
 
 __all__ = [
     "disable_casts", "float_function", "half_function", "init", "initialize", "load_state_dict",
@@ -56,21 +56,21 @@ def initialize(
         LossScaler(properties.loss_scale, min_loss_scale=min_loss_scale, max_loss_scale=max_loss_scale)
         for _ in range(_checks.count("num_losses", num_losses))
     ]
-    placement = ModelPlacement(_models(models), properties)
-    placement.check(placement.names)
+    casting = ModelCasting(_models(models), properties)
+    casting.check(casting.names)
     # A run in fp32 is the baseline for others, so it keeps the optimizer's own arithmetic to the bit.
     fused = None if properties.patch_torch_functions or properties.cast_model_type in HALF else False
     stashes = [
-        Stash(optimizer, placement, master_weights=bool(properties.master_weights), fused=fused)
+        Stash(optimizer, casting, master_weights=bool(properties.master_weights), fused=fused)
         for optimizer in _optimizers(optimizers)
     ]
 
     for stash in stashes:
         stash.start()
-    placement.finish(cast_model_outputs)
+    casting.finish(cast_model_outputs)
     for stash in stashes:
         stash.attach()
-    _start(properties, scalers, verbosity, [parameter.device.type for parameter in placement.names])
+    _start(properties, scalers, verbosity, [parameter.device.type for parameter in casting.names])
     maybe_print(f"mpcore in place of apex: {', '.join(f'{key}={x}' for key, x in vars(properties).items())}")
     return unchanged
 

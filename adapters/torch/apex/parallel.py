@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from mpcore.torch._ranks import has_group
+from mpcore.torch._base.ranks import has_group
 from mpcore.torch.apex._errors import absent
 from mpcore.torch.apex._larc import LARC
 from mpcore.torch.apex._reduce import DistributedDataParallel, Reducer

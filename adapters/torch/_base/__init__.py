@@ -1,0 +1,1 @@
+"""PyTorch itself. Nothing here knows of training."""

@@ -1,0 +1,270 @@
+"""Autocast from whichever of a model's modules is called first.
+
+`Module.__call__` looks `_call_impl` up on the instance, so that is where each module gets a stand-in. Hooks would be
+slower, and PyTorch runs none after Ctrl-C. An instance `forward` would make torch.compile compile each block anew, so
+only the root has one, for `model.forward(x)`.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+
+from mpcore._errors import ConfigError
+from mpcore.torch._base.shards import is_sharded
+from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._model import ddp as _ddp
+
+
+class Mode(NamedTuple):
+    """How one module runs."""
+
+    dtype: torch.dtype
+    widens: Literal["always", "outermost", "never"] = "outermost"  # Which calls return fp32.
+    fp32: bool = False  # It computes in fp32.
+    inputs: Literal["weights", "autocast"] | None = None  # Whose dtype its floating inputs take.
+    rounded: bool = False  # The model is to have 16-bit weights, and so cannot run with autocast off.
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.dtype: torch.dtype | None = None  # That of the model which this thread is inside.
+
+
+_thread = _Thread()
+
+
+class Call:
+    """Stands in for the call of one module, so that the user's hooks run under autocast too."""
+
+    def __init__(self, module: nn.Module, mode: Mode | None) -> None:
+        self._module = weakref.ref(module)  # Or no model would be freed before a garbage collection.
+        self.observers: list[weakref.WeakMethod[Callable[[], None]]] = []  # Of its outermost calls in training.
+        self._entered = False  # Whether its latest outermost call turned autocast on.
+        self.set(mode)
+
+    def set(self, mode: Mode | None) -> None:
+        self.mode = mode
+        plain = mode is not None and not (mode.fp32 or mode.inputs or mode.widens == "always")
+        self._passes: object = mode.dtype if mode and plain else False  # Inside such a model there is nothing to do.
+
+    @property
+    def module(self) -> Any:
+        if (module := self._module()) is None:
+            raise ConfigError("The model was deleted while only its `forward` was held. Keep the model in a variable.")
+        return module
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if _thread.dtype is self._passes:
+            return type(module)._call_impl(module, *args, **kwargs)
+        return self.run(type(module)._call_impl, (module,), args, kwargs)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module
+        if self.mode is None or _thread.dtype is self.mode.dtype:
+            return type(module).forward(module, *args, **kwargs)
+        return self.run(type(module).forward, (module,), args, kwargs)
+
+    def compiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self.run(function, (), args, kwargs)
+
+    def run(self, function: Callable[..., Any], bound: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
+        module, mode, outer = self.module, self.mode, _thread.dtype
+        if mode is None or (_is_exporting() and not mode.rounded and not mode.fp32):
+            return function(*bound, *args, **kwargs)
+        device = device_of(module, args, kwargs)
+        usable = torch.amp.is_autocast_available(device)
+        enters = usable and (self._takes_over(mode, device) if outer is None else outer is not mode.dtype)
+        if outer is None and not torch.compiler.is_compiling():
+            self._announce(module)
+        fp32 = usable and (mode.fp32 or _lacks_kernel(module, mode, device, args))
+        try:
+            _thread.dtype = mode.dtype
+            with torch.autocast(device, mode.dtype, enabled=not fp32) if enters or fp32 else nullcontext():
+                if fp32 or mode.inputs:
+                    args, kwargs = map_tensors(widen if fp32 else _input_cast(module, mode), (args, kwargs))
+                output = function(*bound, *args, **kwargs)
+        finally:
+            _thread.dtype = outer
+        widens = mode.widens == "always" or (mode.widens == "outermost" and enters)
+        return map_tensors(widen, output, is_cache) if widens else output
+
+    def _takes_over(self, mode: Mode, device: str) -> bool:
+        """Whether an outermost call is to turn autocast on. The user's own autocast block may have the say."""
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device) is not mode.dtype
+        blocks = _open_blocks()
+        if torch.compiler.is_compiling():
+            return mode.rounded or not blocks
+        if torch._C._current_graph_task_id() == -1:
+            self._entered = mode.rounded or not blocks
+            return self._entered
+        # Activation checkpointing recomputes inside two blocks of its own, and must get what the first pass got.
+        return not blocks or (self._entered and blocks <= 2)
+
+    def _announce(self, module: nn.Module) -> None:
+        _ddp.notice()
+        for reference in self.observers if module.training else ():
+            if observer := reference():
+                observer()
+
+    def replicate(self) -> nn.Module:
+        """DataParallel copies a module's `__dict__`, so its replica would run the original."""
+        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self._bare())
+        return _stand_in(replica, self.mode, self._has_forward())
+
+    def scriptable(self) -> nn.Module:
+        """`torch.jit.script` must find the source of `forward`."""
+        return _stand_in(self._bare(), self.mode, with_forward=False)
+
+    def reduce(self, protocol: int) -> tuple[Any, ...]:
+        """Any copy or pickle of the module gets stand-ins of its own."""
+        make, arguments, *rest = self._bare().__reduce_ex__(protocol)
+        return _rebuilt, (make, arguments, self.mode, self._has_forward()), *rest
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.module, self.mode)  # For a class that copies its `__dict__` by itself.
+
+    def _has_forward(self) -> bool:
+        return isinstance(vars(self.module).get("forward"), Forward)
+
+    def _bare(self) -> Any:
+        twin = object.__new__(type(self.module))
+        vars(twin).update(vars(self.module))
+        _strip(twin)
+        return twin
+
+
+class Forward(functools.partial[Any]):
+    """A partial, which `torch.export` accepts. `generate` reads the signature of what it wraps."""
+
+    @property
+    def __wrapped__(self) -> Any:
+        module = self.args[0].module
+        return type(module).forward.__get__(module)
+
+
+def never_compile(*functions: Callable[..., Any]) -> None:
+    """torch.compile may inline these, and compile what they call, but will not start at one."""
+    for function in functions:
+        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+
+
+never_compile(Call._call_impl, Call.forward, Call.compiled, Call.run)  # Or all blocks would share one recompile limit.
+
+
+def call_of(module: nn.Module) -> Call | None:
+    call = getattr(vars(module).get("_call_impl"), "__self__", None)
+    return call if isinstance(call, Call) else None
+
+
+def observe(model: nn.Module, observer: Callable[[], None]) -> None:
+    """Have a bound method called before each forward pass in training, for as long as its object lives."""
+    for call in filter(None, map(call_of, model.modules())):
+        call.observers = [*(each for each in call.observers if each()), weakref.WeakMethod(observer)]
+
+
+def set_mode(module: nn.Module, mode: Mode | None) -> None:
+    """From now on `module` runs in `mode`, or with None as if mpcore had never seen it."""
+    if call := call_of(module):
+        call.set(mode)  # In place, since `module.compile()` may hold it.
+    if mode is None:
+        _strip(module)
+        return
+    # A root of PyTorch's own, such as a Sequential, compiles as one graph only if its `forward` is left alone.
+    is_stock = (type(module).forward.__module__ or "torch.fx").startswith("torch.")
+    _stand_in(module, mode, mode.widens == "always" and not is_stock)
+    if not call and (compiled := module._compiled_call_impl) and (call := call_of(module)):
+        vars(module)["_compiled_call_impl"] = functools.partial(call.compiled, compiled)  # It holds the class's call.
+
+
+def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Module:
+    call = call_of(module) or Call(module, mode)
+    vars(module).update(_call_impl=call._call_impl, __reduce_ex__=call.reduce)
+    vars(module).setdefault("_replicate_for_data_parallel", call.replicate)
+    if with_forward:
+        vars(module).setdefault("forward", Forward(Call.forward, call))
+        if not hasattr(module, "__prepare_scriptable__"):
+            vars(module)["__prepare_scriptable__"] = call.scriptable
+    return module
+
+
+def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, with_forward: bool) -> nn.Module:
+    return _stand_in(make(*arguments), mode, with_forward)
+
+
+def _strip(module: nn.Module) -> None:
+    for name in ("_call_impl", "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__", "forward"):
+        value = vars(module).get(name)
+        if isinstance(value, Forward) or isinstance(getattr(value, "__self__", None), Call):
+            del vars(module)[name]
+
+
+def _is_exporting() -> bool:
+    """An exported model is the stock one: in fp32, unless the user exports it under autocast."""
+    return torch.compiler.is_exporting() or bool(torch._C._get_tracing_state())
+
+
+def _open_blocks() -> int:
+    """How many `torch.autocast` blocks this thread is in. Only this tells one that turns it off from none."""
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    return depth - 1
+
+
+vars(_open_blocks)["_dynamo_marked_constant"] = True  # As `assume_constant_result` does, with a slow import.
+
+
+def device_of(module: nn.Module, args: Any, kwargs: Any) -> str:
+    for parameter in module.parameters():
+        shard: Any = parameter  # FSDP2 may keep it on the CPU, and compute elsewhere.
+        return str(shard.device_mesh.device_type) if is_sharded(shard) else parameter.device.type
+    for value in (*args, *kwargs.values()):  # DataParallel's replicas list no parameters.
+        if isinstance(value, Tensor):
+            return value.device.type
+    return "cuda" if getattr(module, "_is_replica", False) else "cpu"
+
+
+def _input_cast(module: nn.Module, mode: Mode) -> Callable[[Tensor], Tensor]:
+    weight = next((parameter for parameter in module.parameters() if parameter.is_floating_point()), None)
+    if weight is None or (mode.inputs == "autocast" and not mode.rounded):
+        return lambda x: x
+    autocasts = mode.inputs == "autocast" and torch.is_autocast_enabled(weight.device.type)
+    dtype = mode.dtype if autocasts else weight.dtype
+    return lambda x: x.to(dtype) if x.dtype in (torch.float32, *HALF) else x
+
+
+def _lacks_kernel(module: nn.Module, mode: Mode, device: str, args: Any) -> bool:
+    """An LSTM picks oneDNN by its fp32 input, and autocast then asks for a dtype that the CPU may not have."""
+    if not isinstance(module, nn.LSTM) or mode.rounded or device != "cpu" or module.proj_size:
+        return False
+    given = args[0] if args else None
+    return isinstance(given, Tensor) and given.dtype is torch.float32 and not _runs_lstm(mode.dtype)
+
+
+def _runs_lstm(dtype: torch.dtype) -> bool:
+    x, weight = torch.zeros(1, 1, 1, device="cpu"), torch.zeros(4, 1, device="cpu")
+    try:
+        with torch.autocast("cpu", dtype):
+            torch.lstm(x, (x, x), (weight, weight), False, 1, 0.0, True, False, False)
+    except RuntimeError:
+        return False
+    return True
+
+
+vars(_runs_lstm)["_dynamo_marked_constant"] = True
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def is_cache(key: Any) -> bool:
+    return isinstance(key, str) and ("cache" in key or key.startswith("past") or key in ("presents", "mems"))

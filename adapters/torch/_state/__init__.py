@@ -1,0 +1,1 @@
+"""An engine's state, out and in."""

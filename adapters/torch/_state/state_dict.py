@@ -1,0 +1,326 @@
+"""A wrapped optimizer's state dict: the ordinary one, which a plain optimizer can load and carry along.
+
+A plain optimizer keeps unknown keys in a parameter's state and in a group, so ours go there:
+
+- `state[i]["mpcore_master"]` is the master, and
+- `group["mpcore"]` holds the names, the scaler, and `spare`: by name, a second reference to each tensor
+  that would not survive a plain loader. That is a master with no state to go in, since optimizers take
+  any entry to mean that they have initialised it, and whatever the loader would cast.
+"""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore._stats import Progress
+from mpcore.torch._base.shards import is_sharded
+from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors, rounds_to
+from mpcore.torch._state import dcp as _dcp
+from mpcore.torch._step.inner import InnerOptimizer, undone_on_error
+from mpcore.torch._weights.weight import Weight
+
+RECORD, MASTER, VERSION = "mpcore", "mpcore_master", 1
+# An empty dict in the record of a fresh optimizer. A distributed checkpoint neither saves it nor loads over it.
+BLANK = "blank"
+LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler.
+
+
+@dataclass
+class Loaded:
+    """Saved state that has been checked against the live parts, and put in their order."""
+
+    natives: list[dict[str, Any]] = field(default_factory=list)  # Each part's own state dict.
+    last_lrs: list[dict[int, Any]] = field(default_factory=list)
+    masters: dict[str, Tensor] = field(default_factory=dict)
+    rounded_to: dict[str, str] = field(default_factory=dict)  # By name, where that is not the run's dtype.
+    progress: Progress | None = None
+    exact: bool = False  # Whether the dtypes of the state are the optimizer's own choice.
+
+
+def split(native: Mapping[str, Any]) -> tuple[dict[int, Any], dict[str, Any]]:
+    """An optimizer's own state dict as its state by parameter, and all the rest but its groups."""
+    if not {"state", "param_groups"} <= native.keys():
+        return {}, {"whole": dict(native)}
+    index = {saved: place for place, saved in enumerate(i for g in native["param_groups"] for i in g["params"])}
+    rest = {
+        "top": {key: value for key, value in native.items() if key not in ("state", "param_groups")},
+        "state": {key: value for key, value in native["state"].items() if key not in index},
+    }
+    state = {index[key]: value for key, value in native["state"].items() if key in index}
+    return state, {key: value for key, value in rest.items() if value}
+
+
+def join(
+    part: InnerOptimizer, state: Mapping[int, Any], groups: Sequence[Mapping[str, Any]], rest: Mapping[str, Any]
+) -> Any:
+    """The inverse of `split`, with the hyperparameters of `groups`."""
+    if "whole" in rest:
+        return rest["whole"]
+    places = iter(range(len(part.parameters)))
+    packed = [
+        {**saved, "params": [next(places) for _ in live["params"]]}
+        for saved, live in zip(groups, part.optimizer.param_groups, strict=True)
+    ]
+    return {**rest.get("top", {}), "state": {**state, **rest.get("state", {})}, "param_groups": packed}
+
+
+def hyperparameters(part: InnerOptimizer, native: Mapping[str, Any]) -> list[dict[str, Any]]:
+    groups = native["param_groups"] if {"state", "param_groups"} <= native.keys() else part.optimizer.param_groups
+    return [{key: value for key, value in group.items() if key not in ("params", RECORD)} for group in groups]
+
+
+def pack(parts: Sequence[InnerOptimizer], progress: Progress) -> dict[str, Any]:
+    packed: dict[str, Any] = {"state": {}, "param_groups": []}
+    offset = 0
+    for part in parts:
+        native = part.export()
+        state, rest = split(native)
+        if _dcp.may_read():
+            state = _dcp.completed(part, state)
+        if len(parts) == 1:  # Where a plain optimizer of the same class looks for them.
+            packed |= rest.pop("top", {})
+            packed["state"] |= rest.pop("state", {})
+        places = iter(range(len(part.parameters)))
+        for position, (group, live) in enumerate(
+            zip(hyperparameters(part, native), part.optimizer.param_groups, strict=True)
+        ):
+            record = {"version": VERSION, "names": [], "spare": {}, "last_lr": part.last_lr(position)}
+            group |= {"params": [], RECORD: record | ({"rest": rest} if rest and not position else {})}
+            for place in (next(places) for _ in live["params"]):
+                entry, spare = _entry(part, place, state.get(place))
+                group["params"].append(offset + place)
+                group[RECORD]["names"].append(part.names[place])
+                if rounded := _rounded_elsewhere(part.weights[place]):
+                    group[RECORD].setdefault("rounded_to", {})[part.names[place]] = PRECISIONS[rounded[1]]
+                if spare:
+                    group[RECORD]["spare"][part.names[place]] = spare
+                if entry is not None:
+                    packed["state"][offset + place] = entry
+            packed["param_groups"].append(group)
+        offset += len(part.parameters)
+    packed["param_groups"][0][RECORD]["progress"] = progress.to_plain()
+    return packed
+
+
+def _rounded_elsewhere(weight: Weight) -> tuple[Tensor, torch.dtype] | None:
+    """The fp32 value of a weight that may be rounded when it is loaded again, and to which dtype."""
+    if weight.carried:  # The weight may still be what another precision made it.
+        return weight.carried
+    # A model that came in 16 bits will again, and may load its own state dict before `wrap` widens it.
+    parameter = weight.parameter
+    widened = weight.came_half and parameter.dtype is torch.float32 and not is_sharded(parameter)
+    return (parameter.detach(), weight.came_as) if widened and not _dcp.may_read() else None
+
+
+def _entry(part: InnerOptimizer, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
+    weight, master = part.weights[place], {}
+    if rounded := _rounded_elsewhere(weight):
+        master = {MASTER: rounded[0]}
+    elif weight.master is not None and weight.kind != "stochastic":
+        master = {MASTER: weight.value() if weight.pending or weight.kind == "split" else weight.master.detach()}
+    if not entry or not isinstance(entry, dict):
+        return entry or None, master
+    entry = entry | master
+    # A model that came in 16 bits will again, and a plain loader then rounds even fp32 state.
+    tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and key != "step"}
+    return entry, {key: x for key, x in tensors.items() if weight.came_half or x.dtype is not torch.float32}
+
+
+def unpack(state_dict: Any, parts: Sequence[InnerOptimizer]) -> Loaded:
+    """Check a state dict, ours or a plain optimizer's, and copy it. Nothing is changed."""
+    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
+        if isinstance(state_dict, Mapping) and len(parts) == 1 and "state" not in parts[0].export():
+            return Loaded([dict(state_dict)], [{}])  # The format of a user's own class.
+        found = listing(state_dict) if isinstance(state_dict, Mapping) else show(type(state_dict))
+        raise CheckpointError(f"Expected an optimizer's state dict, with 'state' and 'param_groups', found {found}.")
+    try:
+        return _unpack(state_dict, parts)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"The optimizer's state dict is damaged: {show(error, 300)}.") from error
+
+
+def _unpack(state_dict: Mapping[str, Any], parts: Sequence[InnerOptimizer]) -> Loaded:
+    groups = state_dict["param_groups"]
+    records = [group.get(RECORD, {}) for group in groups]
+    for version in {record["version"] for record in records if record} - {VERSION}:
+        raise CheckpointError(f"Expected a state dict of version {VERSION}, found {show(version)}. Upgrade mpcore.")
+    # A distributed checkpoint's full state dict drops what is empty.
+    saved = [
+        Progress.from_plain({"overflowed": (), **record["progress"]}) for record in records if "progress" in record
+    ]
+    loaded = Loaded(progress=next(iter(saved), None), exact=bool(saved))
+    all_state, shared_rest = split(state_dict)
+    origins = iter(_origins(groups, parts))
+    first_group = 0
+    for part in parts:
+        state, hypers, last_lrs = {}, [], {}
+        places = iter(range(len(part.parameters)))
+        for position, live in enumerate(part.optimizer.param_groups):
+            sources = []
+            for place in (next(places) for _ in live["params"]):
+                source, index, name = next(origins)
+                entry = _repaired(all_state.get(index), records[source].get("spare", {}).get(name, {}))
+                if isinstance(entry, dict) and MASTER in entry:
+                    loaded.masters[part.names[place]] = entry.pop(MASTER)
+                if dtype := records[source].get("rounded_to", {}).get(name):
+                    loaded.rounded_to[part.names[place]] = PRECISIONS[DTYPES[dtype]]
+                _check_shapes(part, place, entry, loaded.masters)
+                if entry and not _dcp.is_blank(part, entry):
+                    state[place] = map_tensors(lambda x: x.detach().to(copy=True), entry)  # Some cannot be cloned.
+                sources.append(source)
+            if len(set(sources)) > 1:
+                raise CheckpointError(
+                    f"Parameter group {first_group + position}: expected its parameters to have been saved in "
+                    f"one group, found them in groups {listing(sorted(set(sources)))}. Group them as they were."
+                )
+            source = sources[0] if sources else min(first_group + position, len(groups) - 1)
+            hypers.append(_hyperparameters(part, groups[source], live))
+            last_lrs[position] = records[source].get("last_lr")
+        rest = records[min(first_group, len(records) - 1)].get("rest", shared_rest if len(parts) == 1 else {})
+        loaded.natives.append(join(part, state, hypers, copy.deepcopy(rest)))
+        loaded.last_lrs.append(last_lrs)
+        first_group += len(part.optimizer.param_groups)
+    if loaded.progress:
+        _check_whole(parts, loaded, loaded.progress, is_blank=BLANK in records[0], has_state=bool(all_state))
+    return loaded
+
+
+def _check_whole(
+    parts: Sequence[InnerOptimizer], loaded: Loaded, progress: Progress, *, is_blank: bool, has_state: bool
+) -> None:
+    """Refuse a state dict of ours from which something was dropped on the way."""
+    lacks_slots = not has_state and any(map(_has_slots, parts))
+    if progress.scaler.steps and is_blank and (lacks_slots or not all(part.dialect for part in parts)):
+        raise CheckpointError(
+            f"The state dict is of a run that took {progress.scaler.steps} steps, but lacks the optimizer's state. "
+            "torch.distributed.checkpoint loads only what a state dict already has: pass it the optimizer itself, or "
+            "use its get_state_dict."
+        )
+    if progress.scaler.steps and lacks_slots:
+        warn(f"The state dict is of a run that took {progress.scaler.steps} steps, but has no optimizer state.")
+    policy, dtype = progress.policy, DTYPES[progress.policy.dtype]
+    if progress.scaler.steps and policy.master in ("copy", "split") and dtype in HALF and not loaded.masters:
+        trained = (p.detach() for part in parts for p in part.parameters if p.requires_grad and not is_sharded(p))
+        # A sharded run has no masters, and its weights are not rounded.
+        if any(
+            p.dtype is torch.float32 and p.ndim > 1 and p.any() and rounds_to(p.to(dtype), p).all() for p in trained
+        ):
+            raise CheckpointError(
+                "The state dict is of a run with 16-bit weights, but lacks their masters. torch.distributed.checkpoint "
+                "loads only what a state dict already has: pass it the optimizer itself, or wrap with "
+                f"master={policy.master!r}."
+            )
+
+
+def loaded_first(part: InnerOptimizer) -> Loaded | None:
+    """What a plain optimizer holds of a state dict of ours, which it loaded before `wrap`."""
+    if not any(group.get(RECORD) for group in part.optimizer.param_groups):
+        return None
+    loaded = unpack(part.optimizer.state_dict(), [part])
+    states = loaded.natives[0].get("state", {}).values()
+    slots = (x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor))
+    chooses_dtypes = not part.dialect and not type(part.optimizer).__module__.startswith("torch.optim.")
+    if any(x.dtype in HALF for x in (*loaded.masters.values(), *(() if chooses_dtypes else slots))):
+        raise CheckpointError(
+            "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters and "
+            "moments, so the loss would spike. Wrap first, and then load the model's and the optimizer's."
+        )
+    return loaded
+
+
+def leave_for_wrap(part: InnerOptimizer, spare: Mapping[Tensor, dict[str, Tensor]], progress: Progress) -> None:
+    """Keep the `spare` fp32 tensors of a plain optimizer's 16-bit parameters, as loading a state dict would."""
+    names = dict(zip(part.parameters, part.names, strict=True))
+    for group in part.optimizer.param_groups:
+        held = [parameter for parameter in group["params"] if parameter in spare]
+        group[RECORD] = {
+            "version": VERSION,
+            "names": [names[parameter] for parameter in group["params"]],
+            "spare": {names[parameter]: spare[parameter] for parameter in held},
+            "rounded_to": {names[parameter]: PRECISIONS[parameter.dtype] for parameter in held},
+            "progress": progress.to_plain(),
+        }
+
+
+def _has_slots(part: InnerOptimizer) -> bool:
+    return any(part.dialect and part.dialect.rule(group).trace().slots for group in part.optimizer.param_groups)
+
+
+def _origins(groups: Sequence[Mapping[str, Any]], parts: Sequence[InnerOptimizer]) -> list[tuple[int, int, str | None]]:
+    """For each live parameter: the group, the place and the name that it was saved under."""
+    saved: list[tuple[int, int, str | None]] = []
+    for source, group in enumerate(groups):
+        names = group.get(RECORD, {}).get("names") or group.get("param_names") or [None] * len(group["params"])
+        saved += [
+            (source, len(saved) + k, name) for k, (_, name) in enumerate(zip(group["params"], names, strict=True))
+        ]
+    live = [name for part in parts for name in part.names]
+    by_name = {origin[2]: origin for origin in saved}
+    if by_name.keys() == set(live):
+        return [by_name[name] for name in live]
+    # As PyTorch does, by position: for a plain state dict, or a model that was renamed.
+    expected = [len(group["params"]) for part in parts for group in part.optimizer.param_groups]
+    found = [len(group["params"]) for group in groups]
+    if expected != found or any(
+        name in by_name and name != origin[2] for name, origin in zip(live, saved, strict=True)
+    ):
+        missing = [name for name in live if name not in by_name and None not in by_name]
+        unknown = [name for name in by_name.keys() - set(live) if name]
+        raise CheckpointError(
+            f"The state dict does not fit the optimizer: expected groups of {show(expected)} parameters, found "
+            f"{show(found)}. Missing: {listing(missing)}. Not in the optimizer: {listing(sorted(unknown))}. "
+            "mpcore.torch.load can rename, or load a subset."
+        )
+    return saved
+
+
+def _repaired(entry: Any, spare: Mapping[str, Tensor]) -> Any:
+    """A copy of a parameter's state, with the spare tensors in place of any that a plain loader only cast."""
+    if entry is not None and not isinstance(entry, dict):
+        return entry
+    entry = dict(entry or {})
+    for key, original in spare.items():
+        now = entry.get(key)
+        if now is None or (now.dtype is not original.dtype and torch.equal(bits(original.to(now)), bits(now))):
+            entry[key] = original
+    return entry
+
+
+def _check_shapes(part: InnerOptimizer, place: int, entry: Any, masters: Mapping[str, Tensor]) -> None:
+    name, shape = part.names[place], part.parameters[place].shape
+    slots = {key: entry.get(key) for key in part.dialect.slots.values()} if part.dialect else {}
+    for key, tensor in (slots | {"master": masters.get(name)}).items():
+        if tensor is not None and tensor.shape != shape:
+            raise CheckpointError(
+                f"The {key} of {show(name)}: expected shape {tuple(shape)}, found {tuple(tensor.shape)}. "
+                "The state dict is of another model, or lists its parameters in another order."
+            )
+
+
+def _hyperparameters(part: InnerOptimizer, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    if part.dialect and (lacking := part.dialect.lacks(saved)):
+        raise CheckpointError(
+            f"Expected the state dict of a {type(part.optimizer).__name__}, found one whose groups lack "
+            f"{listing(lacking)}. Build the optimizer that saved it, or use mpcore.torch.save and load."
+        )
+    own = {"param_names": live["param_names"]} if "param_names" in live else {}
+    return {key: value for key, value in saved.items() if key not in ("params", "param_names", RECORD)} | own
+
+
+def restore(parts: Sequence[InnerOptimizer], loaded: Loaded, *, at_wrap: bool = False) -> None:
+    with undone_on_error(parts):
+        for part, native in zip(parts, loaded.natives, strict=True):
+            part.restore(native, exact=loaded.exact)
+    for part, last_lrs in zip(parts, loaded.last_lrs, strict=True):
+        part.last_lrs = last_lrs
+        for name, weight in zip(part.names, part.weights, strict=True):
+            if name in loaded.masters and loaded.progress:
+                weight.follow(trained=True)
+                dtype = DTYPES[loaded.rounded_to.get(name, loaded.progress.policy.dtype)]
+                alike = loaded.progress.policy.master != "split" and name not in loaded.rounded_to
+                weight.restore(loaded.masters[name], dtype, alike=alike, keep_own=at_wrap)

@@ -1,0 +1,1 @@
+"""One step. `engine` is the way in."""

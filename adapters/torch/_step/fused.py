@@ -1,0 +1,235 @@
+"""The fused path of one optimizer: its tensors as tables of addresses. Raw addresses live here alone.
+
+The tables are built once. Each step only confirms, with a few list comparisons, that they still describe
+the live tensors, since Python's time for each parameter decides the speed of a model with many.
+"""
+
+from collections.abc import Sequence
+from itertools import chain
+from numbers import Real
+from operator import attrgetter, is_
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mpcore._errors import ConfigError, show
+from mpcore._rounding import name_key
+from mpcore.checkpoint.moving.torch_dialects import Dialect
+from mpcore.kernels.fallback import Unfusable, building, is_installed
+from mpcore.kernels.plan import Variant
+from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
+from mpcore.torch._base.device import is_capturing, not_ready_for_capture, runs_triton
+from mpcore.torch._base.shards import local, pieces
+from mpcore.torch._base.tensors import PRECISIONS, is_plain, laid_out_as, same_layout
+from mpcore.torch._step import slots as _slots
+from mpcore.torch._step import triton as _triton
+from mpcore.torch._step.dialects import obstacle
+from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._step.scaler import Scaler
+from mpcore.torch._step.tables import Batch
+
+_address = Tensor.data_ptr
+_nbytes = attrgetter("nbytes")
+
+
+class Fused:
+    def __init__(self, part: InnerOptimizer, scaler: Scaler) -> None:
+        self._part, self._scaler = part, scaler
+        self.rules: list[Rule] = []
+        self.numbers: list[list[Any]] = []  # Of each group.
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop the tables, and with them every reference to the optimizer's state."""
+        self.batches: list[Batch] = []
+        self._shapes: object = None
+        self._known_state: list[Any] = []
+        self._watched: list[Tensor] = []  # Parameters and slots, which users may move,
+        self._addresses: list[int] = []  # and where they were.
+        self._restrided: list[int] = []
+        self._gradients: list[Tensor] = []
+
+    def backend(self) -> str:
+        """What a step would run on, without compiling anything. Raises Unfusable."""
+        part = self._part
+        self._dialect()
+        backends = {self._backend(place) for place, p in enumerate(part.parameters) if p.requires_grad}
+        return max(backends, default="numba")
+
+    def prepare(self, gradients: Sequence[Tensor | None]) -> None:
+        """Point the tables at this step's `gradients`, one for each parameter. Raises Unfusable."""
+        dialect, groups = self._dialect(), self._part.optimizer.param_groups
+        self.rules = [dialect.rule(group) for group in groups]
+        present = [gradient for gradient in gradients if gradient is not None]
+        if self._part.sharded:
+            present = list(map(local, present))
+        try:
+            addresses = list(map(_address, present))
+        except RuntimeError:
+            name = next(
+                n for n, g in zip(self._part.names, gradients, strict=True) if g is not None and not is_plain(local(g))
+            )
+            raise Unfusable(f"the gradient of {show(name)} is sparse") from None
+        for position in range(len(present)) if 0 in addresses else ():
+            if present[position].numel() and not addresses[position]:  # Autograd's zeros, which have no memory.
+                present[position] = torch.zeros(present[position].shape).to(present[position])
+                addresses[position] = _address(present[position])
+        self.numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
+        shapes = (
+            [rule.trace() for rule in self.rules],
+            [len(group["params"]) for group in groups],
+            None if len(present) == len(gradients) else [gradient is None for gradient in gradients],
+            list(map(_nbytes, present)),
+            all(map(Tensor.is_contiguous, present)) or list(map(Tensor.stride, present)),
+        )
+        if shapes != self._shapes or not self._memory_stands():
+            self._build(dialect, gradients)
+            self._shapes = shapes
+        for position in self._restrided:
+            parameter, gradient = local(self._part.parameters[self._present[position]]), present[position]
+            present[position] = laid_out_as(parameter, gradient.detach(), gradient.dtype)
+            addresses[position] = _address(present[position])
+        self._gradients = present
+        table = np.zeros(len(gradients), np.int64)
+        table[self._present] = addresses
+        for batch in self.batches:
+            batch.kernels.addresses[GRADIENT] = table[batch.places]
+
+    def release(self) -> None:
+        """Let go of the step's gradients."""
+        self._gradients = []
+
+    def _state(self) -> list[Any]:
+        state = self._part.optimizer.state
+        try:
+            return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+        except TypeError:  # The user keeps something else there too.
+            return [*state, *(x for entry in state.values() if isinstance(entry, dict) for x in entry.values())]
+
+    def _memory_stands(self) -> bool:
+        """Whether no tensor that the tables point at has been replaced, or given other memory.
+
+        A master needs no look of its own: it moves only with its parameter.
+        """
+        state = self._state()
+        same_state = len(state) == len(self._known_state) and all(map(is_, state, self._known_state))
+        return same_state and self._locate() == self._addresses
+
+    def _locate(self) -> list[int]:
+        return list(map(_address, map(local, self._watched) if self._part.sharded else self._watched))
+
+    def _dialect(self) -> Dialect:
+        part = self._part
+        if (reason := obstacle(part.optimizer, part.dialect)) or part.dialect is None:
+            raise Unfusable(reason)
+        return part.dialect
+
+    def _backend(self, place: int) -> str:
+        parameter, name = local(self._part.parameters[place]), show(self._part.names[place])
+        if parameter.dtype not in PRECISIONS:
+            raise Unfusable(f"{name} is {parameter.dtype}")
+        if not parameter.is_contiguous() and not same_layout(parameter, torch.empty_like(parameter, device="meta")):
+            raise Unfusable(f"{name} is not dense in memory")
+        if parameter.numel() and not _address(parameter):
+            raise Unfusable(f"{name} has no memory")
+        if not runs_triton(parameter.device) and not parameter.is_cpu:
+            raise Unfusable(f"there are no kernels for {parameter.device.type}")
+        backend = "triton" if runs_triton(parameter.device) else "numba"
+        if not is_installed(backend):
+            raise Unfusable(f"{backend} is not installed")
+        return backend
+
+    def _build(self, dialect: Dialect, gradients: Sequence[Tensor | None]) -> None:
+        part = self._part
+        if is_capturing():
+            raise not_ready_for_capture()
+        self.forget()
+        part.follow()
+        group_of = [index for index, group in enumerate(part.optimizer.param_groups) for _ in group["params"]]
+        present = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
+        held = list(map(local, part.parameters))
+        starts = [_address(held[place]) for place in present if held[place].numel()]
+        if len(set(starts)) < len(starts):
+            raise Unfusable("two parameters share their memory")
+
+        traces = [rule.trace() for rule in self.rules]
+        buckets: dict[tuple[Variant, torch.device, int], list[int]] = {}
+        for position, (place, gradient) in enumerate(present.items()):
+            parameter = part.parameters[place]
+            self._backend(place)
+            state = part.optimizer.state.get(parameter, {})
+            for key, tensor in {
+                "gradient": gradient,
+                **{key: state.get(key) for key in dialect.slots.values()},
+            }.items():
+                if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
+                    raise Unfusable(f"the {key} of {show(part.names[place])} is sparse, or has no memory")
+                if tensor is not None and tensor.shape != parameter.shape:
+                    raise ConfigError(
+                        f"The {key} of {show(part.names[place])}: expected shape {tuple(parameter.shape)}, found "
+                        f"{tuple(tensor.shape)}. Resize it with the parameter."
+                    )
+            if gradient.dtype not in PRECISIONS:
+                raise Unfusable(f"the gradient of {show(part.names[place])} is {gradient.dtype}")
+            if gradient.device != parameter.device or not same_layout(held[place], local(gradient)):
+                self._restrided.append(position)
+            dtypes = PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype]
+            variant = Variant(traces[group_of[place]], *dtypes, part.weights[place].kind)
+            buckets.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
+
+        batches = []
+        for (variant, device, cut), places in buckets.items():
+            groups, sizes = [group_of[place] for place in places], [held[place].numel() for place in places]
+            with building(device):
+                if runs_triton(device):
+                    _triton.check(variant, self.rules[groups[0]], device)
+                    _triton.check_decision(self._scaler.settings, self._scaler.clip, self._scaler.is_applied, device)
+                batches.append(Batch(variant, device, places, groups, sizes, cut))
+        for batch in batches:
+            self._fill(batch, dialect, group_of)
+        self.batches, self._present = batches, np.array(list(present), np.int64)
+        self._known_state, self._addresses = self._state(), self._locate()
+
+    def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
+        """Give the batch its addresses, creating the slots and counts that do not exist yet."""
+        part, places, addresses = self._part, batch.places.tolist(), batch.kernels.addresses
+        batch.parameters = parameters = [part.parameters[place] for place in places]
+        states = [part.optimizer.state[parameter] for parameter in parameters]
+        part.unstepped += [parameter for parameter, state in zip(parameters, states, strict=True) if not state]
+        # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
+        counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
+        batch.counts = _slots.gather(counts, batch.device)
+        for state, count in zip(states, batch.counts.unbind(), strict=True):
+            state["step"] = count
+
+        masters = [local(part.weights[place].stored) for place in places]
+        addresses[WEIGHT] = list(map(_address, masters))
+        batch.kernels.keys[:] = [name_key(part.names[place]) for place in places]
+        if batch.variant.rounded is not None:
+            addresses[batch.variant.rounded] = list(map(_address, parameters))
+        batch.held += [local(tensor).detach() for tensor in (*masters, *parameters)]
+        self._watched += parameters
+        for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
+            key = dialect.slots[slot]
+            _slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
+            addresses[column] = [_address(local(state[key])) for state in states]
+            self._watched += [state[key] for state in states]
+            batch.held += [local(state[key]) for state in states]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return is_plain(tensor) and bool(_address(tensor) or not tensor.numel())
+
+
+def _numbers(rule: Rule, group: int) -> list[Any]:
+    """A rule's run-time numbers. They are checked here so that a step cannot fail half way."""
+    trace = rule.trace()
+    numbers = trace.numbers(rule.options)
+    for key, value in zip(trace.options, numbers, strict=False):
+        if not (
+            isinstance(value, float | Real) or (isinstance(value, Tensor | np.ndarray) and len(value.reshape(-1)) == 1)
+        ):
+            raise ConfigError(f"{key} of parameter group {group}: expected a number, found {show(value)}.")
+    return numbers

@@ -1,0 +1,338 @@
+"""Keeps an fp32 `.grad` at true scale whenever `backward` returns, with no hook on any parameter.
+
+During a backward pass all gradients are scaled, so that autograd, DDP and FSDP2 add like to like: its start multiplies
+the sums so far, and its end checks and divides them. A power of two loses no bit. A 16-bit `.grad` stays scaled, since
+small gradients would vanish in it.
+"""
+
+import math
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+from functools import partial
+from itertools import count
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd import Variable
+
+from mpcore._errors import ConfigError
+from mpcore.torch._base.device import is_capturing
+from mpcore.torch._base.ranks import has_group
+from mpcore.torch._base.shards import local
+from mpcore.torch._base.tensors import HALF
+
+Scale: TypeAlias = float | Tensor
+
+# A backward pass may reach any optimizer's parameters, so it must find them all.
+_live: weakref.WeakValueDictionary[int, "TrueScale"] = weakref.WeakValueDictionary()
+_keys = count()
+
+
+class _Since(Enum):
+    """What has happened since the last step, and so what `.grad` is."""
+
+    NOTHING = auto()  # No loss was scaled.
+    SCALE = auto()  # One was, with no backward pass. Gradients that were assigned are scaled.
+    GRAD = auto()  # `autograd.grad` has handed scaled gradients out. Those that were assigned since are scaled.
+    BACKWARD = auto()  # They are true.
+
+
+class TrueScale:
+    """The gradients of one wrapped optimizer."""
+
+    def __init__(self, *, scales: bool, guards_halves: bool) -> None:
+        """`guards_halves` refuses edits of scaled 16-bit gradients, where the user has not asked for those."""
+        self.parameters: Sequence[Tensor] = ()
+        self.bystanders: Sequence[Tensor] = ()  # The model's others. `clip_grad_norm_` may be given those too.
+        self.scales, self._guards_halves = scales, guards_halves
+        self._key, self._thread = next(_keys), threading.get_ident()
+        self._since = _Since.NOTHING
+        self._scale: Scale = 1.0  # Of the latest loss.
+        self._pass: _Pass | None = None  # One that is under way, or that an exception has ended.
+        self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
+        self._are_sums = False  # and whether a backward pass of this step had made them.
+        self._halves, self._stepped_on = _Marks(()), _Marks(())
+        self._overflowed: dict[torch.device, Tensor] = {}  # Kept, since a clamp would hide an infinity from the step.
+        self._is_captured = False  # A CUDA graph replays a backward pass without a word to us.
+        _live[self._key] = self
+
+    def hold(self, parameters: Sequence[Tensor], others: Iterable[Tensor] = ()) -> None:
+        """Look after the optimizer's present `parameters`, beside `others` and all that it has known."""
+        seen: set[int] = set()
+        known = (*self.parameters, *self.bystanders, *others)
+        self.parameters, self.bystanders = _unseen(parameters, seen), _unseen(known, seen)
+
+    def scaled(self, loss: Tensor, scale: Scale) -> Tensor:
+        wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if not self.scales:
+            return wide * scale
+        factor = scale.to(loss.device) if isinstance(scale, Tensor) else scale
+        if torch.compiler.is_compiling():
+            apply: Callable[..., Tensor] = _Compiled.apply
+            return apply(wide, torch.as_tensor(factor, dtype=wide.real.dtype, device=loss.device), self._key)
+        source: Any = loss.grad_fn
+        if source and "mpcore_scaled" in source.metadata:
+            raise ConfigError("scale: this loss is scaled already. Scale it once, with one optimizer.")
+        self._thread = threading.get_ident()
+        if self._since in (_Since.NOTHING, _Since.SCALE):
+            self._since, self._scale = _Since.SCALE, scale
+        scaled = wide * factor
+        node: Any = scaled.grad_fn
+        if node:
+            node.metadata["mpcore_scaled"] = True
+            node.register_prehook(partial(_begin, self._key, scale))
+        if source:
+            source.register_prehook(partial(_notice_bare_pass, self._key))
+        return scaled
+
+    def share(self, other: "TrueScale") -> None:
+        """`other`, whose scale is the same, has scaled a loss for this optimizer too."""
+        self._since, self._thread = _Since.BACKWARD, other._thread
+
+    def settle(self) -> None:
+        """Make every fp32 gradient true, or refuse. For the step, and whoever else reads them."""
+        if self._pass:
+            self._pass.end()
+        if self._since is _Since.NOTHING and self.scales and not self._is_captured:
+            self._refuse_unscaled()
+        elif self._since in (_Since.SCALE, _Since.GRAD):
+            self._unscale_assigned()
+            self._since = _Since.BACKWARD
+        if self._halves.changed():
+            raise ConfigError(
+                "A 16-bit parameter's `.grad` is scaled, and was edited as if it were not. Clip with clip_norm, edit "
+                "opt.gradients(), or make that parameter fp32."
+            )
+
+    def assume_scaled(self, scale: Scale) -> None:
+        """Beside 16-bit gradients that were assigned by hand, which are scaled, so are the others."""
+        if self._since is _Since.NOTHING and self.scales and not self.is_stale():
+            self._since, self._scale = _Since.SCALE, scale
+
+    def is_stale(self) -> bool:
+        """Whether the gradients are still those of the last step."""
+        return self._stepped_on.stand()
+
+    def check(self) -> None:
+        """Note an overflow before the gradients are edited."""
+        self._unscale(self.parameters, 1.0)
+
+    def show_overflow(self, sums: Tensor) -> None:
+        """Make the `sums` of the gradients' squares infinite, if an edit has hidden an overflow from them."""
+        for flag in self._overflowed.values():
+            sums.masked_fill_(flag.to(sums.device).bool() & sums.sum().isfinite(), math.inf)
+
+    def stepped(self) -> None:
+        self._since = _Since.NOTHING
+        self._stepped_on = _Marks(next(([p] for p in self.parameters if p.grad is not None), ()))
+        self.cleared()
+
+    def cleared(self) -> None:
+        """The gradients so far are gone. Any that `autograd.grad` has handed out may be assigned yet."""
+        if self._since is _Since.BACKWARD:
+            self._since = _Since.NOTHING
+        self._are_sums, self._halves = False, _Marks(())
+        self._forget_overflow()
+
+    def _forget_overflow(self) -> None:
+        for flag in self._overflowed.values():
+            flag.zero_()
+
+    def _refuse_unscaled(self) -> None:
+        gradients = (local(parameter.grad) for parameter in self.parameters if parameter.grad is not None)
+        if not self.is_stale() and any(map(_is_nonzero, gradients)):
+            raise ConfigError(
+                "These gradients do not come from a loss that this optimizer scaled, so small ones have vanished or "
+                "an overflow could not lower the scale. Call opt.scale(loss).backward(), and drop any GradScaler. For "
+                "one loss and several optimizers, wrap them together: wrap(model, [first, second], ...)."
+            )
+
+    def _unscale_assigned(self) -> None:
+        true = self._true if self._since is _Since.GRAD else _Marks(())
+        if self._since is _Since.GRAD and self._are_sums and true.changed():
+            raise ConfigError(
+                "`.grad` was true after backward, and has changed since autograd.grad gave scaled gradients, so its "
+                "scale is unknown. Call autograd.grad before backward, or add to `.grad` with backward(inputs=...)."
+            )
+        self._unscale([parameter for parameter in self.parameters if not true.holds(parameter)], self._scale)
+
+    def _unscale(self, parameters: Iterable[Tensor], scale: Scale) -> None:
+        _divide(parameters, scale, self._overflowed)
+
+    def _begin(self, scale: Scale) -> None:
+        if self._pass and self._pass.task == torch._C._current_graph_task_id():
+            self._pass.join(self, scale)
+            return
+        others = (each for each in list(_live.values()) if each is not self and each._thread == self._thread)
+        members = [self, *others]
+        for each in members:
+            if each._pass:
+                each._pass.end()
+            if each._since is _Since.GRAD:
+                each._unscale_assigned()
+        if self._since is _Since.GRAD:
+            self._since = _Since.BACKWARD if self._are_sums else _Since.NOTHING
+        _Pass(members, scale)
+
+    def _ended(self, scale: Scale, *, accumulated: bool) -> None:
+        """After a pass from a loss of its own."""
+        self._scale, self._is_captured = scale, self._is_captured or is_capturing()
+        if accumulated:
+            self._since = _Since.BACKWARD
+            self._halves = _Marks(p for p in self.parameters if p.dtype in HALF) if self._guards_halves else _Marks(())
+        else:
+            self._are_sums, self._since = self._since is _Since.BACKWARD, _Since.GRAD
+            self._true = _Marks(self.parameters)
+
+
+class _Pass:
+    """One backward pass, from a loss of the first of `members`."""
+
+    def __init__(self, members: Sequence[TrueScale], scale: Scale) -> None:
+        self.task = torch._C._current_graph_task_id()
+        self._owners, self._scale = {members[0]: scale}, scale
+        self._held = {each: each.parameters for each in members}
+        self._others = members[0].bystanders
+        if members[1:]:  # They may share parameters.
+            seen: set[int] = set()
+            self._held = {each: _unseen(each.parameters, seen) for each in members}
+            self._others = _unseen([p for each in members for p in each.bystanders], seen)
+        has_sums = [_multiply(parameters, scale) for parameters in (*self._held.values(), self._others)]
+        if not has_sums[0] or has_group():  # Ranks must go by the pass that DDP reduced, and not by their own.
+            members[0]._forget_overflow()
+        # `autograd.grad` and backward(inputs=...) look alike, but for what they do to `.grad`.
+        is_plain = torch.autograd._is_checkpoint_valid()
+        unsure = [each for each in members if not is_plain or (each._since is _Since.SCALE and each is not members[0])]
+        self._before = {each: _Marks(each.parameters) for each in unsure}
+        for each in members:
+            each._pass = self
+        queue = Variable._execution_engine.queue_callback
+        queue(partial(queue, self.end))  # Twice, to come after the callbacks in which DDP and FSDP2 finish.
+
+    def join(self, owner: TrueScale, scale: Scale) -> None:
+        """The pass has come to a second scaled loss, which may be another optimizer's."""
+        if owner not in self._owners:
+            self._owners[owner] = scale
+            _multiply(self._held[owner], scale / self._scale)
+
+    @torch.no_grad()
+    def end(self) -> None:
+        held, others, self._held, self._others = self._held, self._others, {}, ()
+        for each, parameters in held.items():
+            each._pass, before = None, self._before.get(each)
+            reached = before is None or not all(p.grad is None or before.holds(p) for p in each.parameters)
+            if each in self._owners:
+                each._unscale(parameters, self._owners[each])
+                each._ended(self._owners[each], accumulated=reached)
+            else:
+                _divide(parameters, self._scale, {})
+                if reached and each._since is _Since.SCALE:
+                    each._since = _Since.NOTHING
+                elif each._since is _Since.GRAD:
+                    each._true = _Marks(each.parameters)
+        _divide(others, self._scale, {})
+        self._owners, self._before = {}, {}
+
+
+class _Marks:
+    """Tells later whether gradients are as they were, without keeping them alive."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self._marks = {p: (weakref.ref(p.grad), local(p.grad)._version) for p in parameters if p.grad is not None}
+
+    def holds(self, parameter: Tensor) -> bool:
+        mark, grad = self._marks.get(parameter), parameter.grad
+        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == local(grad)._version
+
+    def stand(self) -> bool:
+        return bool(self._marks) and all(map(self.holds, self._marks))
+
+    def changed(self) -> bool:
+        """Whether one was edited or replaced, other than to clear it."""
+        return any(p.grad is not None and not self.holds(p) and _is_nonzero(local(p.grad)) for p in self._marks)
+
+
+def _begin(key: int, scale: Scale, *_: Any) -> None:
+    if owner := _live.get(key):
+        owner._begin(scale)
+
+
+def _notice_bare_pass(key: int, *_: Any) -> None:
+    """For `backward` on the loss itself, after what `scale` returned was dropped."""
+    if (owner := _live.get(key)) and owner._since is _Since.SCALE and not owner._pass:
+        owner._since = _Since.NOTHING
+
+
+@torch.library.custom_op("mpcore::begin_backward", mutates_args=())
+def _begin_compiled(gradient: Tensor, scale: Tensor, key: int) -> Tensor:
+    """An operator, since a compiled backward pass runs no hooks."""
+    _begin(key, scale.clone())
+    return gradient * scale
+
+
+_begin_compiled.register_fake(lambda gradient, scale, key: torch.empty_like(gradient))
+
+
+class _Compiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, scale: Tensor, key: int) -> Tensor:
+        ctx.scale, ctx.key = scale, key
+        return loss * scale
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return _begin_compiled(gradient.detach(), ctx.scale, ctx.key), None, None
+
+
+def _unseen(parameters: Iterable[Tensor], seen: set[int]) -> list[Tensor]:
+    found = {id(parameter): parameter for parameter in parameters if id(parameter) not in seen}
+    seen.update(found)
+    return list(found.values())
+
+
+def _is_nonzero(gradient: Tensor) -> bool:
+    return bool((gradient._values() if gradient.is_sparse else gradient).any())
+
+
+def _memory(parameters: Iterable[Tensor], factor: Scale) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
+    """The real, dense memory of the gradients that are to be true. One that has a graph is multiplied here."""
+    found = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list)
+    for parameter in parameters:
+        if (grad := parameter.grad) is None or grad.dtype in HALF:
+            continue
+        if grad.requires_grad:
+            with torch.enable_grad():
+                parameter.grad = grad * factor
+            continue
+        grad = local(grad)
+        if grad.layout is not torch.strided:
+            grad = grad._values() if grad.is_sparse else grad.values()
+        if not grad.is_contiguous() and 0 in grad.stride():
+            parameter.grad = grad = grad.contiguous()  # One that was expanded and assigned.
+        found[grad.device, grad.dtype].append(torch.view_as_real(grad) if grad.is_complex() else grad)
+    return found
+
+
+@torch.no_grad()
+def _multiply(parameters: Iterable[Tensor], factor: Scale) -> bool:
+    """Returns whether there were any gradients."""
+    memory = _memory(parameters, factor)
+    for (device, _), gradients in memory.items():
+        torch._foreach_mul_(gradients, factor.to(device) if isinstance(factor, Tensor) else factor)
+    return bool(memory)
+
+
+@torch.no_grad()
+def _divide(parameters: Iterable[Tensor], scale: Scale, overflowed: dict[torch.device, Tensor]) -> None:
+    """In one pass, which raises a device's flag in `overflowed` if it finds a value that is not finite."""
+    inverse = 1 / scale
+    for (device, _), gradients in _memory(parameters, inverse).items():
+        if device not in overflowed:
+            overflowed[device] = torch.zeros((), dtype=torch.float32, device=device)
+        flag = overflowed[device]
+        factor = inverse.to(flag) if isinstance(inverse, Tensor) else torch.full_like(flag, inverse)
+        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, factor)
