@@ -1,6 +1,7 @@
-"""Imports run one way, and the core imports no framework."""
+"""Imports run one way, the core imports no framework, and no module uses what another keeps private."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,65 @@ def test_a_part_imports_only_those_below_it_and_only_its_own_framework(part):
 
 def test_every_package_has_its_place():
     assert {file.parent.name for file in ROOT.glob("mpcore/*/__init__.py")} | {"values"} == ALLOWED.keys()
+
+
+LAYERS = ["_base", "_weights", "_model", "_step", "_state", "top", "integrations"]
+TOP = {"_optimizer", "_wrap", "_save", "_load"}
+# Names with an underscore that are others' interface: Python's, apex's for scripts, and the trainers' for subclasses.
+NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_make", "_getframe"}
+FOREIGN = {
+    "apex": {"_amp_stash", "_amp_state", "_overflow_buf", "_loss_scale", "_disable_casts", "_deactivate"},
+    "accelerate.py": {"_models", "_optimizers", "_is_overflow"},
+    "transformers.py": {"_wrap_model", "_load_from_checkpoint"},
+}
+
+
+def layer_of(name):
+    return LAYERS.index(name if name in LAYERS else "top" if name in TOP else "integrations")
+
+
+def in_torch(file):
+    return file.relative_to(ROOT / "adapters/torch").parts[0]
+
+
+def test_the_layers_of_the_pytorch_adapter_import_only_downwards():
+    upwards = {
+        (file.name, module)
+        for file in files_of("torch")
+        for module in imports(file)
+        if module.startswith("mpcore.torch.")
+        and layer_of(module.split(".")[2]) > layer_of(in_torch(file).removesuffix(".py"))
+    }
+    assert not upwards
+
+
+@pytest.mark.parametrize("part", ["torch", "jax", "mxnet"])
+def test_no_modules_of_an_adapter_import_each_other(part):
+    names = {".".join(("mpcore", *x.relative_to(ROOT / "adapters").with_suffix("").parts)): x for x in files_of(part)}
+    needs = {
+        name: {module if module in names else module.rpartition(".")[0] for module in imports(file)} & names.keys()
+        for name, file in names.items()
+    }
+    assert len(list(TopologicalSorter(needs).static_order())) == len(names)
+
+
+def private_names(file):
+    """Those that the file takes from elsewhere."""
+    nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    is_self = lambda node: isinstance(node, ast.Name) and node.id in ("self", "cls")  # noqa: E731
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    own = {node.attr for node in attributes if is_self(node.value) and isinstance(node.ctx, ast.Store)}
+    own |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    used = {node.attr for node in attributes if not is_self(node.value)} - own
+    for module in imports(file):
+        *path, name = module.split(".")
+        is_our_file = module.startswith("mpcore.") and any(ROOT.glob(f"[am]*/**/{name}.py"))
+        used |= set() if is_our_file else {name} if module.startswith("mpcore.") else {*path, name}
+    return {name for name in used if name.startswith("_") and not name.startswith("__")} - NOT_PRIVATE
+
+
+def test_the_pytorch_adapter_uses_private_names_in_one_file():
+    found = {file: private_names(file) - FOREIGN.get(in_torch(file), set()) for file in files_of("torch")}
+    assert found.pop(ROOT / "adapters/torch/_base/internals.py")
+    assert not sorted(f"{file.name}: {name}" for file, names in found.items() for name in names)

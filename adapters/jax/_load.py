@@ -71,7 +71,7 @@ def _fit(
     framework: str,
     spare: Collection[str] = (),
 ) -> Fit:
-    tensors = [matching.Live([name], stored_shape(x)) for name, x in live.items()]
+    tensors = [matching.LiveTensor([name], stored_shape(x)) for name, x in live.items()]
     fit = Fit(saved, tensors, guide, (framework, FRAMEWORK), spare)
     for name, stored in fit.tensors.items():
         check_kind(name, stored, live[name])

@@ -143,7 +143,9 @@ def _fit(
     framework: str,
 ) -> Fit:
     layout = axes(net)
-    live = [matching.Live(each, shape_of(p), layout.get(p), deferred=p._data is None) for p, each in names.items()]
+    live = [
+        matching.LiveTensor(each, shape_of(p), layout.get(p), deferred=p._data is None) for p, each in names.items()
+    ]
     fit = Fit(saved, live, guide, (framework, FRAMEWORK))
     for parameter, (name, *_) in names.items():
         stored, expected = fit.tensors.get(name), np.dtype(parameter.dtype)

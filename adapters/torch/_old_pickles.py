@@ -1,64 +1,34 @@
-"""Opens what an earlier release pickled: the names that have moved, and the two hooks on each module of a model."""
+"""Opens what earlier releases pickled: each name that such a pickle holds leads to today's class."""
 
 import sys
-from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 from typing import Any
 
-import torch
-from torch import nn
-
-from mpcore.torch._base.tensors import HALF, map_tensors
-from mpcore.torch._model import autocast as _autocast
-
-
-@dataclass(frozen=True)
-class Hooks:
-    dtype: torch.dtype
-    whole: bool
-    fp32: bool
-    inputs: Any
-
-    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """Runs in the first call alone, which is past the stand-in already and so is autocast here."""
-        rounded = any(parameter.dtype in HALF for parameter in module.parameters())
-        is_apex = hasattr(vars(module).get("forward"), "remove_casts")  # Which casts its outputs by itself.
-        for each in module.modules():
-            if old := remove_hooks(each):
-                widens: Any = "never" if is_apex else "always" if old.whole else "outermost"
-                _autocast.set_mode(each, _autocast.Mode(old.dtype, widens, old.fp32, old.inputs, rounded))
-
-        def leave(module: nn.Module, args: Any, output: Any) -> Any:
-            call.close()
-            return output if is_apex else map_tensors(_autocast.widen, output, _autocast.is_cache)
-
-        call = ExitStack()
-        call.enter_context(torch.autocast(_autocast.device_of(module, args, kwargs), self.dtype, not self.fp32))
-        call.enter_context(module.register_forward_hook(leave, always_call=True))
-        return map_tensors(_autocast.widen, (args, kwargs)) if self.fp32 else None
-
-    leave = enter  # Pickles name it, and `enter` removes it before it can run.
+from mpcore.torch._model.old_hooks import Hooks
+from mpcore.torch._step.rule_optimizer import RuleOptimizer
+from mpcore.torch._trainers.bridge import TrainerBridge
+from mpcore.torch._trainers.extend import blank
+from mpcore.torch._weights.load_hook import LoadHook
 
 
-_autocast.never_compile(Hooks.enter)
+class _OldFields:
+    """Of a trainer, or a part of one."""
+
+    @cached_property
+    def mpcore_bridge(self) -> Any:
+        return vars(self)["_driven"]
 
 
-def remove_hooks(module: nn.Module) -> Hooks | None:
-    """Returns the old hooks that the module had, if any."""
-    found = None
-    for hooks, flags in (
-        (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
-        (module._forward_hooks, module._forward_hooks_always_called),
-    ):
-        for key, hook in list(hooks.items()):
-            if isinstance(owner := getattr(hook, "__self__", None), Hooks):
-                del hooks[key], flags[key]
-                found = owner
-    return found
+_MOVED = {
+    "_autocast.Hooks": Hooks,
+    "_driven.Driven": TrainerBridge,
+    "_extend._blank": lambda *bases: blank(_OldFields, *bases),
+    "_listener.Listener": LoadHook,
+    "_rule_optimizer.RuleOptimizer": RuleOptimizer,
+    "_weight._Listener": LoadHook,
+}
 
-
-def install(moved: dict[str, object]) -> None:
-    for path, value in moved.items():
-        module, _, name = f"mpcore.torch.{path}".rpartition(".")
-        setattr(sys.modules.setdefault(module, ModuleType(module)), name, value)
+for _path, _value in _MOVED.items():
+    _module, _, _name = f"mpcore.torch.{_path}".rpartition(".")
+    setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _value)

@@ -7,17 +7,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError
 from mpcore._policy import Policy, as_policy, clip_norm_for
+from mpcore._signals import signals_held
 from mpcore.kernels.fallback import refusal
 from mpcore.torch._base.modules import checked_model
-from mpcore.torch._model import ddp as _ddp
-from mpcore.torch._model import fsdp as _engines
+from mpcore.torch._model import ddp, fsdp
 from mpcore.torch._model.casting import Casting
-from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._state import state_dict as _state_dict
+from mpcore.torch._optimizer import MixedOptimizer, as_optimizers, engine_of
+from mpcore.torch._state import state_dict
+from mpcore.torch._state.pending_load import PendingLoad
+from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.guard import guard_of
-from mpcore.torch._step.inner import name_parts
+from mpcore.torch._step.inner import InnerOptimizer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -40,45 +42,43 @@ def wrap(
         clip_norm: The largest global norm of the unscaled gradients. By default the policy's, or an earlier wrap's.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
-    with _engines.together(model, ConfigError) as ranks:
+    with fsdp.together(model, ConfigError) as ranks:
         casting = Casting(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
         clip_norm = _limit(clip_norm, casting.policy, given)
         fused = None if fused is None else _checks.flag("fused", fused)
         if ranks:
-            ranks.agree(_ddp.TERMS, _ddp.terms(casting.policy, clip_norm))
+            ranks.agree(ddp.TERMS, ddp.terms(casting.policy, clip_norm))
             ranks.agree("fused=False", fused is False)
         return _wrap(casting, given, clip_norm, fused)
 
 
 def _wrap(casting: Casting, given: Sequence[Optimizer], clip_norm: float | None, fused: bool | None) -> MixedOptimizer:
-    wrapped = [each for each in given if isinstance(each, MixedOptimizer)]
     optimizers = [inner for each in given for inner in _unwrapped(each)]
-    mixed = MixedOptimizer(casting, optimizers, clip_norm, fused)
+    engine = Engine(casting, list(map(InnerOptimizer, optimizers)), clip_norm, fused)
 
     # All that can be refused is refused here, before the model changes.
-    parts = mixed._parts
-    name_parts(parts, casting.names)
-    if not any(parameter in casting.names for part in parts for parameter in part.parameters):
+    if casting.names.keys().isdisjoint(engine.parameters):
         raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
     narrow = _shards_to_widen(casting, optimizers)
-    casting.check((p for part in parts for p in part.parameters if p not in narrow), shards=True)
-    for path in (route.path() for route in mixed._routes if fused):
+    casting.check((parameter for parameter in engine.parameters if parameter not in narrow), training=True)
+    for path in engine.paths() if fused else ():
         if path.startswith("generic: "):
             raise refusal(path.removeprefix("generic: "))
-    loaded_first = [(part, loaded) for part in parts if (loaded := _state_dict.loaded_first(part))]
+    loaded = state_dict.loaded_first(engine.inners)
+    earlier = [engine_of(each).progress for each in given if isinstance(each, MixedOptimizer)]
 
-    for shard in narrow:
-        _engines.widen(shard)
-    mixed._start(casting)
-    for part, loaded in loaded_first:
-        _state_dict.restore([part], loaded, at_wrap=True)
-    earlier = [each._scaler.read() for each in wrapped] + [loaded.progress for _, loaded in loaded_first]
-    left = [vars(optimizer).pop(_state_dict.LEFT_FOR_WRAP, None) for optimizer in optimizers]
-    earlier += [progress for progress in left if progress and progress.policy.dtype == casting.policy.dtype]
-    if progress := next(filter(None, earlier), None):
-        mixed._scaler.write(progress.under(casting.policy))
-    return mixed
+    with signals_held():
+        for shard in narrow:
+            fsdp.widen(shard)
+        engine.take_over(casting)
+        if loaded:
+            PendingLoad({engine: loaded}, at_wrap=True, with_scaler=False).commit()
+        left = [vars(optimizer).pop(state_dict.LEFT_FOR_WRAP, None) for optimizer in optimizers]
+        left = [progress for progress in left if progress and progress.policy.dtype == casting.policy.dtype]
+        if progress := next(filter(None, (*earlier, loaded.progress if loaded else None, *left)), None):
+            engine.resume(progress.under(casting.policy))
+        return MixedOptimizer(engine)
 
 
 def _limit(clip_norm: float | None, policy: Policy, given: Sequence[Optimizer]) -> float | None:
@@ -94,10 +94,10 @@ def _limit(clip_norm: float | None, policy: Policy, given: Sequence[Optimizer]) 
 
 def _shards_to_widen(casting: Casting, optimizers: Sequence[Optimizer]) -> set[Tensor]:
     """Those of a model that came in 16 bits. If state was loaded over one, its master has been rounded for good."""
-    if not casting.sharded or not _engines.may_widen(casting.model):
+    if not casting.sharded or not fsdp.may_widen(casting.model):
         return set()
     fresh = (p for each in optimizers for group in each.param_groups for p in group["params"] if not each.state.get(p))
-    return {p for p in fresh if p in casting.names and _engines.is_narrow_shard(p) and not p.is_meta}
+    return {p for p in fresh if p in casting.names and fsdp.is_narrow_shard(p) and not p.is_meta}
 
 
 def cast(model: _Model, precision: Any) -> _Model:
@@ -109,22 +109,10 @@ def cast(model: _Model, precision: Any) -> _Model:
     casting = Casting.for_inference(checked_model(model), as_policy(precision))
     parameters = [p for p in casting.names if casting.dtype(p) is not p.dtype]
     casting.check(casting.names if casting.sharded else parameters)
-    casting.apply(parameters)
-    casting.install_hooks()
+    casting.round(parameters)
+    casting.set_modes()
     return model
 
 
-def as_optimizers(argument: str, value: object) -> list[Optimizer]:
-    optimizers: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
-    if not optimizers or not all(isinstance(each, Optimizer) for each in optimizers):
-        raise ConfigError(f"{argument}: expected a torch optimizer or a list of them, found {show(value)}.")
-    if any("_amp_stash" in vars(each) for each in optimizers):
-        raise ConfigError(
-            f"{argument}: this optimizer went through amp.initialize. Use its state_dict and load_state_dict, "
-            "or use mpcore.torch.wrap in place of amp.initialize."
-        )
-    return optimizers
-
-
 def _unwrapped(optimizer: Optimizer) -> list[Optimizer]:
-    return [part.optimizer for part in optimizer._parts] if isinstance(optimizer, MixedOptimizer) else [optimizer]
+    return [x.optimizer for x in engine_of(optimizer).inners] if isinstance(optimizer, MixedOptimizer) else [optimizer]

@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
+from mpcore.torch._base import internals
+from mpcore.torch._base.tensors import HALF
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._model.fsdp import unsupported
 from mpcore.torch._trainers.bridge import TrainerBridge
@@ -43,23 +45,24 @@ def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
     if not package:
         raise ConfigError(f"trainer: expected Lightning's Trainer, found {show(type(trainer))}.")
     given: Any = trainer
-    driven, earlier = TrainerBridge(precision, fused), given.precision_plugin
+    bridge, earlier = TrainerBridge(precision, fused), given.precision_plugin
     for cls in (*type(given.strategy).__mro__, *type(earlier).__mro__):
         if engine := _ENGINES.get(cls.__name__):
             raise unsupported(engine)
     pl = importlib.import_module(package)
     if not isinstance(earlier, _Plugin):
-        driven.overrule(_DTYPES.get(earlier.precision.partition("-")[0]))
+        bridge.overrule(_DTYPES.get(earlier.precision.partition("-")[0]))
         given.callbacks.insert(0, extend(pl.Callback(), _Log))
     plugin = extend(pl.plugins.Precision(), _Plugin)
-    plugin.precision, plugin._driven, plugin._trainer = _FLAGS[driven.policy.dtype], driven, given
+    plugin.precision, plugin.mpcore_bridge, plugin._trainer = _FLAGS[bridge.policy.dtype], bridge, given
     given.strategy.precision_plugin = plugin
     extend(given.fit_loop.epoch_loop, _EpochLoop)
     return trainer
 
 
 class _Plugin(Extension):
-    _driven: TrainerBridge
+    mpcore_bridge: TrainerBridge
+    _trainer: Any
     _came_half = False
 
     @property
@@ -70,15 +73,15 @@ class _Plugin(Extension):
         """Lightning calls this once it has made the optimizers, which is after sharding and after DDP."""
         strategy, module = self._trainer.strategy, self._trainer.lightning_module
         if self._trainer.state.fn != "fit" or not any(each.param_groups for each in optimizers):
-            Casting(module, self._driven.policy).install_hooks()
+            Casting(module, self.mpcore_bridge.policy).set_modes()
             return model, optimizers, schedulers
-        self._driven.optimizers = [self._driven.wrap(module, optimizer) for optimizer in optimizers]
-        self._came_half = any(weight.came_half for weight in weights_of(module).values())
+        self.mpcore_bridge.optimizers = [self.mpcore_bridge.wrap(module, optimizer) for optimizer in optimizers]
+        self._came_half = any(weight.came_as in HALF for weight in weights_of(module).values())
         if isinstance(model, DistributedDataParallel):  # Its buckets were built for the fp32 weights.
-            model._remove_autograd_hooks()
+            internals.detach_ddp(model)
             strategy.model = module
             strategy.configure_ddp()
-        return strategy.model, list(self._driven.optimizers), schedulers
+        return strategy.model, list(self.mpcore_bridge.optimizers), schedulers
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """The weights were loaded before wrapping, where a model that came in 16 bits rounded the fp32 norms."""
@@ -86,29 +89,26 @@ class _Plugin(Extension):
             self._trainer.strategy.load_model_state_dict(checkpoint, self._trainer.lightning_module.strict_loading)
 
     def forward_context(self) -> AbstractContextManager[Any]:
-        """A `training_step` computes its loss outside any module, and so outside their hooks."""
-        return self._driven.autocast(self._trainer.strategy.root_device)
+        """A `training_step` computes its loss outside any module, and so outside their autocast."""
+        return self.mpcore_bridge.autocast(self._trainer.strategy.root_device)
 
     def backward(self, tensor: Tensor, *args: Any, **options: Any) -> None:
         with self._without_autocast():
-            self._own.backward(self._driven.scale(tensor), *args, **options)
+            self._own.backward(self.mpcore_bridge.scale(tensor), *args, **options)
 
     def optimizer_step(self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **options: Any) -> Any:
         def evaluate() -> Any:
             with self.forward_context():
                 return closure()
 
-        try:
-            with self._without_autocast():
-                return self._own.optimizer_step(optimizer, model, evaluate, **options)
-        finally:
-            self._driven.stepped(optimizer)
+        with self._without_autocast():
+            return self._own.optimizer_step(optimizer, model, evaluate, **options)
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._driven.clip_norm(self.main_params(optimizer), clip_val)
+        self.mpcore_bridge.clip_norm(self.main_params(optimizer), clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
-        self._driven.clip_value(self.main_params(optimizer), clip_val)
+        self.mpcore_bridge.clip_value(self.main_params(optimizer), clip_val)
 
     def _without_autocast(self) -> torch.autocast:
         """Under manual optimization, the backward pass and the step are inside `training_step`."""
@@ -118,7 +118,7 @@ class _Plugin(Extension):
 class _EpochLoop(Extension):
     def update_lr_schedulers(self, interval: str, *args: Any, **options: Any) -> None:
         own: Any = super()
-        optimizers = self.trainer.precision_plugin._driven.optimizers
+        optimizers = self.trainer.precision_plugin.mpcore_bridge.optimizers
         if interval != "step" or not any(optimizer.stats.skipped for optimizer in optimizers):
             own.update_lr_schedulers(interval, *args, **options)
 
@@ -126,5 +126,5 @@ class _EpochLoop(Extension):
 class _Log(Extension):
     def on_train_batch_end(self, trainer: Any, module: Any, *_: Any) -> None:
         if not trainer.barebones:
-            for name, value in trainer.precision_plugin._driven.metrics().items():
+            for name, value in trainer.precision_plugin.mpcore_bridge.metrics().items():
                 module.log(name, float(value), on_step=True, on_epoch=False, batch_size=1)

@@ -39,34 +39,34 @@ class _Trainer(Extension):
         return super()
 
     @property
-    def _driven(self) -> TrainerBridge:
-        driven: TrainerBridge = self.accelerator._driven
-        return driven
+    def mpcore_bridge(self) -> TrainerBridge:
+        bridge: TrainerBridge = self.accelerator.mpcore_bridge
+        return bridge
 
     def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
         if "loss" in logs:
-            logs |= self._driven.metrics()
+            logs |= self.mpcore_bridge.metrics()
         self._own.log(logs, *args, **options)
 
     def create_accelerator_and_postprocess(self) -> None:
         """Each trial of a hyperparameter search gets a new accelerator."""
-        driven = self._driven
+        bridge = self.mpcore_bridge
         self._own.create_accelerator_and_postprocess()
-        on_accelerate.wrap(self.accelerator, precision=driven.policy, fused=driven.fused)
+        on_accelerate.wrap(self.accelerator, precision=bridge.policy, fused=bridge.fused)
 
     def _wrap_model(self, *args: Any, **options: Any) -> Any:
         """Under DataParallel, or DDP from an earlier `train`, the Trainer prepares the optimizer alone."""
         model = self._own._wrap_model(*args, **options)
-        self.accelerator._unprepared = [model]
+        self.accelerator.mpcore_unprepared = [model]
         return model
 
     def _load_from_checkpoint(self, *args: Any, **options: Any) -> None:
         """This comes before wrapping, where a model that came in 16 bits would round the saved fp32 norms."""
-        casting = Casting(self.model, self._driven.policy)
+        casting = Casting(self.model, self.mpcore_bridge.policy)
         narrow = [p for p in casting.names if p.requires_grad and p.dtype in HALF and casting.dtype(p) != p.dtype]
         if narrow and not self.is_fsdp_enabled:
             self._widened = list(map(tracked, narrow))  # Until `wrap`, they remember how they came.
-            Casting(self.model, replace(casting.policy, master="param")).apply(narrow)
+            Casting(self.model, replace(casting.policy, master="param")).round(narrow)
         self._own._load_from_checkpoint(*args, **options)
 
     def _load_scaler(self, checkpoint: str | None) -> None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint.moving import conventions, names
 from mpcore.checkpoint.moving.fitting import Fit
-from mpcore.checkpoint.moving.matching import Guide, Live
+from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.schema import Contents, Entry, Optimizer, State
 
 
@@ -43,7 +43,7 @@ def _portable(contents: Contents, has_rules: bool) -> Contents:
 
 
 def _fitted(a: Contents, b: Contents) -> Contents:
-    live = [Live((name, *x.aliases), x.tensor.shape, x.axes) for name, x in (b.weights | b.buffers).items()]
+    live = [LiveTensor((name, *x.aliases), x.tensor.shape, x.axes) for name, x in (b.weights | b.buffers).items()]
     fit = Fit(a.weights | a.buffers, live, Guide.of(strict=False), (a.framework, b.framework))
     used = {source for sources in fit.sources.values() for source in sources}
 

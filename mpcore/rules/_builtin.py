@@ -43,7 +43,7 @@ def sgd(
 
     With `decay_after_step` the velocity that is kept holds the decay of the new weight, as in MXNet's NAG.
     """
-    g = (-g if maximize else g) + _decay(w, weight_decay)
+    g = (-g if maximize else g) + decay(w, weight_decay)
     if momentum is None:
         return w - lr * g, velocity
     if lr_in_momentum:
@@ -61,7 +61,7 @@ def adam(
     amsgrad: bool = False, eps_before_correction: bool = False, maximize: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
     """Adam, with weight decay added to the gradient. `eps_before_correction` is MXNet's place for `eps`."""
-    g = (-g if maximize else g) + _decay(w, weight_decay)
+    g = (-g if maximize else g) + decay(w, weight_decay)
     change, *slots = _adam_change(g, m, v, v_max, step, lr, beta1, beta2, eps, amsgrad, eps_before_correction)
     return w - change, *slots
 
@@ -87,7 +87,7 @@ def lamb(
     """LAMB. The weight's norm in the trust ratio is held from `min_norm` to `max_norm`."""
     m, v = _average(m, g, beta1), _average(v, g * g, beta2)
     m_hat, v_hat = (m * (1 / (1 - beta1**step)), v * (1 / (1 - beta2**step))) if bias_correction else (m, v)
-    direction = m_hat / (sqrt(v_hat) + eps) + _decay(w, weight_decay)
+    direction = m_hat / (sqrt(v_hat) + eps) + decay(w, weight_decay)
     size, length = clip(norm(w), min_norm, max_norm), norm(direction)
     return w - lr * where((size > 0) & (length > 0), size / length, 1) * direction, m, v
 
@@ -99,7 +99,7 @@ def lars(
     trust_coefficient: Value = 1e-3, nesterov: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
     """LARS. Its velocity holds the learning rate."""
-    g = g + _decay(w, weight_decay)
+    g = g + decay(w, weight_decay)
     size, length = norm(w), norm(g)
     change = lr * where((size > 0) & (length > 0), trust_coefficient * size / (length + eps), 1) * g
     if momentum is None:
@@ -114,7 +114,7 @@ def lion(
     lr: Value = 1e-4, beta1: Value = 0.9, beta2: Value = 0.99, weight_decay: Value = 0.0,
 ) -> tuple[Value, ...]:  # fmt: skip
     """Lion, with decoupled weight decay."""
-    return w - lr * (sign(_average(m, g, beta1)) + _decay(w, weight_decay)), _average(m, g, beta2)
+    return w - lr * (sign(_average(m, g, beta1)) + decay(w, weight_decay)), _average(m, g, beta2)
 
 
 @_builtin(v=0, m=0, velocity=0)
@@ -125,7 +125,7 @@ def rmsprop(
     lr_in_momentum: bool = False, maximize: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
     """RMSprop, whose decay is `beta2`. Optax and MXNet have `eps_in_sqrt` and `lr_in_momentum` on."""
-    g = (-g if maximize else g) + _decay(w, weight_decay)
+    g = (-g if maximize else g) + decay(w, weight_decay)
     v = variance = _average(v, g * g, beta2)
     if centered:
         m = _average(m, g, beta2)
@@ -148,15 +148,15 @@ def adagrad(
     """Adagrad. Optax and MXNet have `eps_in_sqrt` on, and MXNet has `decoupled_decay` too."""
     g = -g if maximize else g
     if not decoupled_decay:
-        g = g + _decay(w, weight_decay)
+        g = g + decay(w, weight_decay)
     sum_squares = sum_squares + g * g
     direction = g / _root(sum_squares, eps, eps_in_sqrt)
     if decoupled_decay:
-        direction = direction + _decay(w, weight_decay)
+        direction = direction + decay(w, weight_decay)
     return w - lr / (1 + (step - 1) * lr_decay) * direction, sum_squares
 
 
-def _decay(w: Value, weight_decay: Value) -> Value:
+def decay(w: Value, weight_decay: Value) -> Value:
     return where(weight_decay == 0, 0, weight_decay * w)  # Not 0 * w, which is NaN for a bias that masks with -inf.
 
 

@@ -9,7 +9,7 @@ import mpcore
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.moving.fitting import Fit, counterparts
-from mpcore.checkpoint.moving.matching import Guide, Live
+from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.tensor import from_numpy
 
 TO_JAX, SAME = ("torch", "jax"), ("torch", "torch")
@@ -20,7 +20,7 @@ def entry(shape, axes=None):
 
 
 def fit(saved, live, frameworks=TO_JAX, **options):
-    return Fit(saved, [Live([name], shape) for name, shape in live.items()], Guide.of(**options), frameworks)
+    return Fit(saved, [LiveTensor([name], shape) for name, shape in live.items()], Guide.of(**options), frameworks)
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def start():
         assert_equal(masters(opt), masters(reference))
 
     opt = adamw(model := Net(rank), POLICIES[1])
-    with mock.patch.object(_ddp, "_is_being_built", return_value=False):  # As if PyTorch's constructor had changed.
+    with mock.patch.object(_ddp, "_being_built", return_value={}):  # As if PyTorch's constructor had changed.
         parallel = DDP(model)
     train(parallel, opt, range(2))
     assert_equal(masters(opt), masters(reference))

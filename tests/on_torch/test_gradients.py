@@ -5,6 +5,7 @@ import torch
 from torch import nn, optim
 
 import mpcore
+from mpcore.torch._optimizer import engine_of
 from tests.contract import INF, fixed
 from tests.on_torch.driver import BOTH_MASTERS, ROUNDED, Run
 
@@ -68,7 +69,7 @@ def test_grad_is_what_counts(edit, exposed, backend):
 @ROUNDED
 def test_a_sum_in_fp32_exists_only_for_several_micro_batches(backend):
     run = backend.start({"w": [0]}, precision="bf16")
-    tracker = run.opt._parts[0].weights[0].gradient
+    tracker = engine_of(run.opt).inners[0].weights[0].accumulator
     for _ in range(2):
         run.model(w=[1]).backward()
         assert tracker._sum is None

@@ -16,6 +16,7 @@ from torch.optim import lr_scheduler
 import mpcore
 import mpcore.torch as mp
 from mpcore import rules
+from mpcore.torch._optimizer import engine_of
 from tests.contract import INF, fixed, random_arrays
 from tests.on_torch.driver import BOTH_MASTERS, ROUNDED, Run, Weights
 from tests.references import assert_same_path, by_torch, gradients_of
@@ -356,7 +357,7 @@ def test_two_optimizers_over_one_parameter_share_its_master(backend):
 def test_a_dropped_optimizer_frees_its_masters_and_its_hooks():
     run = run_of(lambda model: optim.Adam(model.parameters()), {"w": [1]})
     run.step({"w": [1]})
-    model, master = run.model, weakref.ref(run.opt._parts[0].weights[0].master)
+    model, master = run.model, weakref.ref(engine_of(run.opt).inners[0].weights[0].master.stored)
     del run
     gc.collect()
     assert master() is None

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import mpcore
 import mpcore.torch as mp
 from mpcore import LossScale, Policy, rules
+from mpcore.torch._optimizer import engine_of
 from tests.contract import INF, fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
 
@@ -256,7 +257,7 @@ def interpreted():
     # A GPU's news of a stall reaches each host in its own time.
     opt = adamw(model := shard(nn.Sequential(nn.Linear(4, 1))), Policy("fp32", loss_scale=LossScale(max_skips=2)))
     train(model, opt, range(1), factor=INF)
-    opt._scaler._device._copied = mock.Mock(query=lambda: distributed.get_rank() == 0)
+    engine_of(opt)._scaler._device._copied = mock.Mock(query=lambda: distributed.get_rank() == 0)
     with mock.patch("torch.cuda.current_stream"), pytest.raises(mpcore.StalledError):
         train(model, opt, range(20), factor=INF)
     return opt.stats.skips

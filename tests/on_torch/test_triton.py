@@ -13,12 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import mpcore
 import mpcore.torch as mp
 from mpcore import rules
-from mpcore._scaler import Clip, Verdict, start
+from mpcore._scaler import Verdict, start
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant
 from mpcore.torch._base import device as _device
+from mpcore.torch._optimizer import engine_of
 from mpcore.torch._step import scaler as _scaler
 from mpcore.torch._step import triton as _triton
+from mpcore.torch._step.updater import Criteria
 from tests import backends
 from tests.contract import INF, fixed
 from tests.kernel_checks import (
@@ -109,20 +111,22 @@ def test_more_chunks_than_one_block_of_partial_sums_add_up(gpu):
 def test_the_decision_takes_more_sums_than_one_block_and_keeps_those_of_a_skip(gpu):
     settings = mpcore.LossScale(init_scale=1)
     row = _device.upload(np.array(control.pack(start(settings), Verdict(True, 1, 0))), torch.device(gpu.device))
-    decision = _triton.Decision(settings, row, 2500)
+    decision = _triton.Decider(settings, row, 2500)
     decision.sums[[3, 2400]] = INF
-    decision(None)
+    decision(Criteria(None, scaled=True))
     decision.sums += 4
-    decision(None)
+    decision(Criteria(None, scaled=True))
     assert control.unpack(row.tolist())[1] == Verdict(True, 2, 200)
     assert decision.last_skip.nonzero().flatten().tolist() == [3, 2400]
 
 
 def test_a_clip_that_a_trainer_sets_holds_for_that_step_alone(gpu):
     run = gpu.start({"w": [0.0, 0.0]}, "sgd", precision=fixed(8), lr=1.0)
-    for clip in (None, Clip(1.0, 0.0), None, Clip(2.5, 0.0)):
-        run.opt._scaler.clip = clip
-        run.step({"w": [3.0, 4.0]})
+    for limit in (INF, 1.0, INF, 2.5):
+        run.backward(w=[3.0, 4.0])
+        assert engine_of(run.opt).clip_in_step(limit) == 5
+        run.opt.step()
+        run.opt.zero_grad()
     assert -run.masters()["w"] == pytest.approx([3 + 0.6 + 3 + 1.5, 4 + 0.8 + 4 + 2])
 
 

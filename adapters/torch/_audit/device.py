@@ -12,6 +12,7 @@ from torch import nn
 from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from mpcore.torch._audit.subject import Subject
+from mpcore.torch._base import internals
 
 _CPU_UNITS = {"fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"), "bf16": ("avx512_bf16", "amx_bf16", "bf16")}
 _GPU_GENERATION = {"fp16": 7, "bf16": 8}
@@ -45,7 +46,7 @@ def kernel_seconds(prepare: Callable[[], Callable[[], Any]], device: torch.devic
 
     It is the least of a few passes, since a kernel's time includes the turns of other processes on the GPU.
     """
-    if not _is_nvidia(device) or torch._C._autograd._profiler_enabled():
+    if not _is_nvidia(device) or internals.is_profiling():
         return {}
     profiles = [_profile(prepare(), device) for _ in range(3)]
     return {name: min(each[name] for each in profiles if name in each) for name in set[str]().union(*profiles)}

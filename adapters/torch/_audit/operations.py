@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcore._policy import Policy
 from mpcore.torch._audit.layers import follow
 from mpcore.torch._audit.subject import Subject, tensors_in
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import HALF, map_tensors, widened
 
 # Where the two factors begin among an operation's arguments.
@@ -28,7 +28,7 @@ class Product(NamedTuple):
     sizes: tuple[int, ...]  # Tensor cores want these to be multiples of 8.
 
 
-class Operations(TorchDispatchMode):
+class Operations(internals.DispatchMode):
     """The record of one pass."""
 
     def __init__(self, subject: Subject, policy: Policy) -> None:
@@ -57,7 +57,7 @@ class Operations(TorchDispatchMode):
                 self._held += size
                 weakref.finalize(storage, self._release, size)
         self.memory = max(self.memory, self._held)
-        if outputs and inputs and not func.is_view and func is not torch.ops.aten._unsafe_view.default:
+        if outputs and inputs and not func.is_view and func is not internals.UNSAFE_VIEW:
             self._note(func.overloadpacket.__name__, args, inputs[0], outputs[0])
         return result
 

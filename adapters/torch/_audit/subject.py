@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore.torch._audit.copies import copy_inputs, copy_model
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import HALF, map_tensors, widened
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._weights.weight import weights_of
@@ -111,7 +111,7 @@ def _are_keywords(value: object, model: nn.Module) -> bool:
     return True
 
 
-class _Fence(TorchDispatchMode):
+class _Fence(internals.DispatchMode):
     """Stops a copy before it touches the model itself, to which a function that it holds may lead back."""
 
     def __init__(self, foreign: list[Tensor]) -> None:

@@ -10,6 +10,7 @@ from torch.nn.utils import parametrize
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, kept_paths
 from mpcore.checkpoint.moving.names import join
+from mpcore.torch._base import internals
 
 # Wrappers whose child stands for them in names, by the name of their class: importing them all is slow.
 _WRAPPERS = {
@@ -32,7 +33,7 @@ def checked_model(model: object) -> nn.Module:
 def bare(module: nn.Module) -> nn.Module:
     """The module inside any DDP, compile or checkpointing wrappers."""
     for cls in type(module).__mro__:
-        if cls.__name__ in _WRAPPERS and (child := module._modules.get(_WRAPPERS[cls.__name__])):
+        if cls.__name__ in _WRAPPERS and (child := internals.children(module).get(_WRAPPERS[cls.__name__])):
             return bare(child)
     return module
 
@@ -41,7 +42,7 @@ def walk(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
     """Each bare module with its dotted path. One that is shared comes once for each path."""
     module = bare(module)
     yield path, module
-    for name, child in module._modules.items():
+    for name, child in internals.children(module).items():
         if child is not None:
             yield from walk(child, join(path, name))
 
@@ -71,7 +72,7 @@ def buffer_names(model: nn.Module) -> dict[Tensor, list[str]]:
     names: dict[Tensor, list[str]] = {}
     for path, module in walk(model):
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-            if name not in getattr(module, "_non_persistent_buffers_set", ()):
+            if internals.is_persistent(module, name):
                 names.setdefault(buffer, []).append(join(path, name))
     return names
 
@@ -80,14 +81,14 @@ def axes(module: nn.Module, name: str, rank: int) -> tuple[str, ...] | None:
     """What the axes of a layer's tensor mean, for moving it to another framework."""
     if name == "weight" and isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return ("index", "feature")
-    if name == "weight" and isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and 2 <= rank <= 5:
+    if name == "weight" and isinstance(module, nn.Linear | internals.Convolution) and 2 <= rank <= 5:
         channels = ("in", "out") if getattr(module, "transposed", False) else ("out", "in")
         return channels + ("d", "h", "w")[5 - rank :]
     if name == "weight" and type(module).__name__ == "Conv1D" and rank == 2:  # Hugging Face's dense layer for GPT-2.
         return ("in", "out")
     if "weight" in name and isinstance(module, nn.MultiheadAttention | nn.RNNBase | nn.RNNCellBase) and rank == 2:
         return ("out", "in")
-    known = isinstance(module, nn.Linear | nn.modules.conv._ConvNd) or is_norm(module)
+    known = isinstance(module, nn.Linear | internals.Convolution) or is_norm(module)
     return ("out",) if known and rank == 1 else None
 
 

@@ -10,16 +10,17 @@ from torch import Tensor, distributed
 
 from mpcore._dtypes import Array
 from mpcore.torch._base.device import upload
+from mpcore.torch._base.internals import LOCAL_TENSOR
 from mpcore.torch._base.ranks import Ranks
 
 
 def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "_local_tensor")
+    return hasattr(tensor, LOCAL_TENSOR)
 
 
 def local(tensor: Any) -> Any:
-    """The memory that this rank holds, without `to_local`'s trip through autograd. Other values pass."""
-    held = getattr(tensor, "_local_tensor", tensor)
+    """The memory that this rank holds. Other values pass."""
+    held = getattr(tensor, LOCAL_TENSOR, tensor)
     return held.wait() if type(held).__name__ == "AsyncCollectiveTensor" else held
 
 

@@ -12,6 +12,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.checkpoint.values import Tagged
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded, local, share_of
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -53,6 +54,11 @@ def widened(tensor: Tensor) -> Tensor:
     """A tensor in at least fp32. A sparse one's duplicates are summed only then, so they cannot overflow."""
     wide = tensor.detach().float() if tensor.dtype in HALF else tensor.detach()
     return wide.coalesce() if wide.is_sparse else wide
+
+
+def beside(tensor: Tensor, number: float | Tensor) -> float | Tensor:
+    """A number that may live on a device, where it can meet `tensor`."""
+    return number.to(tensor.device) if isinstance(number, Tensor) else number
 
 
 def same_layout(a: Tensor, b: Tensor) -> bool:
@@ -122,7 +128,8 @@ def describe(value: object) -> Stored | Tagged | None:
     if isinstance(value, torch.dtype | torch.device):
         return Tagged(f"torch.{type(value).__name__}", str(value))
     if isinstance(value, Tensor) and value.is_sparse:
-        return Tagged("torch.sparse", (value._indices(), value._values(), tuple(value.shape), value.is_coalesced()))
+        parts = internals.sparse_indices(value), internals.sparse_values(value)
+        return Tagged("torch.sparse", (*parts, tuple(value.shape), value.is_coalesced()))
     return store(value)
 
 

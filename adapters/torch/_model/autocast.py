@@ -14,12 +14,13 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from mpcore._errors import ConfigError
+from mpcore.torch._base import internals
+from mpcore.torch._base.internals import CALL, COMPILED_CALL, REPLICATE, never_compile
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import HALF, map_tensors
-from mpcore.torch._model import ddp as _ddp
+from mpcore.torch._model import ddp
 
 
 class Mode(NamedTuple):
@@ -60,21 +61,26 @@ class Call:
             raise ConfigError("The model was deleted while only its `forward` was held. Keep the model in a variable.")
         return module
 
-    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+    # These must start no compilation of their own, or all classes of blocks would share one limit of recompiles.
+    @never_compile
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         if _thread.dtype is self._passes:
-            return type(module)._call_impl(module, *args, **kwargs)
-        return self.run(type(module)._call_impl, (module,), args, kwargs)
+            return getattr(type(module), CALL)(module, *args, **kwargs)
+        return self.run(getattr(type(module), CALL), (module,), args, kwargs)
 
+    @never_compile
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         if self.mode is None or _thread.dtype is self.mode.dtype:
             return type(module).forward(module, *args, **kwargs)
         return self.run(type(module).forward, (module,), args, kwargs)
 
+    @never_compile
     def compiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self.run(function, (), args, kwargs)
 
+    @never_compile
     def run(self, function: Callable[..., Any], bound: tuple[Any, ...], args: Any, kwargs: Any) -> Any:
         module, mode, outer = self.module, self.mode, _thread.dtype
         if mode is None or (_is_exporting() and not mode.rounded and not mode.fp32):
@@ -103,21 +109,21 @@ class Call:
         blocks = _open_blocks()
         if torch.compiler.is_compiling():
             return mode.rounded or not blocks
-        if torch._C._current_graph_task_id() == -1:
+        if internals.backward_task() == -1:
             self._entered = mode.rounded or not blocks
             return self._entered
         # Activation checkpointing recomputes inside two blocks of its own, and must get what the first pass got.
         return not blocks or (self._entered and blocks <= 2)
 
     def _announce(self, module: nn.Module) -> None:
-        _ddp.notice()
+        ddp.notice()
         for reference in self.observers if module.training else ():
             if observer := reference():
                 observer()
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's `__dict__`, so its replica would run the original."""
-        replica: nn.Module = type(self.module)._replicate_for_data_parallel(self._bare())
+        replica: nn.Module = getattr(type(self.module), REPLICATE)(self._bare())
         return _stand_in(replica, self.mode, self._has_forward())
 
     def scriptable(self) -> nn.Module:
@@ -151,17 +157,8 @@ class Forward(functools.partial[Any]):
         return type(module).forward.__get__(module)
 
 
-def never_compile(*functions: Callable[..., Any]) -> None:
-    """torch.compile may inline these, and compile what they call, but will not start at one."""
-    for function in functions:
-        set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
-
-
-never_compile(Call._call_impl, Call.forward, Call.compiled, Call.run)  # Or all blocks would share one recompile limit.
-
-
 def call_of(module: nn.Module) -> Call | None:
-    call = getattr(vars(module).get("_call_impl"), "__self__", None)
+    call = getattr(vars(module).get(CALL), "__self__", None)
     return call if isinstance(call, Call) else None
 
 
@@ -181,14 +178,14 @@ def set_mode(module: nn.Module, mode: Mode | None) -> None:
     # A root of PyTorch's own, such as a Sequential, compiles as one graph only if its `forward` is left alone.
     is_stock = (type(module).forward.__module__ or "torch.fx").startswith("torch.")
     _stand_in(module, mode, mode.widens == "always" and not is_stock)
-    if not call and (compiled := module._compiled_call_impl) and (call := call_of(module)):
-        vars(module)["_compiled_call_impl"] = functools.partial(call.compiled, compiled)  # It holds the class's call.
+    if not call and (compiled := getattr(module, COMPILED_CALL)) and (call := call_of(module)):
+        vars(module)[COMPILED_CALL] = functools.partial(call.compiled, compiled)  # It holds the class's call.
 
 
 def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Module:
     call = call_of(module) or Call(module, mode)
-    vars(module).update(_call_impl=call._call_impl, __reduce_ex__=call.reduce)
-    vars(module).setdefault("_replicate_for_data_parallel", call.replicate)
+    vars(module).update({CALL: call.call, "__reduce_ex__": call.reduce})
+    vars(module).setdefault(REPLICATE, call.replicate)
     if with_forward:
         vars(module).setdefault("forward", Forward(Call.forward, call))
         if not hasattr(module, "__prepare_scriptable__"):
@@ -201,7 +198,7 @@ def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, 
 
 
 def _strip(module: nn.Module) -> None:
-    for name in ("_call_impl", "__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__", "forward"):
+    for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward"):
         value = vars(module).get(name)
         if isinstance(value, Forward) or isinstance(getattr(value, "__self__", None), Call):
             del vars(module)[name]
@@ -209,17 +206,15 @@ def _strip(module: nn.Module) -> None:
 
 def _is_exporting() -> bool:
     """An exported model is the stock one: in fp32, unless the user exports it under autocast."""
-    return torch.compiler.is_exporting() or bool(torch._C._get_tracing_state())
+    return torch.compiler.is_exporting() or bool(internals.is_tracing())
 
 
+@internals.constant_when_compiled
 def _open_blocks() -> int:
     """How many `torch.autocast` blocks this thread is in. Only this tells one that turns it off from none."""
     depth = torch.autocast_increment_nesting()
     torch.autocast_decrement_nesting()
     return depth - 1
-
-
-vars(_open_blocks)["_dynamo_marked_constant"] = True  # As `assume_constant_result` does, with a slow import.
 
 
 def device_of(module: nn.Module, args: Any, kwargs: Any) -> str:
@@ -229,7 +224,7 @@ def device_of(module: nn.Module, args: Any, kwargs: Any) -> str:
     for value in (*args, *kwargs.values()):  # DataParallel's replicas list no parameters.
         if isinstance(value, Tensor):
             return value.device.type
-    return "cuda" if getattr(module, "_is_replica", False) else "cpu"
+    return "cuda" if internals.is_replica(module) else "cpu"
 
 
 def _input_cast(module: nn.Module, mode: Mode) -> Callable[[Tensor], Tensor]:
@@ -249,6 +244,7 @@ def _lacks_kernel(module: nn.Module, mode: Mode, device: str, args: Any) -> bool
     return isinstance(given, Tensor) and given.dtype is torch.float32 and not _runs_lstm(mode.dtype)
 
 
+@internals.constant_when_compiled
 def _runs_lstm(dtype: torch.dtype) -> bool:
     x, weight = torch.zeros(1, 1, 1, device="cpu"), torch.zeros(4, 1, device="cpu")
     try:
@@ -257,9 +253,6 @@ def _runs_lstm(dtype: torch.dtype) -> bool:
     except RuntimeError:
         return False
     return True
-
-
-vars(_runs_lstm)["_dynamo_marked_constant"] = True
 
 
 def widen(tensor: Tensor) -> Tensor:

@@ -1,22 +1,21 @@
 """Applying a policy to a model: the dtype of each parameter, and how each module runs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from mpcore._errors import ConfigError, Error, listing, show
+from mpcore._errors import ConfigError, beyond_fp16, show
 from mpcore._policy import Policy
-from mpcore.torch import _old_pickles
+from mpcore.torch._base import internals
 from mpcore.torch._base.modules import entry_points, fp32_parts, is_norm, parameter_names, walk
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, exceeds_fp16, is_plain
-from mpcore.torch._model import autocast as _autocast
-from mpcore.torch._model import fsdp as _engines
+from mpcore.torch._model import autocast, fsdp, old_hooks
 from mpcore.torch._weights.load_hook import listen
-from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight, tracked, weight_of
+from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight, weight_of
 
 
 class Casting:
@@ -24,10 +23,10 @@ class Casting:
 
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.model, self.policy = model, policy
-        _engines.expose_parameters(model)
+        fsdp.expose_parameters(model)
         self.names = parameter_names(model)
         self.sharded = any(map(is_sharded, self.names))  # Then the fp32 parameters are the masters.
-        self._kept, self._fp32_modules = fp32_parts(model, policy)
+        self.kept, self.fp32_modules = fp32_parts(model, policy)
 
     @classmethod
     def for_inference(cls, model: nn.Module, policy: Policy) -> Self:
@@ -38,13 +37,13 @@ class Casting:
         # A parameter outside the model is used outside autocast, so it stays as its user made it.
         if parameter not in self.names or parameter.dtype not in PRECISIONS or is_sharded(parameter):
             return parameter.dtype
-        rounded = self.policy.master != "param" and not self.sharded and parameter not in self._kept
+        rounded = self.policy.master != "param" and not self.sharded and parameter not in self.kept
         return DTYPES[self.policy.dtype] if rounded else torch.float32
 
-    def check(self, parameters: Iterable[Tensor], *, shards: bool = False) -> None:
-        """Refuse what `apply` could not finish, or with `shards` what `track` could not."""
-        if shards and self.sharded:
-            _engines.check_gathering(self.model, DTYPES[self.policy.dtype], self._fp32_modules, self.names)
+    def check(self, parameters: Iterable[Tensor], *, training: bool = False) -> None:
+        """Refuse what `round` could not finish, or for `training` what `for_training` could not."""
+        if training and self.sharded:
+            fsdp.check_gathering(self.model, DTYPES[self.policy.dtype], self.fp32_modules, self.names)
         under_ddp = {
             parameter
             for module in self.model.modules()
@@ -56,8 +55,8 @@ class Casting:
             name = show(path := self.names.get(parameter, ["a parameter outside the model"])[0])
             if nn.parameter.is_lazy(parameter):
                 raise ConfigError(f"{name} has no shape yet. Run the model once, then call this.")
-            if shards and is_sharded(parameter) and is_plain(local(parameter)):
-                _engines.check_shard(path, parameter)
+            if training and is_sharded(parameter) and is_plain(local(parameter)):
+                fsdp.check_shard(path, parameter)
             elif not is_plain(parameter):
                 raise ConfigError(
                     f"{name}: expected a dense tensor in memory, found a {type(parameter.data).__name__} with "
@@ -69,9 +68,13 @@ class Casting:
                     f"{name} would change its dtype inside DistributedDataParallel, whose buckets are already "
                     "built. Wrap the model first, and then put it into DistributedDataParallel."
                 )
-            rounds = self.dtype(parameter) is torch.float16 and (parameter.requires_grad or not shards)
+            rounds = self.dtype(parameter) is torch.float16 and (parameter.requires_grad or not training)
             overflowing += [path] if rounds and exceeds_fp16(parameter) else []
-            if shards and vars(parameter).get(ROUNDED_BY_LOAD) == parameter._version and parameter.requires_grad:
+            if (
+                training
+                and vars(parameter).get(ROUNDED_BY_LOAD) == internals.version(parameter)
+                and parameter.requires_grad
+            ):
                 raise ConfigError(
                     f"{name} was loaded while it was 16 bits wide, which rounded away what the run had learnt in its "
                     "lower bits. Wrap first and then load, or call model.float() before loading."
@@ -79,37 +82,34 @@ class Casting:
         if overflowing:
             raise beyond_fp16(overflowing, ConfigError)
 
-    def apply(self, parameters: Iterable[Tensor]) -> None:
-        """Round `parameters` for inference. Those that have masters keep them."""
-        self._convert((weight_of(parameter) or Weight(parameter) for parameter in parameters), None)
+    def round(self, parameters: Iterable[Tensor]) -> None:
+        """Give `parameters` their dtypes, for inference. Those that have masters keep them."""
+        self._convert([weight_of(parameter) or Weight(parameter) for parameter in parameters], None)
         listen(self.model)
 
-    def track(self, parameters: Iterable[Tensor], *, keep_dtypes: bool) -> dict[Tensor, Weight]:
-        """Round `parameters` for training. Frozen ones stay as they are."""
-        weights = {parameter: tracked(parameter) for parameter in parameters}
-        trained = (weight for weight in weights.values() if weight.parameter.requires_grad and not keep_dtypes)
-        self._convert(trained, self.policy.master)
-        for weight in weights.values():
+    def for_training(self, weights: Sequence[Weight], *, keep_dtypes: bool) -> None:
+        """Give `weights` their dtypes and their masters. Frozen ones stay as they are."""
+        self._convert([w for w in weights if w.parameter.requires_grad and not keep_dtypes], self.policy.master)
+        for weight in weights:
             weight.convert(weight.parameter.dtype, self.policy.master)
-            weight.follow()
+            weight.match_parameter()
         listen(self.model)
-        return weights
 
-    def install_hooks(self, *, widens: bool = True) -> None:
+    def set_modes(self, *, widens: bool = True) -> None:
         """Make the model compute in the policy's dtype, in place of whatever it was set to before."""
         dtype, wholes = DTYPES[self.policy.dtype], set(entry_points(self.model))
         rounded = self.policy.master != "param"
         for module in dict.fromkeys(module for _, module in walk(self.model)):
             if isinstance(module, torch.jit.ScriptModule):
                 continue
-            _old_pickles.remove_hooks(module)
+            old_hooks.remove(module)
             if isinstance(module, nn.TransformerEncoder):
                 # Its nested tensors fail under autocast, and it looks only for CUDA's before it makes them.
                 own = vars(module).setdefault("_nested_in_fp32", getattr(module, "use_nested_tensor", False))
                 module.use_nested_tensor = own and dtype is torch.float32
             outputs: Any = "never" if not widens else "always" if module in wholes else "outermost"
-            mode = _autocast.Mode(dtype, outputs, module in self._fp32_modules, _inputs(module, rounded), rounded)
-            _autocast.set_mode(module, None if dtype is torch.float32 else mode)
+            mode = autocast.Mode(dtype, outputs, module in self.fp32_modules, _inputs(module, rounded), rounded)
+            autocast.set_mode(module, None if dtype is torch.float32 else mode)
 
     def _convert(self, weights: Iterable[Weight], kind: str | None) -> None:
         changed = set()
@@ -122,19 +122,12 @@ class Casting:
             own = list(module.parameters(recurse=False))
             if isinstance(module, nn.RNNBase) and changed.intersection(own):
                 module.flatten_parameters()
-            if (is_norm(module) or module in self._fp32_modules or hasattr(module, "weight_u")) and not any(
+            if (is_norm(module) or module in self.fp32_modules or hasattr(module, "weight_u")) and not any(
                 parameter.dtype in HALF for parameter in own
             ):
                 for buffer in module.buffers(recurse=False):  # Of a model that came in 16 bits.
                     if buffer.dtype in HALF:
                         buffer.data = buffer.data.float()
-
-
-def beyond_fp16(names: Iterable[str], kind: type[Error]) -> Error:
-    return kind(
-        f"{listing(names)}: values beyond fp16's range of 65504 would become infinite. "
-        "Name these in Policy(keep_fp32=...), or use bf16."
-    )
 
 
 def _inputs(module: nn.Module, rounded: bool) -> Any:
@@ -143,11 +136,7 @@ def _inputs(module: nn.Module, rounded: bool) -> Any:
         own = list(module.parameters(recurse=False))
         # PyTorch's own take no fp32 input beside 16-bit weights on a CPU.
         mixes = isinstance(module, nn.LayerNorm | nn.GroupNorm) and any(p.dtype in HALF and p.is_cpu for p in own)
-        return (
-            "weights"
-            if own and (rounded or mixes) and not isinstance(module, nn.modules.batchnorm._BatchNorm)
-            else None
-        )
+        return "weights" if own and (rounded or mixes) and not isinstance(module, internals.BatchNorm) else None
     if isinstance(module, nn.RNNBase):  # It picks its kernel by the input's dtype, before autocast changes that.
         return "autocast"
     return "weights" if isinstance(module, nn.Bilinear | nn.EmbeddingBag) else None

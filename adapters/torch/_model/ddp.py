@@ -4,13 +4,11 @@
 Where we miss that, the first step makes up for it.
 """
 
-import sys
 import weakref
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import replace
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed, nn
@@ -18,13 +16,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy
+from mpcore.torch._base import internals
 from mpcore.torch._base.modules import walk
 from mpcore.torch._base.ranks import Ranks, first_difference
 from mpcore.torch._base.tensors import map_tensors
 from mpcore.torch._weights.weight import Weight, weights_of
 
-_IGNORED, _SEEN = "_ddp_params_and_buffers_to_ignore", "_mpcore_seen"
+_SEEN = "_mpcore_seen"
 TERMS = "their policy or clip_norm"
+
+_replicas: weakref.WeakValueDictionary[int, "Replica"] = weakref.WeakValueDictionary()  # By the id of a parameter.
 
 
 def terms(policy: Policy, clip_norm: float | None) -> str:
@@ -32,45 +33,70 @@ def terms(policy: Policy, clip_norm: float | None) -> str:
     return f"{replace(policy, keep_fp32=tuple(sorted(policy.keep_fp32)))}, clip_norm={clip_norm}"
 
 
+class Replica:
+    """One wrapped optimizer, as DDP's ranks see it."""
+
+    def __init__(self, terms: str, after_join: Callable[["Leaders", Container[Tensor]], None]) -> None:
+        self.terms, self.after_join = terms, weakref.WeakMethod(after_join)
+        self.is_replicated = False  # Whether DDP is known to train its parameters.
+        self.pending: RankSync | None = None  # Runs before the next step.
+
+    def hold(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters  # So their ids stay theirs.
+        self.is_replicated |= is_replicated(parameters)
+        _replicas.update(dict.fromkeys(map(id, parameters), self))
+
+    def meet(self) -> None:
+        if self.pending:
+            self.pending.run()
+
+
+def _replicas_of(parameters: Iterable[Tensor]) -> list[Replica]:
+    return list(dict.fromkeys(filter(None, map(_replicas.get, map(id, parameters)))))
+
+
+def is_replicated(parameters: Iterable[Tensor]) -> bool:
+    return any(replica.is_replicated for replica in _replicas_of(parameters))
+
+
 class RankSync:
-    """The ranks of one DDP, over those of its parameters that are wrapped."""
+    """Checks the policies of one DDP's ranks, and copies rank 0's masters."""
 
     def __init__(self, ddp: Any, module: nn.Module, ignored: Iterable[str]) -> None:
         known, self._group, ignored = weights_of(module), ddp.process_group, set(ignored)
         self._weights = {n: known[p] for n, p in module.named_parameters() if p in known and n not in ignored}
         self._device = next(module.parameters(), torch.empty(0)).device
-        self._terms = sorted({weight.terms for weight in self._weights.values()})
+        self._terms = "; ".join(sorted({replica.terms for replica in self._replicas()}))
         self._key: str | None = None
         vars(ddp)[_SEEN] = bool(self._weights)
-        if self._weights:
-            vars(ddp)["_sync_final_model"] = _AfterJoin(ddp)
-        for weight in self._weights.values():
-            weight.replicated, weight.meeting = True, None
+        for replica in self._replicas():
+            replica.is_replicated, replica.pending = True, None
+            vars(ddp)[internals.DDP_AFTER_JOIN] = _AfterJoin(ddp)
 
     def postpone(self, *, with_masters: bool) -> None:
         """Until the next step. With no masters to send, it then waits for nobody: others may not have wrapped."""
-        if not self._weights:
-            return
-        if not with_masters or all(weight.master is None for weight in self._weights.values()):
+        if self._weights and not (with_masters and any(weight.has_master for weight in self._weights.values())):
             self._key = f"terms/{zlib.crc32(repr(list(self._weights)).encode())}"
-            store_of(self._group).set(f"{self._key}/{self._group.rank()}", "; ".join(self._terms))
-        for weight in self._weights.values():
-            weight.meeting = self.hold
-            weight.raise_flags()
+            store_of(self._group).set(f"{self._key}/{self._group.rank()}", self._terms)
+        for replica in self._replicas():
+            replica.pending = self
 
-    def hold(self) -> None:
+    def run(self) -> None:
         if self._key and distributed.is_initialized():
             store, keys = store_of(self._group), [f"{self._key}/{rank}" for rank in range(self._group.size())]
             _check({rank: store.get(key).decode() for rank, key in enumerate(keys) if store.check([key])})
         elif distributed.is_initialized():
             ranks = Ranks([self._group], self._device)
             with ranks.together(ConfigError):
-                heard = ranks.exchange(("; ".join(self._terms), list(self._weights)))
+                heard = ranks.exchange((self._terms, list(self._weights)))
                 _check({rank: text for rank, (text, _) in heard.items() if text})
                 if all(names == list(self._weights) for _, names in heard.values()):  # Or one dropped its optimizer.
                     _share_masters(ranks, list(self._weights.values()))
-        for weight in self._weights.values():
-            weight.meeting = None
+        for replica in self._replicas():
+            replica.pending = None
+
+    def _replicas(self) -> list[Replica]:
+        return _replicas_of(weight.parameter for weight in self._weights.values())
 
 
 def _check(by_rank: dict[int, str]) -> None:
@@ -79,8 +105,8 @@ def _check(by_rank: dict[int, str]) -> None:
 
 
 def _share_masters(ranks: Ranks, weights: list[Weight]) -> None:
-    """Loads that are not yet settled go along as they are, so that the order of loading still cannot matter."""
-    own = [weight.candidates() for weight in weights]
+    """Loaded values that wait for a step go along as they are, so that the order of loading still cannot matter."""
+    own = [weight.held() for weight in weights]
     plan = [([None if x is None else x.dtype for x in tensors], dtype) for tensors, dtype in own]
     for weight, (tensors, _), (dtypes, dtype) in zip(weights, own, ranks.hear(plan), strict=True):
         shape = weight.parameter.shape
@@ -106,34 +132,27 @@ class _AfterJoin:
 
     def __call__(self, is_last_joiner: bool) -> None:
         ddp: Any = self._ddp()
-        type(ddp)._sync_final_model(ddp, is_last_joiner)
-        known = weights_of(ddp.module)
-        trainers = dict.fromkeys(filter(None, (weight.trainer() for weight in known.values())))
-        ranks = Ranks([ddp.process_group], next(ddp.module.parameters()).device)
-        leads = ddp.process_group.rank() == ddp._authoritative_rank
+        getattr(type(ddp), internals.DDP_AFTER_JOIN)(ddp, is_last_joiner)
+        replicated, device = set(ddp.module.parameters()), next(ddp.module.parameters()).device
+        replicas, ranks = _replicas_of(ddp.module.parameters()), Ranks([ddp.process_group], device)
         with ranks.together(ConfigError):
-            ranks.agree("their wrapped optimizers", len(trainers))
-            for trainer in trainers:
-                if len(set(ranks.exchange(trainer._scaler.read().scaler).values())) > 1:
-                    _catch_up(ranks, trainer, known, leads)
+            ranks.agree("their wrapped optimizers", len(replicas))
+            for catch_up in filter(None, (replica.after_join() for replica in replicas)):
+                catch_up(Leaders(ranks, ddp.process_group.rank() == internals.last_joiner(ddp)), replicated)
 
 
-def _catch_up(ranks: Ranks, trainer: Any, replicated: Container[Tensor], leads: bool) -> None:
-    def leaders(value: Callable[[], Any]) -> Any:
-        heard = ranks.exchange([map_tensors(Tensor.cpu, value())] if leads else None)
-        return next(filter(None, heard.values()))[0]
+class Leaders(NamedTuple):
+    """Hands out the values of the rank that trained longest."""
 
-    progress = leaders(trainer._scaler.read)
-    for part in trainer._parts:
-        for weight in (weight for weight in part.weights if weight.parameter in replicated):
-            parameter, state = weight.parameter, part.optimizer.state
-            master, entry = leaders(lambda: (None if weight.master is None else weight.value(), state.get(parameter)))  # noqa: B023
-            if master is not None:
-                weight.assign(master.to(parameter.device))
-            if entry is not None and not leads:
-                state[parameter] = entry
-        part.follow()
-    trainer._scaler.write(progress)
+    ranks: Ranks
+    is_own: bool
+
+    def agree_on(self, value: object) -> bool:
+        return len(set(self.ranks.exchange(value).values())) == 1
+
+    def value(self, own: Any) -> Any:
+        heard = self.ranks.exchange([map_tensors(Tensor.cpu, own)] if self.is_own else None)
+        return own if self.is_own else next(filter(None, heard.values()))[0]
 
 
 class _DdpInitProbe(list[str]):
@@ -141,27 +160,26 @@ class _DdpInitProbe(list[str]):
     broadcasts, which would abort the process if the ranks' dtypes differed."""
 
     def __iter__(self) -> Iterator[str]:
-        caller = sys._getframe(1)
-        if _is_being_built(caller):
-            RankSync(caller.f_locals["self"], caller.f_locals["module"], self[:]).hold()
+        if given := _being_built():
+            RankSync(given["self"], given["module"], self[:]).run()
         return super().__iter__()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self[:],)  # A copy of the model has no masters.
 
 
-def _is_being_built(caller: FrameType) -> bool:
-    """Another release of PyTorch may ask at another point. The ranks then meet in the first step."""
-    if (caller.f_globals.get("__name__"), caller.f_code.co_name) != (DistributedDataParallel.__module__, "__init__"):
-        return False
-    return "module" in caller.f_locals and hasattr(caller.f_locals.get("self"), "process_group")
+def _being_built() -> dict[str, Any]:
+    """The variables of DDP's constructor. If a release asks at another point, the ranks meet in the first step."""
+    call = next(internals.calls_in(DistributedDataParallel.__module__), None)
+    given = call.f_locals if call and call.f_code.co_name == "__init__" else {}
+    return given if "module" in given and hasattr(given.get("self"), "process_group") else {}
 
 
 def expect(model: nn.Module) -> None:
     """Be told of a DDP that is built around `model` or a part of it, and look for those that already are."""
     for _, module in walk(model):
         if not isinstance(module, torch.jit.ScriptModule):
-            vars(module)[_IGNORED] = _DdpInitProbe(getattr(module, _IGNORED, ()))
+            vars(module)[internals.DDP_IGNORED] = _DdpInitProbe(getattr(module, internals.DDP_IGNORED, ()))
     for ddp in model.modules():
         if isinstance(ddp, DistributedDataParallel) and not vars(ddp).get(_SEEN):
             RankSync(ddp, ddp.module, ddp.parameters_to_ignore).postpone(with_masters=False)
@@ -169,12 +187,11 @@ def expect(model: nn.Module) -> None:
 
 def notice() -> None:
     """In a forward pass: look for a DDP around a larger module, of which the model is a part."""
-    ddp: Any = DistributedDataParallel._active_ddp_module
+    ddp = internals.active_ddp()
     if ddp is not None and not vars(ddp).get(_SEEN) and torch.is_grad_enabled():
         RankSync(ddp, ddp.module, ddp.parameters_to_ignore).postpone(with_masters=True)
 
 
 def store_of(group: Any) -> Any:
     """Our corner of the key-value store through which the group's ranks found each other."""
-    c10d: Any = distributed.distributed_c10d
-    return c10d.PrefixStore("mpcore", c10d._get_process_group_store(group))
+    return distributed.PrefixStore("mpcore", internals.group_store(group))  # type: ignore[attr-defined]

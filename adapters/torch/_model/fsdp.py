@@ -1,4 +1,4 @@
-"""The engines that shard a model: what FSDP2 needs of us, and those that we cannot work with."""
+"""Sharded models: what FSDP2 needs of us, and the libraries that we cannot work with."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from mpcore._errors import ConfigError, Error, show
+from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import is_sharded, ranks_of
 from mpcore.torch._base.tensors import HALF, PRECISIONS
@@ -35,12 +36,12 @@ def expose_parameters(model: nn.Module) -> None:
         for cls in type(module).__mro__:
             if engine := _REFUSED.get(cls.__name__):
                 raise unsupported(engine)
-        if _is_fsdp2(module):
+        if internals.fsdp2_state(module):
             module.reshard()  # type: ignore[operator]
     for parameter in model.parameters():  # The module inside an engine.
         if hasattr(parameter, "ds_id"):
             raise unsupported("DeepSpeed")
-        if hasattr(parameter, "_fsdp_flattened") or hasattr(parameter, "_is_flat_param"):
+        if internals.is_fsdp1_parameter(parameter):
             raise unsupported("FSDP1")
 
 
@@ -79,17 +80,15 @@ def too_narrow(name: str, parameter: Tensor) -> ConfigError:
 
 def may_widen(model: nn.Module) -> bool:
     """FSDP2 reads the shards' dtypes and addresses when it first gathers them, and never again."""
-    if getattr(model, "_is_fsdp_managed_module", False) and not _is_fsdp2(model):
+    if internals.is_inside_fsdp2(model) and not internals.fsdp2_state(model):
         return False  # A part of a larger unit, which we cannot see.
-    states = [module._get_fsdp_state() for module in model.modules() if _is_fsdp2(module)]  # type: ignore[operator]
-    groups = (g for x in states for g in getattr(x, "_fsdp_param_groups", None) or [x._fsdp_param_group] if g)
-    return not any(getattr(group, "_reset_sharded_params", True) for group in groups)
+    return not any(map(internals.has_gathered, filter(None, map(internals.fsdp2_state, model.modules()))))
 
 
 def widen(shard: Any) -> None:
-    """In place, since an optimizer holds it. A DTensor's `.data` is only its shell."""
+    """In place, since an optimizer holds it."""
     wide, grad, shard.grad = shard.detach().float(), shard.grad, None
-    shard.data, shard._local_tensor, shard._spec = wide, wide._local_tensor, wide._spec
+    internals.become(shard, wide)
     shard.grad = None if grad is None else grad.float()
 
 
@@ -119,12 +118,8 @@ def check_gathering(
 
 
 def _gathered_dtypes(module: Any, dtype: Any) -> Iterator[tuple[nn.Module, Any]]:
-    if _is_fsdp2(module):
-        dtype = module._get_fsdp_state()._mp_policy.param_dtype
+    if state := internals.fsdp2_state(module):
+        dtype = internals.gathered_dtype(state)
     yield module, dtype
     for child in module.children():
         yield from _gathered_dtypes(child, dtype)
-
-
-def _is_fsdp2(module: nn.Module) -> bool:
-    return hasattr(type(module), "_get_fsdp_state")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.device import is_capturing
 from mpcore.torch._base.tensors import PRECISIONS, is_plain
 
@@ -18,10 +19,10 @@ class Statistics:
     def __init__(self, model: nn.Module) -> None:
         # Each is looked up anew, since a module may replace its buffer.
         self._places = [
-            (module._buffers, name)
+            (internals.buffers(module), name)
             for module in model.modules()
             for name, buffer in module.named_buffers(recurse=False)
-            if name not in getattr(module, "_non_persistent_buffers_set", ()) and _can_hold_statistics(buffer)
+            if internals.is_persistent(module, name) and _can_hold_statistics(buffer)
         ]
         self._copies: list[_Copy] = []
         self._is_recent = False  # Whether the copies were made at the start of this step's forward pass.
@@ -79,7 +80,7 @@ class _Copy:
             spoiled = (self._values.isfinite() > now.isfinite()).any()
             if not now.is_cpu or spoiled:
                 # Through `.data`, or a backward pass that is yet to come would refuse the buffers that it saved.
-                torch._foreach_copy_([b.data for b in buffers], self._split(torch.where(spoiled, self._values, now)))
+                internals.foreach_copy([b.data for b in buffers], self._split(torch.where(spoiled, self._values, now)))
 
     def _buffers(self) -> list[Any]:
         return [buffers[name] for buffers, name in self._places if name in buffers]

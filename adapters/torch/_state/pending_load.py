@@ -1,204 +1,145 @@
-"""What a PyTorch optimizer is to load from a checkpoint. Making a plan checks it, and changes nothing."""
+"""A load that has been checked, and has changed nothing yet. Files and state dicts both end in its `commit`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from mpcore._errors import CheckpointError, listing
+from mpcore._signals import signals_held
 from mpcore._stats import Progress
-from mpcore.checkpoint import schema
-from mpcore.checkpoint.moving import conventions, matching
-from mpcore.checkpoint.moving.torch_dialects import IMPLEMENTATION_KEYS
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded, replicated
-from mpcore.torch._base.tensors import HALF, laid_out_as, revive
-from mpcore.torch._state import state_dict as _state_dict
-from mpcore.torch._state.training import FRAMEWORK, Trainer, Training
-from mpcore.torch._step.inner import InnerOptimizer, undone_on_error
-
-
-def converted(
-    run: Training, trainer: Trainer, saved: schema.Optimizer, held: Mapping[Tensor, str], framework: str, strict: bool
-) -> schema.Optimizer:
-    """Another framework's state, as the live optimizer would have kept it."""
-    targets: dict[str, conventions.Target] = {}
-    for part in trainer.parts:
-        for group in part.optimizer.param_groups:
-            rule = part.dialect.rule(group) if part.dialect else None
-            target = conventions.Target.of(type(part.optimizer).__name__, rule)
-            targets |= {held[parameter]: target for parameter in group["params"] if parameter in held}
-    frozen = {names[0] for tensor, names in (run.names | run.buffers).items() if not tensor.requires_grad}
-    return conventions.convert(saved, (framework, FRAMEWORK), targets, frozen=frozen, strict=strict)
+from mpcore.torch._base.tensors import DTYPES, HALF, blocks, fetch, fill, laid_out_as, revive, rounds_to
+from mpcore.torch._state import dcp, native, state_dict
+from mpcore.torch._state.state_dict import Loaded
+from mpcore.torch._step.engine import Engine
+from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._step.on_masters import swap
+from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight
 
 
 @dataclass
-class Plan:
-    """What one live optimizer is to load. Its tensors are not read yet."""
-
-    trainer: Trainer
-    loaded: _state_dict.Loaded
-    progress: Progress  # As it was saved.
+class PendingLoad:
+    optimizers: Mapping[Engine, Loaded]
+    tensors: Mapping[Tensor, Stored] = field(default_factory=dict)  # For the model's parameters and buffers.
+    weights: Mapping[Tensor, Weight] = field(default_factory=dict)  # Of those parameters that are in training.
+    # For each piece of state that is no dense tensor: its setter, its present value and its saved one.
+    modules: Sequence[tuple[Callable[[Any], None], Any, Any]] = ()
+    set_generators: Callable[[], None] | None = None
+    at_wrap: bool = False  # The optimizers loaded this before they were wrapped, and the model may have too.
+    with_scaler: bool = True
     # For a plain optimizer's 16-bit parameters: the fp32 tensors that it rounds, which `wrap` will want.
-    spare: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
+    _spare: dict[Tensor, dict[str, Tensor]] = field(default_factory=dict)
 
-    @classmethod
-    def of(
-        cls,
-        trainer: Trainer,
-        saved: schema.Optimizer,
-        held: Mapping[Tensor, str],
-        *,
-        is_native: bool = True,
-        strict: bool = False,
-        exact: bool = True,
-    ) -> "Plan":
-        """`held` names the trainer's parameters that the file has. Only a native file sets hyperparameters."""
-        wanted = set(held.values())
-        group_of = {name: group for group in saved.groups for name in group.names}
-        if strict and (missing := wanted - group_of.keys()) | (unused := group_of.keys() - wanted):
-            raise CheckpointError(
-                f"the optimizer's parameters do not match. Expected but not saved with it: {listing(sorted(missing))}. "
-                f"Found but not in it: {listing(sorted(unused))}. Pass strict=False to load those that match."
-            )
-        loaded = _state_dict.Loaded(
-            progress=saved.progress.under(trainer.mixed._policy) if trainer.mixed else None, exact=exact
-        )
-        has_rests = is_native and len(saved.native or ()) == len(trainer.parts)
-        rests: list[Any] = saved.native if has_rests else [{}] * len(trainer.parts)
-        for part, rest in zip(trainer.parts, rests, strict=True):
-            hyperparameters, last_lrs = [], {}
-            for position, group in enumerate(part.optimizer.param_groups):
-                groups = {held[p]: group_of[held[p]] for p in group["params"] if held.get(p) in group_of}
-                values, last_lrs[position] = _hyperparameters(part, group, groups if is_native else {}, strict)
-                hyperparameters.append(values)
-            state = {
-                place: _native_state(part, saved.state[held[parameter]])
-                for place, parameter in enumerate(part.parameters)
-                if held.get(parameter) in saved.state
-            }
-            # What the file has no say on keeps its state.
-            kept = {
-                k: part.optimizer.state.get(p) for k, p in enumerate(part.parameters) if held.get(p) not in group_of
-            }
-            state |= {place: entry for place, entry in kept.items() if entry}
-            loaded.natives.append(_state_dict.join(part, state, hyperparameters, rest))
-            loaded.last_lrs.append(last_lrs)
-        return cls(trainer, loaded, saved.progress)
+    def commit(self) -> None:
+        """All that may refuse goes first, and is undone if it does. The rest is streamed in, to spare memory."""
+        scaled = {engine: x for engine, x in self.optimizers.items() if engine.has_taken_over and self.with_scaler}
+        progress = {engine: x.progress.under(engine.policy) for engine, x in scaled.items() if x.progress}
+        streamed = [engine for engine, x in self.optimizers.items() if x.is_on_disk and not _may_refuse(engine)]
+        with signals_held():
+            with self._undone_on_error([engine for engine in self.optimizers if engine not in streamed]):
+                for put, _, saved in self.modules:
+                    put(saved)
+                for engine in (engine for engine in self.optimizers if engine not in streamed):
+                    self._restore_state(engine)
+            for engine in streamed:
+                for inner in engine.inners:
+                    inner.optimizer.state.clear()
+                self._restore_state(engine)
+            for tensor, stored in self.tensors.items():
+                self._restore_tensor(tensor, fetch(stored))
+            for engine, loaded in self.optimizers.items():
+                self._restore_rest(engine, loaded, progress.get(engine))
+            torch.clear_autocast_cache()
+            if self.set_generators:
+                self.set_generators()
+            for engine in self.optimizers:
+                engine.access.end()
 
-    def leave_for_wrap(self) -> None:
-        if self.trainer.mixed:
-            return
-        part = self.trainer.parts[0]
-        if any(self.spare.values()):
-            _state_dict.leave_for_wrap(part, self.spare, self.progress)
-        else:
-            vars(part.optimizer)[_state_dict.LEFT_FOR_WRAP] = self.progress
+    @contextmanager
+    def _undone_on_error(self, engines: Sequence[Engine]) -> Iterator[None]:
+        """PyTorch's loader replaces the state and the groups, so the old ones are intact."""
+        before = [(x.optimizer, x.optimizer.state, x.optimizer.param_groups) for e in engines for x in e.inners]
+        with ExitStack() as stack:
+            for engine in self.optimizers:
+                stack.enter_context(engine.access.changing(replaces_all=True))
+                engine.access.begin()
+            try:
+                yield
+            except BaseException:
+                for put, value, _ in self.modules:
+                    put(value)
+                for optimizer, state, groups in before:
+                    optimizer.state, optimizer.param_groups = state, groups
+                for inner in (inner for engine in engines for inner in engine.inners):
+                    swap(inner, to_masters=False)
+                raise
 
-    @property
-    def is_safe(self) -> bool:
-        """Whether only loaders that we know will run, so that none can refuse."""
-        return all(
-            (part.dialect or type(part.optimizer).__module__.startswith("torch.optim."))
-            and not part.optimizer._optimizer_load_state_dict_pre_hooks
-            and not part.optimizer._optimizer_load_state_dict_post_hooks
-            for part in self.trainer.parts
-        )
+    def _restore_state(self, engine: Engine) -> None:
+        loaded = self.optimizers[engine]
+        engine.forget_tables()
+        for inner, own in zip(engine.inners, loaded.natives, strict=True):
+            state = _fetched(inner, own) if loaded.is_on_disk else own
+            self._spare |= {} if engine.has_taken_over else _wide_state(inner, state)
+            if state or not self.at_wrap:
+                native.restore(inner, state, exact=loaded.exact)
 
+    def _restore_tensor(self, tensor: Tensor, value: Tensor) -> None:
+        """A 16-bit parameter has no master before `wrap`. Its plain optimizer keeps one, or else `wrap` must refuse."""
+        if weight := self.weights.get(tensor):
+            return weight.assign(value)
+        fill(tensor.detach(), value)
+        if tensor.dtype in HALF and value.dtype is not tensor.dtype and not is_sharded(tensor):
+            if tensor in self._spare:
+                self._spare[tensor][native.MASTER] = value.float()
+            elif not all(rounds_to(block.to(tensor.dtype), block).all() for (block,) in blocks(value)):
+                vars(tensor)[ROUNDED_BY_LOAD] = internals.version(tensor)
 
-def _hyperparameters(
-    part: InnerOptimizer, live: Mapping[str, Any], saved: Mapping[str, schema.Group], strict: bool
-) -> tuple[dict[str, Any], float | None]:
-    """A live group's values after loading, and its last learning rate, given its parameters' saved groups."""
-    own = {key: value for key, value in live.items() if key not in ("params", _state_dict.RECORD)}
-    rule, optimizer = part.dialect.rule(live) if part.dialect else None, type(part.optimizer).__name__
-    for name, group in saved.items():
-        matching.check_same_optimizer(name, group, optimizer, rule.name if rule else None)
-    groups = list({id(group): group for group in saved.values()}.values())
-    if not groups:
-        return own, None
-    each = [_values(part, own, group) for group in groups]
-    differing = [key for key in each[0] if any(not _equal(other.get(key), each[0][key]) for other in each[1:])]
-    if differing and strict:
-        raise CheckpointError(
-            f"{listing(saved)} are in one group, but were saved in several that differ in {listing(differing)}. "
-            "Group them as they were, or pass strict=False to keep the live values of those."
-        )
-    shared = {key: value for key, value in each[0].items() if key not in differing}
-    return own | shared, None if "lr" in differing else groups[0].last_lr
+    def _restore_rest(self, engine: Engine, loaded: Loaded, progress: Progress | None) -> None:
+        for inner, last_lrs in zip(engine.inners, loaded.last_lrs, strict=True):
+            inner.last_lrs = last_lrs
+            for name, weight in zip(inner.names, inner.weights, strict=True):
+                if name in loaded.masters and loaded.progress:
+                    policy = loaded.progress.policy
+                    was_split = policy.master == "split" or name in loaded.rounded_to
+                    dtype = DTYPES[loaded.rounded_to.get(name, policy.dtype)]
+                    weight.match_parameter(trained=True)
+                    weight.restore(loaded.masters[name], dtype, was_split=was_split, keep_own=self.at_wrap)
+        dcp.keep_room(engine)
+        if progress:
+            engine.resume(progress)
+        elif loaded.progress and not engine.has_taken_over:
+            state_dict.leave_for_wrap(engine.inners[0], self._spare, loaded.progress)
 
 
-def _equal(a: Any, b: Any) -> bool:
-    a, b = (x.numpy() if isinstance(x, Stored) else x for x in (a, b))
-    return bool(np.array_equal(a, b))
+def _may_refuse(engine: Engine) -> bool:
+    """Whether a loader will run that we do not know."""
+    return any(
+        not (inner.dialect or inner.is_stock)
+        or internals.optimizer_hooks(inner.optimizer, "load_state_dict_pre")
+        or internals.optimizer_hooks(inner.optimizer, "load_state_dict_post")
+        for inner in engine.inners
+    )
 
 
-def _values(part: InnerOptimizer, own: dict[str, Any], group: schema.Group) -> dict[str, Any]:
-    """What a saved group says of a live one's hyperparameters."""
-    optimizer = type(part.optimizer).__name__
-    values = dict(group.native)
-    if group.optimizer != optimizer and part.dialect:  # The same rule in another spelling.
-        scheduled = {key: values[key] for key in ("initial_lr", "max_lr", "min_lr") if key in values}
-        values = part.dialect.group(group.options) | scheduled
-        now = part.dialect.rule(own | values).options
-        if differing := [key for key, value in group.options.items() if now.get(key) != value]:
-            raise CheckpointError(
-                f"the run's rule has {listing(differing)} set as {optimizer} cannot. "
-                f"Build the optimizer with from_rule(rules.{group.rule}(...))."
-            )
-    kept = {key: own[key] for key in (*IMPLEMENTATION_KEYS, "param_names") if key in own}
-    return {key: value for key, value in values.items() if key != "param_names"} | kept
-
-
-def _native_state(part: InnerOptimizer, saved: schema.State) -> Any:
-    if None in saved.native:
-        return saved.native[None]
-    if not part.dialect:
-        return saved.native | saved.slots
-    if unknown := saved.slots.keys() - part.dialect.slots.keys():
-        raise CheckpointError(
-            f"expected slots among {listing(part.dialect.slots)}, found {listing(sorted(unknown))}. "
-            "The rule has changed since it was saved."
-        )
-    step = {} if saved.step is None else {"step": torch.tensor(saved.step, dtype=torch.float32, device="cpu")}
-    return step | {part.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | saved.native
-
-
-def restore_optimizers(plans: Sequence[Plan]) -> None:
-    with undone_on_error([part for plan in plans if not plan.is_safe for part in plan.trainer.parts]):
-        for plan in sorted(plans, key=lambda plan: plan.is_safe):
-            parts, mixed, loaded = plan.trainer.parts, plan.trainer.mixed, plan.loaded
-            if mixed:
-                mixed._forget_tables()
-            for part in parts if plan.is_safe else ():  # Frees the old state before the new is read.
-                part.optimizer.state.clear()
-            loaded.natives = [_fetched(part, native) for part, native in zip(parts, loaded.natives, strict=True)]
-            if not mixed:
-                plan.spare = _wide_state(parts[0], loaded.natives[0])
-            _state_dict.restore(parts, loaded)
-            loaded.natives = []
-    for plan in plans:
-        if plan.trainer.mixed and plan.loaded.progress:
-            plan.trainer.mixed._scaler.write(plan.loaded.progress)
-
-
-def _wide_state(part: InnerOptimizer, native: Mapping[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
+def _wide_state(inner: InnerOptimizer, own: Mapping[str, Any]) -> dict[Tensor, dict[str, Tensor]]:
     found = {}
-    for place, parameter in enumerate(part.parameters):
+    for place, parameter in enumerate(inner.parameters):
         if parameter.dtype in HALF and not is_sharded(parameter):
-            state = native.get("state", {}).get(place)
+            state = own.get("state", {}).get(place)
             items = state.items() if isinstance(state, dict) else ()
             wide = ((key, x) for key, x in items if isinstance(x, Tensor) and x.dtype is torch.float32)
             found[parameter] = {key: x.cpu() for key, x in wide if key != "step"}
     return found
 
 
-def _fetched(part: InnerOptimizer, native: dict[str, Any]) -> Any:
+def _fetched(inner: InnerOptimizer, own: dict[str, Any]) -> Any:
     """A state dict with its tensors read, each straight to its parameter's device and layout."""
 
     def read(parameter: Tensor, saved: Any) -> Any:
@@ -209,7 +150,8 @@ def _fetched(part: InnerOptimizer, native: dict[str, Any]) -> Any:
         is_factor = is_sharded(parameter) and isinstance(saved, Stored) and saved.shape  # Such as a sum over rows.
         return replicated(parameter, value) if is_factor else value
 
-    for place, parameter in enumerate(part.parameters):
-        if place in native.get("state", ()):
-            native["state"][place] = resolve(native["state"][place], partial(read, parameter))
-    return resolve(native, revive)
+    if "state" in own:
+        own = own | {"state": dict(own["state"])}
+        for place in own["state"].keys() & range(len(inner.parameters)):
+            own["state"][place] = resolve(own["state"][place], partial(read, inner.parameters[place]))
+    return resolve(own, revive)

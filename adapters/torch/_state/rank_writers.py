@@ -19,11 +19,11 @@ from mpcore._errors import CheckpointError
 from mpcore.checkpoint import container, schema, turns
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged, resolve
-from mpcore.torch._base import shards as _shards
+from mpcore.torch._base import shards
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.tensors import TAGS, bits, blocks, describe, revive, to_numpy
 from mpcore.torch._model.ddp import store_of
-from mpcore.torch._state import rng as _generators
+from mpcore.torch._state import rng
 
 
 class Gathering:
@@ -52,14 +52,14 @@ class Gathering:
             self._ranks.hear(None)
         else:
             while (index := self._ranks.hear()) is not None:
-                _shards.whole(self._sources[index]())
+                shards.whole(self._sources[index]())
 
     def _describe(self, value: Any) -> Stored | Tagged | None:
-        return self.store(value) if _shards.is_sharded(value) else describe(value)
+        return self.store(value) if shards.is_sharded(value) else describe(value)
 
     def _call_for(self, index: int) -> Array:
         self._ranks.hear(index)
-        return to_numpy(_shards.whole(self._sources[index]()))
+        return to_numpy(shards.whole(self._sources[index]()))
 
 
 def write_replica(path: container.PathLike, contents: schema.Contents, parameters: Iterable[Tensor]) -> None:
@@ -99,7 +99,7 @@ def _occasion(path: container.PathLike, contents: schema.Contents, parameters: I
 
 
 def _with_generators(contents: schema.Contents, by_rank: dict[int, Any], author: int | None = None) -> schema.Contents:
-    return replace(contents, native=contents.native | {"rng": _generators.joined(by_rank, author)})
+    return replace(contents, native=contents.native | {"rng": rng.joined(by_rank, author)})
 
 
 def _identity(path: container.PathLike) -> str:

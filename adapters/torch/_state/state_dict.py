@@ -20,11 +20,12 @@ from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors, rounds_to
-from mpcore.torch._state import dcp as _dcp
-from mpcore.torch._step.inner import InnerOptimizer, undone_on_error
-from mpcore.torch._weights.weight import Weight
+from mpcore.torch._state import dcp, native
+from mpcore.torch._state.native import MASTER, RECORD
+from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._weights.weight import Weight, waiting
 
-RECORD, MASTER, VERSION = "mpcore", "mpcore_master", 1
+VERSION = 1
 # An empty dict in the record of a fresh optimizer. A distributed checkpoint neither saves it nor loads over it.
 BLANK = "blank"
 LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler.
@@ -32,119 +33,85 @@ LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in whic
 
 @dataclass
 class Loaded:
-    """Saved state that has been checked against the live parts, and put in their order."""
+    """Saved state that has been checked against the live optimizers, and put in their order."""
 
-    natives: list[dict[str, Any]] = field(default_factory=list)  # Each part's own state dict.
+    natives: list[dict[str, Any]] = field(default_factory=list)  # Each optimizer's own state dict.
     last_lrs: list[dict[int, Any]] = field(default_factory=list)
     masters: dict[str, Tensor] = field(default_factory=dict)
     rounded_to: dict[str, str] = field(default_factory=dict)  # By name, where that is not the run's dtype.
     progress: Progress | None = None
     exact: bool = False  # Whether the dtypes of the state are the optimizer's own choice.
+    is_on_disk: bool = False  # Then its tensors are yet to be read.
 
 
-def split(native: Mapping[str, Any]) -> tuple[dict[int, Any], dict[str, Any]]:
-    """An optimizer's own state dict as its state by parameter, and all the rest but its groups."""
-    if not {"state", "param_groups"} <= native.keys():
-        return {}, {"whole": dict(native)}
-    index = {saved: place for place, saved in enumerate(i for g in native["param_groups"] for i in g["params"])}
-    rest = {
-        "top": {key: value for key, value in native.items() if key not in ("state", "param_groups")},
-        "state": {key: value for key, value in native["state"].items() if key not in index},
-    }
-    state = {index[key]: value for key, value in native["state"].items() if key in index}
-    return state, {key: value for key, value in rest.items() if value}
-
-
-def join(
-    part: InnerOptimizer, state: Mapping[int, Any], groups: Sequence[Mapping[str, Any]], rest: Mapping[str, Any]
-) -> Any:
-    """The inverse of `split`, with the hyperparameters of `groups`."""
-    if "whole" in rest:
-        return rest["whole"]
-    places = iter(range(len(part.parameters)))
-    packed = [
-        {**saved, "params": [next(places) for _ in live["params"]]}
-        for saved, live in zip(groups, part.optimizer.param_groups, strict=True)
-    ]
-    return {**rest.get("top", {}), "state": {**state, **rest.get("state", {})}, "param_groups": packed}
-
-
-def hyperparameters(part: InnerOptimizer, native: Mapping[str, Any]) -> list[dict[str, Any]]:
-    groups = native["param_groups"] if {"state", "param_groups"} <= native.keys() else part.optimizer.param_groups
-    return [{key: value for key, value in group.items() if key not in ("params", RECORD)} for group in groups]
-
-
-def pack(parts: Sequence[InnerOptimizer], progress: Progress) -> dict[str, Any]:
+def pack(inners: Sequence[InnerOptimizer], progress: Progress) -> dict[str, Any]:
     packed: dict[str, Any] = {"state": {}, "param_groups": []}
     offset = 0
-    for part in parts:
-        native = part.export()
-        state, rest = split(native)
-        if _dcp.may_read():
-            state = _dcp.completed(part, state)
-        if len(parts) == 1:  # Where a plain optimizer of the same class looks for them.
+    for inner in inners:
+        state, rest = native.split(own := native.export(inner))
+        if dcp.may_read():
+            state = dcp.completed(inner, state)
+        if len(inners) == 1:  # Where a plain optimizer of the same class looks for them.
             packed |= rest.pop("top", {})
             packed["state"] |= rest.pop("state", {})
-        places = iter(range(len(part.parameters)))
-        for position, (group, live) in enumerate(
-            zip(hyperparameters(part, native), part.optimizer.param_groups, strict=True)
-        ):
-            record = {"version": VERSION, "names": [], "spare": {}, "last_lr": part.last_lr(position)}
+        groups = zip(native.hyperparameters(inner, own), inner.groups(), strict=True)
+        for position, (group, (_, places)) in enumerate(groups):
+            record = {"version": VERSION, "names": [], "spare": {}, "last_lr": inner.last_lr(position)}
             group |= {"params": [], RECORD: record | ({"rest": rest} if rest and not position else {})}
-            for place in (next(places) for _ in live["params"]):
-                entry, spare = _entry(part, place, state.get(place))
+            for place in places:
+                entry, spare = _entry(inner, place, state.get(place))
                 group["params"].append(offset + place)
-                group[RECORD]["names"].append(part.names[place])
-                if rounded := _rounded_elsewhere(part.weights[place]):
-                    group[RECORD].setdefault("rounded_to", {})[part.names[place]] = PRECISIONS[rounded[1]]
+                group[RECORD]["names"].append(inner.names[place])
+                if rounded := _rounded_elsewhere(inner.weights[place]):
+                    group[RECORD].setdefault("rounded_to", {})[inner.names[place]] = PRECISIONS[rounded[1]]
                 if spare:
-                    group[RECORD]["spare"][part.names[place]] = spare
+                    group[RECORD]["spare"][inner.names[place]] = spare
                 if entry is not None:
                     packed["state"][offset + place] = entry
             packed["param_groups"].append(group)
-        offset += len(part.parameters)
+        offset += len(inner.parameters)
     packed["param_groups"][0][RECORD]["progress"] = progress.to_plain()
     return packed
 
 
 def _rounded_elsewhere(weight: Weight) -> tuple[Tensor, torch.dtype] | None:
     """The fp32 value of a weight that may be rounded when it is loaded again, and to which dtype."""
-    if weight.carried:  # The weight may still be what another precision made it.
-        return weight.carried
+    if (saved := weight.saved_master) and saved[1] is not weight.parameter.dtype:
+        return saved  # The weight may still be what another precision made it.
     # A model that came in 16 bits will again, and may load its own state dict before `wrap` widens it.
     parameter = weight.parameter
-    widened = weight.came_half and parameter.dtype is torch.float32 and not is_sharded(parameter)
-    return (parameter.detach(), weight.came_as) if widened and not _dcp.may_read() else None
+    widened = weight.came_as in HALF and parameter.dtype is torch.float32 and not is_sharded(parameter)
+    return (parameter.detach(), weight.came_as) if widened and not dcp.may_read() else None
 
 
-def _entry(part: InnerOptimizer, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
-    weight, master = part.weights[place], {}
+def _entry(inner: InnerOptimizer, place: int, entry: Any) -> tuple[Any, dict[str, Tensor]]:
+    weight, master = inner.weights[place], {}
     if rounded := _rounded_elsewhere(weight):
         master = {MASTER: rounded[0]}
-    elif weight.master is not None and weight.kind != "stochastic":
-        master = {MASTER: weight.value() if weight.pending or weight.kind == "split" else weight.master.detach()}
+    elif (stored := weight.master.stored) is not None:
+        master = {MASTER: stored.detach() if stored.is_floating_point() and weight not in waiting else weight.value()}
     if not entry or not isinstance(entry, dict):
         return entry or None, master
     entry = entry | master
     # A model that came in 16 bits will again, and a plain loader then rounds even fp32 state.
     tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and key != "step"}
-    return entry, {key: x for key, x in tensors.items() if weight.came_half or x.dtype is not torch.float32}
+    return entry, {key: x for key, x in tensors.items() if weight.came_as in HALF or x.dtype is not torch.float32}
 
 
-def unpack(state_dict: Any, parts: Sequence[InnerOptimizer]) -> Loaded:
+def unpack(state_dict: Any, inners: Sequence[InnerOptimizer]) -> Loaded:
     """Check a state dict, ours or a plain optimizer's, and copy it. Nothing is changed."""
-    if not isinstance(state_dict, Mapping) or not {"state", "param_groups"} <= state_dict.keys():
-        if isinstance(state_dict, Mapping) and len(parts) == 1 and "state" not in parts[0].export():
+    if not native.is_standard(state_dict):
+        if isinstance(state_dict, Mapping) and len(inners) == 1 and "state" not in native.export(inners[0]):
             return Loaded([dict(state_dict)], [{}])  # The format of a user's own class.
         found = listing(state_dict) if isinstance(state_dict, Mapping) else show(type(state_dict))
         raise CheckpointError(f"Expected an optimizer's state dict, with 'state' and 'param_groups', found {found}.")
     try:
-        return _unpack(state_dict, parts)
+        return _unpack(state_dict, inners)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise CheckpointError(f"The optimizer's state dict is damaged: {show(error, 300)}.") from error
 
 
-def _unpack(state_dict: Mapping[str, Any], parts: Sequence[InnerOptimizer]) -> Loaded:
+def _unpack(state_dict: Mapping[str, Any], inners: Sequence[InnerOptimizer]) -> Loaded:
     groups = state_dict["param_groups"]
     records = [group.get(RECORD, {}) for group in groups]
     for version in {record["version"] for record in records if record} - {VERSION}:
@@ -154,23 +121,22 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[InnerOptimizer]) -> L
         Progress.from_plain({"overflowed": (), **record["progress"]}) for record in records if "progress" in record
     ]
     loaded = Loaded(progress=next(iter(saved), None), exact=bool(saved))
-    all_state, shared_rest = split(state_dict)
-    origins = iter(_origins(groups, parts))
+    all_state, shared_rest = native.split(state_dict)
+    origins = iter(_origins(groups, inners))
     first_group = 0
-    for part in parts:
+    for inner in inners:
         state, hypers, last_lrs = {}, [], {}
-        places = iter(range(len(part.parameters)))
-        for position, live in enumerate(part.optimizer.param_groups):
+        for position, (live, places) in enumerate(inner.groups()):
             sources = []
-            for place in (next(places) for _ in live["params"]):
+            for place in places:
                 source, index, name = next(origins)
                 entry = _repaired(all_state.get(index), records[source].get("spare", {}).get(name, {}))
                 if isinstance(entry, dict) and MASTER in entry:
-                    loaded.masters[part.names[place]] = entry.pop(MASTER)
+                    loaded.masters[inner.names[place]] = entry.pop(MASTER)
                 if dtype := records[source].get("rounded_to", {}).get(name):
-                    loaded.rounded_to[part.names[place]] = PRECISIONS[DTYPES[dtype]]
-                _check_shapes(part, place, entry, loaded.masters)
-                if entry and not _dcp.is_blank(part, entry):
+                    loaded.rounded_to[inner.names[place]] = PRECISIONS[DTYPES[dtype]]
+                _check_shapes(inner, place, entry, loaded.masters)
+                if entry and not dcp.is_blank(inner, entry):
                     state[place] = map_tensors(lambda x: x.detach().to(copy=True), entry)  # Some cannot be cloned.
                 sources.append(source)
             if len(set(sources)) > 1:
@@ -179,23 +145,23 @@ def _unpack(state_dict: Mapping[str, Any], parts: Sequence[InnerOptimizer]) -> L
                     f"one group, found them in groups {listing(sorted(set(sources)))}. Group them as they were."
                 )
             source = sources[0] if sources else min(first_group + position, len(groups) - 1)
-            hypers.append(_hyperparameters(part, groups[source], live))
+            hypers.append(_hyperparameters(inner, groups[source], live))
             last_lrs[position] = records[source].get("last_lr")
-        rest = records[min(first_group, len(records) - 1)].get("rest", shared_rest if len(parts) == 1 else {})
-        loaded.natives.append(join(part, state, hypers, copy.deepcopy(rest)))
+        rest = records[min(first_group, len(records) - 1)].get("rest", shared_rest if len(inners) == 1 else {})
+        loaded.natives.append(native.join(inner, state, hypers, copy.deepcopy(rest)))
         loaded.last_lrs.append(last_lrs)
-        first_group += len(part.optimizer.param_groups)
+        first_group += len(inner.optimizer.param_groups)
     if loaded.progress:
-        _check_whole(parts, loaded, loaded.progress, is_blank=BLANK in records[0], has_state=bool(all_state))
+        _check_whole(inners, loaded, loaded.progress, is_blank=BLANK in records[0], has_state=bool(all_state))
     return loaded
 
 
 def _check_whole(
-    parts: Sequence[InnerOptimizer], loaded: Loaded, progress: Progress, *, is_blank: bool, has_state: bool
+    inners: Sequence[InnerOptimizer], loaded: Loaded, progress: Progress, *, is_blank: bool, has_state: bool
 ) -> None:
     """Refuse a state dict of ours from which something was dropped on the way."""
-    lacks_slots = not has_state and any(map(_has_slots, parts))
-    if progress.scaler.steps and is_blank and (lacks_slots or not all(part.dialect for part in parts)):
+    lacks_slots = not has_state and any(map(_has_slots, inners))
+    if progress.scaler.steps and is_blank and (lacks_slots or not all(inner.dialect for inner in inners)):
         raise CheckpointError(
             f"The state dict is of a run that took {progress.scaler.steps} steps, but lacks the optimizer's state. "
             "torch.distributed.checkpoint loads only what a state dict already has: pass it the optimizer itself, or "
@@ -205,7 +171,7 @@ def _check_whole(
         warn(f"The state dict is of a run that took {progress.scaler.steps} steps, but has no optimizer state.")
     policy, dtype = progress.policy, DTYPES[progress.policy.dtype]
     if progress.scaler.steps and policy.master in ("copy", "split") and dtype in HALF and not loaded.masters:
-        trained = (p.detach() for part in parts for p in part.parameters if p.requires_grad and not is_sharded(p))
+        trained = (p.detach() for inner in inners for p in inner.parameters if p.requires_grad and not is_sharded(p))
         # A sharded run has no masters, and its weights are not rounded.
         if any(
             p.dtype is torch.float32 and p.ndim > 1 and p.any() and rounds_to(p.to(dtype), p).all() for p in trained
@@ -217,26 +183,36 @@ def _check_whole(
             )
 
 
-def loaded_first(part: InnerOptimizer) -> Loaded | None:
-    """What a plain optimizer holds of a state dict of ours, which it loaded before `wrap`."""
-    if not any(group.get(RECORD) for group in part.optimizer.param_groups):
-        return None
-    loaded = unpack(part.optimizer.state_dict(), [part])
-    states = loaded.natives[0].get("state", {}).values()
-    slots = (x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor))
-    chooses_dtypes = not part.dialect and not type(part.optimizer).__module__.startswith("torch.optim.")
-    if any(x.dtype in HALF for x in (*loaded.masters.values(), *(() if chooses_dtypes else slots))):
-        raise CheckpointError(
-            "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters and "
-            "moments, so the loss would spike. Wrap first, and then load the model's and the optimizer's."
-        )
-    return loaded
+def loaded_first(inners: Sequence[InnerOptimizer]) -> Loaded | None:
+    """What plain optimizers hold of state dicts of ours, which they loaded before `wrap`."""
+    whole = Loaded(exact=True)
+    for inner in inners:
+        has_record = any(group.get(RECORD) for group in inner.optimizer.param_groups)
+        loaded = unpack(inner.optimizer.state_dict(), [inner]) if has_record else Loaded([{}], [{}])
+        states = loaded.natives[0].get("state", {}).values()
+        slots = (x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor))
+        if any(
+            x.dtype in HALF for x in (*loaded.masters.values(), *(slots if inner.dialect or inner.is_stock else ()))
+        ):
+            raise CheckpointError(
+                "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters "
+                "and moments, so the loss would spike. Wrap first, and then load the model's and the optimizer's."
+            )
+        whole.natives += loaded.natives
+        whole.last_lrs += loaded.last_lrs
+        whole.masters |= loaded.masters
+        whole.rounded_to |= loaded.rounded_to
+        whole.progress = whole.progress or loaded.progress
+    return whole if any(whole.natives) else None
 
 
-def leave_for_wrap(part: InnerOptimizer, spare: Mapping[Tensor, dict[str, Tensor]], progress: Progress) -> None:
-    """Keep the `spare` fp32 tensors of a plain optimizer's 16-bit parameters, as loading a state dict would."""
-    names = dict(zip(part.parameters, part.names, strict=True))
-    for group in part.optimizer.param_groups:
+def leave_for_wrap(inner: InnerOptimizer, spare: Mapping[Tensor, dict[str, Tensor]], progress: Progress) -> None:
+    """Keep in a plain optimizer the scaler, and any `spare` fp32 tensors as loading a state dict would."""
+    if not any(map(spare.get, inner.parameters)):
+        vars(inner.optimizer)[LEFT_FOR_WRAP] = progress
+        return
+    names = dict(zip(inner.parameters, inner.names, strict=True))
+    for group in inner.optimizer.param_groups:
         held = [parameter for parameter in group["params"] if parameter in spare]
         group[RECORD] = {
             "version": VERSION,
@@ -247,11 +223,13 @@ def leave_for_wrap(part: InnerOptimizer, spare: Mapping[Tensor, dict[str, Tensor
         }
 
 
-def _has_slots(part: InnerOptimizer) -> bool:
-    return any(part.dialect and part.dialect.rule(group).trace().slots for group in part.optimizer.param_groups)
+def _has_slots(inner: InnerOptimizer) -> bool:
+    return any(inner.dialect and inner.dialect.rule(group).trace().slots for group in inner.optimizer.param_groups)
 
 
-def _origins(groups: Sequence[Mapping[str, Any]], parts: Sequence[InnerOptimizer]) -> list[tuple[int, int, str | None]]:
+def _origins(
+    groups: Sequence[Mapping[str, Any]], inners: Sequence[InnerOptimizer]
+) -> list[tuple[int, int, str | None]]:
     """For each live parameter: the group, the place and the name that it was saved under."""
     saved: list[tuple[int, int, str | None]] = []
     for source, group in enumerate(groups):
@@ -259,12 +237,12 @@ def _origins(groups: Sequence[Mapping[str, Any]], parts: Sequence[InnerOptimizer
         saved += [
             (source, len(saved) + k, name) for k, (_, name) in enumerate(zip(group["params"], names, strict=True))
         ]
-    live = [name for part in parts for name in part.names]
+    live = [name for inner in inners for name in inner.names]
     by_name = {origin[2]: origin for origin in saved}
     if by_name.keys() == set(live):
         return [by_name[name] for name in live]
     # As PyTorch does, by position: for a plain state dict, or a model that was renamed.
-    expected = [len(group["params"]) for part in parts for group in part.optimizer.param_groups]
+    expected = [len(group["params"]) for inner in inners for group in inner.optimizer.param_groups]
     found = [len(group["params"]) for group in groups]
     if expected != found or any(
         name in by_name and name != origin[2] for name, origin in zip(live, saved, strict=True)
@@ -291,9 +269,9 @@ def _repaired(entry: Any, spare: Mapping[str, Tensor]) -> Any:
     return entry
 
 
-def _check_shapes(part: InnerOptimizer, place: int, entry: Any, masters: Mapping[str, Tensor]) -> None:
-    name, shape = part.names[place], part.parameters[place].shape
-    slots = {key: entry.get(key) for key in part.dialect.slots.values()} if part.dialect else {}
+def _check_shapes(inner: InnerOptimizer, place: int, entry: Any, masters: Mapping[str, Tensor]) -> None:
+    name, shape = inner.names[place], inner.parameters[place].shape
+    slots = {key: entry.get(key) for key in inner.dialect.slots.values()} if inner.dialect else {}
     for key, tensor in (slots | {"master": masters.get(name)}).items():
         if tensor is not None and tensor.shape != shape:
             raise CheckpointError(
@@ -302,25 +280,11 @@ def _check_shapes(part: InnerOptimizer, place: int, entry: Any, masters: Mapping
             )
 
 
-def _hyperparameters(part: InnerOptimizer, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
-    if part.dialect and (lacking := part.dialect.lacks(saved)):
+def _hyperparameters(inner: InnerOptimizer, saved: Mapping[str, Any], live: Mapping[str, Any]) -> dict[str, Any]:
+    if inner.dialect and (lacking := inner.dialect.lacks(saved)):
         raise CheckpointError(
-            f"Expected the state dict of a {type(part.optimizer).__name__}, found one whose groups lack "
+            f"Expected the state dict of a {inner.name}, found one whose groups lack "
             f"{listing(lacking)}. Build the optimizer that saved it, or use mpcore.torch.save and load."
         )
     own = {"param_names": live["param_names"]} if "param_names" in live else {}
     return {key: value for key, value in saved.items() if key not in ("params", "param_names", RECORD)} | own
-
-
-def restore(parts: Sequence[InnerOptimizer], loaded: Loaded, *, at_wrap: bool = False) -> None:
-    with undone_on_error(parts):
-        for part, native in zip(parts, loaded.natives, strict=True):
-            part.restore(native, exact=loaded.exact)
-    for part, last_lrs in zip(parts, loaded.last_lrs, strict=True):
-        part.last_lrs = last_lrs
-        for name, weight in zip(part.names, part.weights, strict=True):
-            if name in loaded.masters and loaded.progress:
-                weight.follow(trained=True)
-                dtype = DTYPES[loaded.rounded_to.get(name, loaded.progress.policy.dtype)]
-                alike = loaded.progress.policy.master != "split" and name not in loaded.rounded_to
-                weight.restore(loaded.masters[name], dtype, alike=alike, keep_own=at_wrap)

@@ -1,54 +1,46 @@
-"""A model and its optimizers, by name, as `save` and `load` both see them."""
+"""A model and its engines, by name, as `save` and `load` both see them. Nothing here changes them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, distributed, nn
-from torch.optim import Optimizer
 
+from mpcore._access import Access
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.checkpoint.moving.names import join, outside
-from mpcore.torch._base.modules import axes, buffer_names, checked_model, parameter_names, walk
-from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._step.guard import guard_of
-from mpcore.torch._step.inner import InnerOptimizer, name_parts
+from mpcore.torch._base.modules import axes, buffer_names, parameter_names, walk
+from mpcore.torch._model import ddp
+from mpcore.torch._step.engine import Engine
+from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._weights.weight import Weight, weights_of
-from mpcore.torch._wrap import as_optimizers
 
 FRAMEWORK = "torch"
 
 
-@dataclass(frozen=True)
-class Trainer:
-    """One of the optimizers passed: a wrapped one, or a plain one."""
-
-    parts: Sequence[InnerOptimizer]
-    mixed: MixedOptimizer | None
-
-
 class Training:
-    def __init__(self, model: nn.Module, opt: Optimizer | Sequence[Optimizer] | None) -> None:
-        self.model = checked_model(model)
+    def __init__(self, model: nn.Module, engines: Sequence[Engine]) -> None:
+        self.model, self.engines = model, engines
+        self.inners = {engine: engine.current_inners() for engine in engines}
         self.names, self.buffers = parameter_names(model), buffer_names(model)
         self._sparse = {buffer for buffer in self.buffers if buffer.is_sparse}
         self.buffers = {buffer: names for buffer, names in self.buffers.items() if not buffer.is_sparse}
         for tensor, names in (self.names | self.buffers).items():
             if nn.parameter.is_lazy(tensor) or tensor.is_meta:
                 raise ConfigError(f"{show(names[0])} has no memory yet. Run or materialise the model first.")
-        self.weights: dict[Tensor, Weight] = weights_of(model)
-        self.trainers = [self._trainer(each) for each in ([] if opt is None else as_optimizers("opt", opt))]
-        others = [p for t in self.trainers for part in t.parts for p in part.parameters if p not in self.names]
-        self.names |= {parameter: [outside(k)] for k, parameter in enumerate(dict.fromkeys(others))}
+        trained = [weight for inners in self.inners.values() for inner in inners for weight in inner.weights]
+        self.weights: dict[Tensor, Weight] = weights_of(model) | {w.parameter: w for w in trained if w.access}
+        others = dict.fromkeys(weight.parameter for weight in trained if weight.parameter not in self.names)
+        self.names |= {parameter: [outside(k)] for k, parameter in enumerate(others)}
 
     @property
     def is_replicated(self) -> bool:
         """Whether DDP is known to train the model, right now."""
-        held = any(weight.replicated for weight in self.weights.values())
         inside = any(isinstance(module, nn.parallel.DistributedDataParallel) for module in self.model.modules())
-        return (held or inside) and distributed.is_initialized() and distributed.get_world_size() > 1
+        in_job = distributed.is_initialized() and distributed.get_world_size() > 1
+        return in_job and (inside or ddp.is_replicated(self.weights))
 
     def axes(self) -> dict[Tensor, tuple[str, ...] | None]:
         """A tied tensor takes those of its first name."""
@@ -58,12 +50,16 @@ class Training:
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         }
 
+    def group_names(self, inner: InnerOptimizer, places: range) -> tuple[str, ...]:
+        return tuple(self.names[inner.parameters[place]][0] for place in places)
+
     def describe(self, rename: Mapping[str, str]) -> Live:
         """For the readers of old files, whose lists have no names."""
 
-        def group(part: InnerOptimizer, values: Mapping[str, Any]) -> LiveGroup:
-            rule = part.dialect.rule(values).name if part.dialect else None
-            return LiveGroup(tuple(self.names[p][0] for p in values["params"]), type(part.optimizer).__name__, rule)
+        def groups(inner: InnerOptimizer) -> Iterator[LiveGroup]:
+            for group, places in inner.groups():
+                rule = inner.rule(group)
+                yield LiveGroup(self.group_names(inner, places), inner.name, rule.name if rule else None)
 
         tensors = self.names | self.buffers
         return Live(
@@ -71,10 +67,7 @@ class Training:
             shapes={names[0]: tuple(tensor.shape) for tensor, names in tensors.items()},
             buffers=frozenset(names[0] for names in self.buffers.values()),
             aliases={names[0]: tuple(names[1:]) for names in tensors.values() if names[1:]},
-            optimizers=tuple(
-                tuple(group(part, values) for part in trainer.parts for values in part.optimizer.param_groups)
-                for trainer in self.trainers
-            ),
+            optimizers=tuple(tuple(x for inner in inners for x in groups(inner)) for inners in self.inners.values()),
             rename=rename,
         )
 
@@ -89,19 +82,17 @@ class Training:
                     found[join(path, name)] = buffer, partial(_set_buffer, module, name)
         return found
 
-    def _trainer(self, optimizer: Optimizer) -> Trainer:
-        if isinstance(optimizer, MixedOptimizer):
-            optimizer._track()
-            self.weights |= {weight.parameter: weight for part in optimizer._parts for weight in part.weights}
-            return Trainer(optimizer._parts, optimizer)
-        name_parts([part := InnerOptimizer(optimizer)], self.names)
-        if guard_of(optimizer) or not self.weights.keys().isdisjoint(part.parameters):
-            raise ConfigError(
-                "opt: expected the optimizer that `wrap` returned, which has the loss scale, the counts and any "
-                f"masters, found a plain {type(optimizer).__name__}."
-            )
-        part.weights = list(map(Weight, part.parameters))
-        return Trainer([part], None)
+
+@contextmanager
+def entering(
+    block: Callable[[Access], AbstractContextManager[None]], model: nn.Module, engines: Sequence[Engine]
+) -> Iterator[None]:
+    """Be inside that `block` for `engines`, and for any other engine that trains `model`."""
+    others = (weight.access for weight in weights_of(model).values() if weight.access)
+    with ExitStack() as stack:
+        for access in sorted({*others, *(engine.access for engine in engines)}, key=id):  # One order for all threads.
+            stack.enter_context(block(access))
+        yield
 
 
 def _set_buffer(module: nn.Module, name: str, value: Tensor) -> None:

@@ -1,12 +1,11 @@
 """Which optimizers are known to equal a rule."""
 
-from typing import Any
-
 from torch import optim
 
 from mpcore._errors import listing
 from mpcore.checkpoint.moving.torch_dialects import DIALECTS, IMPLEMENTATION_KEYS, Dialect
-from mpcore.torch._step.guard import guard_of
+from mpcore.torch._base import internals
+from mpcore.torch._step.guard import Guard
 from mpcore.torch._step.rule_optimizer import RuleOptimizer
 
 _DIALECTS = {getattr(optim, name): dialect for name, dialect in DIALECTS.items()}
@@ -29,13 +28,14 @@ def obstacle(optimizer: optim.Optimizer, dialect: Dialect | None) -> str | None:
         return f"{name} has the unknown options {listing(sorted(unknown))}"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return f"{name} is differentiable"
-    if len(optimizer._optimizer_step_pre_hooks) > bool(guard_of(optimizer)) or optimizer._optimizer_step_post_hooks:
+    hooks = internals.optimizer_hooks(optimizer, "step_pre") + internals.optimizer_hooks(optimizer, "step_post")
+    if not all(isinstance(hook, Guard) for hook in hooks):
         return f"{name} has step hooks of its own; register them on the wrapped optimizer instead"
-    if (step := vars(optimizer).get("step")) and not is_only_scheduled(step, type(optimizer).step):
-        return f"the step of this {name} was replaced"
-    return None
+    return f"the step of this {name} was replaced" if has_own_step(optimizer) else None
 
 
-def is_only_scheduled(step: Any, original: Any) -> bool:
-    """A scheduler wraps `step`, merely to note that it was called."""
-    return hasattr(step, "_wrapped_by_lr_sched") and getattr(step, "__wrapped__", None) is original
+def has_own_step(optimizer: optim.Optimizer) -> bool:
+    """A scheduler replaces `step` too, but merely to note that it was called."""
+    step = vars(optimizer).get("step")
+    is_scheduled = hasattr(step, internals.SCHEDULED) and getattr(step, "__wrapped__", None) is type(optimizer).step
+    return step is not None and not is_scheduled

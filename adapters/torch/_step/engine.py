@@ -1,180 +1,352 @@
-"""One step over all of a wrapper's optimizers: one norm, one decision, and each on the best path it has."""
+"""The one owner of a run's step: its optimizers, its scaler and its gradients.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import accumulate, zip_longest
+A step first does all that may refuse or compile, and then takes one norm and one decision for all the optimizers. Only
+then does it change anything, with signals and other threads held off.
+"""
+
+import copy
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mpcore._access import Access
+from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, listing, show
-from mpcore.kernels.fallback import Broken, Choice, Unfusable
-from mpcore.kernels.plan import passes
+from mpcore._lazy import LazyMapping
+from mpcore._scaler import Clip, Verdict
+from mpcore._stats import Progress, Stats
 from mpcore.torch._base.device import is_capturing
-from mpcore.torch._step import generic as _generic
-from mpcore.torch._step.dialects import obstacle
-from mpcore.torch._step.fused import Fused
-from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._base.modules import parameter_names
+from mpcore.torch._base.ranks import has_group
+from mpcore.torch._base.shards import Totals, ranks_of
+from mpcore.torch._base.tensors import map_tensors
+from mpcore.torch._model import autocast, ddp, fsdp
+from mpcore.torch._model.casting import Casting
+from mpcore.torch._model.statistics import Statistics
+from mpcore.torch._step import clipping, closures, generic
+from mpcore.torch._step.fused import FusedUpdater
+from mpcore.torch._step.guard import guard
+from mpcore.torch._step.inner import InnerOptimizer, check_disjoint, list_parameters
+from mpcore.torch._step.route import Route
 from mpcore.torch._step.scaler import Scaler
-from mpcore.torch._step.tables import Batch
+from mpcore.torch._step.updater import Criteria, Decision, Gradients, Updater
+from mpcore.torch._step.window import Window
+from mpcore.torch._weights.weight import Weight, tracked
 
 
-class Route:
-    """The path of one optimizer."""
+class Engine:
+    def __init__(
+        self,
+        casting: Casting,
+        inners: Sequence[InnerOptimizer],
+        clip_norm: float | None = None,
+        fused: bool | None = None,
+    ) -> None:
+        """This changes nothing of the model or the optimizers. `take_over` does."""
+        self.model, self.policy, self.clip_norm, self.fused = casting.model, casting.policy, clip_norm, fused
+        self.inners, self.access = inners, Access()
+        self._scaler, self._window = Scaler(self.policy), Window(inners, self.policy)
+        self._routes = [Route(inner, self._scaler.settings, fused) for inner in inners]
+        self._replica = ddp.Replica(ddp.terms(self.policy, clip_norm), self._catch_up)
+        self._totals: Totals | None = None  # For the gradients of a sharded model.
+        self._statistics: Statistics | None = None
+        self._later_clip: Clip | None = None  # One that `clip_in_step` has left to the coming step.
+        self._captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
+        self.has_taken_over = self._has_stepped = False
+        list_parameters(inners, casting.names)
 
-    def __init__(self, part: InnerOptimizer, scaler: Scaler, fused: bool | None) -> None:
-        self.part, self.fused, self._choice = part, Fused(part, scaler), Choice(fused)
-        self.why_generic = self._choice.never  # In the latest step.
-        self.gradients: Sequence[Tensor | None] = ()
-        self.checked = False  # Whether they are known to be finite and need no norm, which spares a CPU one pass.
-        self.captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
+    def take_over(self, casting: Casting) -> None:
+        """Give the parameters their dtypes and the model its autocast, and be the only one who steps."""
+        self.sync(casting)
+        casting.set_modes()
+        self._statistics = Statistics(self.model)
+        if self._statistics:
+            autocast.observe(self.model, self._statistics.before_forward)
+        for inner in self.inners:
+            guard(inner.optimizer, self.clip_norm)
 
-    def path(self) -> str:
-        return self._choice.path(self.fused.backend, self.why_generic)
+    def sync(self, casting: Casting | None = None) -> None:
+        """Take in the parameters that have joined the groups, or with a `casting` all of them."""
+        if not casting and all(inner.is_current() for inner in self.inners):
+            return
+        with self.access.held():
+            known = set() if casting else set(self.parameters)
+            # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
+            keep_dtypes, casting = not casting and has_group(), casting or Casting(self.model, self.policy)
+            listed = [inner.listed() for inner in self.inners]
+            dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
+            check_disjoint(listed, casting.names)
+            casting.check(dtypes, training=True)
+            list_parameters(self.inners, casting.names, tracked)
+            casting.for_training(list(map(tracked, dtypes)), keep_dtypes=keep_dtypes)
+            ranks = ranks_of([*casting.names, *self.parameters])
+            self._totals = Totals(ranks, self.parameters) if ranks else None
+            for inner in self.inners:
+                inner.ranks = ranks
+                inner.widen_state(dtypes)
+                for weight in inner.weights:
+                    weight.access = self.access
+            self.forget_tables()
+            self._window.follow(casting.names)
+            self._replica.hold(self.parameters)
+            ddp.expect(self.model)
+            self.has_taken_over = True
+
+    # Reading. None of this changes the run.
 
     @property
-    def always_generic(self) -> bool:
-        return not self._choice.insists and bool(self._choice.never or obstacle(self.part.optimizer, self.part.dialect))
+    def parameters(self) -> list[Tensor]:
+        return [parameter for inner in self.inners for parameter in inner.parameters]
 
-    def prepare(self, gradients: Sequence[Tensor | None]) -> None:
-        self.gradients, self.why_generic = gradients, self._choice.never
-        try:
-            if not self._choice.never:
-                self.fused.prepare(self.gradients)
-        except Unfusable as reason:
-            self.fused.forget()
-            if isinstance(reason, Broken) and not self._choice.insists and self.part.sharded and any(self.norms()):
-                # The other ranks' kernels may work, and they would wait for this one in other collectives.
-                raise ConfigError(f"On this rank {reason}. Pass fused=False on all ranks.") from reason.__cause__
-            self._choice.fall_back(reason)
-            self.why_generic = str(reason)
+    @property
+    def names(self) -> list[str]:
+        return [name for inner in self.inners for name in inner.names] if self.inners[1:] else self.inners[0].names
 
-    def release(self) -> None:
-        self.gradients = ()
-        self.fused.release()
+    @property
+    def progress(self) -> Progress:
+        """On a GPU this waits for the device."""
+        with self.access.lock:
+            return self._scaler.read()
 
-    def norms(self) -> Iterator[list[int]]:
-        """For each group's rule, how many sums each of its passes takes, but for the last."""
-        return ([len(sweep.sums) for sweep in passes(rule.trace().graph)[:-1]] for rule in self.fused.rules)
+    def paths(self) -> list[str]:
+        return [route.path() for route in self._routes]
 
+    def stats(self) -> Stats:
+        with self.access.lock:
+            paths = sorted(dict.fromkeys(self.paths()), key=lambda path: not path.startswith("generic"))
+            return self.progress.stats("; ".join(paths))
 
-def step(
-    routes: Sequence[Route],
-    scaler: Scaler,
-    closure: Callable[[], Any] | None,
-    track: Callable[[], None],
-    options: Mapping[str, Any],
-    given: Sequence[Sequence[Tensor | None]] | None = None,
-) -> Any:
-    """`track` brings the parts up to date with their optimizers' groups. `options` go to the user's own `step`.
+    def current_inners(self) -> Sequence[InnerOptimizer]:
+        """The optimizers, with any parameters that have joined them since the last `sync`."""
+        if all(inner.is_current() for inner in self.inners):
+            return self.inners
+        list_parameters(inners := list(map(copy.copy, self.inners)), parameter_names(self.model))
+        return inners
 
-    Scaled gradients may be `given` for each part, in the place of its parameters' own.
-    """
-    first, loss = routes[0], None
-    if options and not all(route.always_generic for route in routes):
-        raise ConfigError(f"step: expected no arguments but a closure for this optimizer, found {listing(options)}.")
-    for path in map(Route.path, routes) if is_capturing() else ():
-        if path != "triton":
-            raise ConfigError(f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}.")
-    if closure and len(routes) == 1 and first.always_generic and _generic.takes_closure(first.part.optimizer):
-        track()
-        return _generic.step_with_closure(first.part, scaler, torch.enable_grad()(closure), options)
-    if closure:
-        with torch.enable_grad():
+    def masters(self) -> Mapping[str, Tensor]:
+        lock = self.access.lock
+
+        def value(weight: Weight) -> Tensor:
+            with lock:
+                return weight.value()
+
+        with lock:
+            named = [pair for inner in self.current_inners() for pair in zip(inner.names, inner.weights, strict=True)]
+        return LazyMapping(
+            {n: w for n, w in named if w.parameter.is_floating_point() or w.parameter.is_complex()}, value
+        )
+
+    # Between two steps.
+
+    def scale(self, loss: Any, *, also_for: Sequence["Engine"] = ()) -> Any:
+        """`loss`, or a container of losses, times the scale. It may be `also_for` engines that have the same scale."""
+        true_scale = self._window.true_scale
+        for engine in () if torch.compiler.is_compiling() else (self, *also_for):
+            engine.clip_now()
+            if true_scale.scales and not all(inner.is_current() for inner in engine.inners):
+                engine._window.follow()  # A `sync` could change dtypes under the graph of this loss.
+            if engine is not self:
+                engine._window.true_scale.share()
+        scale = self._scaler.scale
+        return map_tensors(lambda x: true_scale.scaled(x, scale), loss)
+
+    def gradients(self) -> MutableMapping[str, Tensor]:
+        with self.access.held():
+            self.sync()
+            self.clip_now()
+            return self._window.by_name(self._scaler.scale)
+
+    def clip_in_step(self, max_norm: float) -> Tensor:
+        """Leave a clip to the step, which spares 16-bit gradients an fp32 copy. Returns their norm."""
+        with self.access.held():
+            self.sync()
+            lists, criteria = self._collect(None)
+            self._later_clip = Clip(max_norm, clipping.EPS) if max_norm < np.inf else None
+        norm = clipping.norm([gradient for gradients in lists for gradient in gradients if gradient is not None])
+        return norm / self._scaler.scale if criteria.scaled else norm
+
+    def clip_now(self) -> None:
+        """Do that clip after all, because something other than the step comes next."""
+        if clip := self._later_clip:
+            self._later_clip = None
+            clipping.clip(list(self.gradients().values()), clip.max_norm)
+
+    def forget_gradients(self) -> None:
+        """After the optimizers' own `zero_grad`."""
+        self._later_clip = None
+        self._window.end(stepped=False)
+
+    def set_scale(self, scale: float) -> None:
+        progress = self.progress
+        if scale != progress.scaler.scale:
+            self.resume(progress._replace(scaler=progress.scaler._replace(scale=scale, clean=0)))
+
+    def resume(self, progress: Progress) -> None:
+        with self.access.lock:
+            self._scaler.write(progress)
+
+    def forget_tables(self) -> None:
+        """Let go of the optimizers' state, which is about to be replaced."""
+        for route in self._routes:
+            route.fused.forget()
+
+    # The step.
+
+    def step(
+        self, closure: Callable[[], Any] | None = None, options: Mapping[str, Any] = {}, *,
+        gradients: Sequence[Gradients] | None = None, clip: Clip | None = None, checked: bool = False,
+    ) -> Any:  # fmt: skip
+        """`options` go to the user's own `step`. Scaled `gradients` for each optimizer may take the place of `.grad`,
+        and a `clip` that of `clip_norm`. `checked` gradients are known to be finite, which spares a CPU one pass."""
+        self._refuse_what_cannot_work(options)
+        closure, loss, (first, *others) = closure and torch.enable_grad()(closure), None, self._routes
+        hands_over = closure and not others and first.always_generic and closures.takes_closure(first.inner.optimizer)
+        if closure and not hands_over:
             loss = closure()
-    track()
-    try:
-        for route, gradients in zip(routes, given or scaler.gradients([route.part for route in routes]), strict=True):
-            if not route.part.dialect and route.always_generic and _generic.needs_closure(route.part.optimizer):
-                name = type(route.part.optimizer).__name__
-                raise ConfigError(f"{name} needs a closure. Wrap it on its own, and call step(closure).")
-            route.prepare(gradients)
-            route.part.settle_loads()
-        batches = [batch for route in routes for batch in route.fused.batches]
-        if batches and all(b.on_device for b in batches) and not any(route.why_generic for route in routes):
-            _decide_on_device(routes, scaler, batches[0].device)
-        else:
-            _decide_on_host(routes, scaler, options)
-    finally:
-        for route in routes:
-            route.release()
-    return loss
-
-
-def _names(routes: Sequence[Route]) -> list[str]:
-    return [name for route in routes for name in route.part.names] if routes[1:] else routes[0].part.names
-
-
-def _decide_on_device(routes: Sequence[Route], scaler: Scaler, device: torch.device) -> None:
-    decision = scaler.decision_on(device, _names(routes))
-    for route, start in zip(routes, accumulate([len(r.part.names) for r in routes], initial=0), strict=False):
-        for batch in route.fused.batches:
-            batch.measure_into(decision.sums[start:] if start else decision.sums)
-    scaler.true_scale.show_overflow(decision.sums)
-    if scaler.totals:
-        scaler.totals.in_place(decision.sums)
-    decision(scaler.clip, scaler.is_applied)
-    _update(routes, scaler, lambda batch, numbers: batch.update_on_device(numbers, decision.row))
-    for route in routes if is_capturing() else ():
-        route.captured += [decision, scaler.totals, *route.fused.batches]
-
-
-def _decide_on_host(routes: Sequence[Route], scaler: Scaler, options: Mapping[str, Any]) -> None:
-    sums = []
-    for route in routes:
-        sums.append(_generic.measure(route.gradients) if route.why_generic else np.zeros(len(route.gradients)))
-        for batch in route.fused.batches:
-            if batch.on_device or not route.checked:
-                sums[-1][batch.places] = batch.measure()
-    before = scaler.read()
-    verdict = scaler.decide(scaler.whole(np.concatenate(sums)), _names(routes))
-    if not verdict.finite:
-        for route in routes:
-            route.part.drop_unstepped()
-        return
-    try:  # Users' own optimizers go first, since only they can fail.
-        for route in routes:
-            if route.why_generic:
-                _generic.step(route.part, scaler, route.gradients, verdict.unscale, options)
-    except BaseException:
-        scaler.write(before)
-        raise
-
-    def update(batch: Batch, numbers: Any) -> Iterator[Tensor]:
-        if batch.on_device:
-            return batch.update_on_device(numbers, scaler.row(verdict, batch.device))
-        return batch.update_on_host(numbers, verdict.unscale, scaler.read().scaler.steps)
-
-    _update(routes, scaler, update)
-
-
-def _update(routes: Sequence[Route], scaler: Scaler, start: Callable[[Batch, Any], Iterator[Tensor]]) -> None:
-    """Batches of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
-    running, count = [], 0
-    for route in routes:
-        for batch in route.fused.batches:
-            if batch.pieces > 1:
-                running.append((start(batch, route.fused.numbers), batch, count))
+        with self.access.changing():
+            self.sync()
+            self._replica.meet()
+            if closure and hands_over:
+                earlier = self._judge(clip, stale=self._window.true_scale.is_stale())
+                judge = partial(self._judge, clip)
+                loss = closures.step(
+                    first.inner, self._scaler, self.access, closure, options, judge=judge, earlier=earlier
+                )
             else:
-                for _ in start(batch, route.fused.numbers):
-                    pass
-        count += len(route.part.parameters)
-    if not scaler.totals:
-        return
-    # The table goes by the rules alone: a rank may lack gradients that the others have, and must still take part.
-    rules = (widths for route in routes if not route.why_generic for widths in route.norms())
-    for widths in zip_longest(*rules, fillvalue=0):
-        table = torch.zeros(max(widths), count, dtype=torch.float64, device=scaler.totals.ranks.device)
-        paused = [
-            (sums, table[: len(sums), first:], batch.index.to(table.device))
-            for update, batch, first in running
-            if (sums := next(update, None)) is not None
-        ]
-        for sums, columns, index in paused:
-            columns.index_copy_(1, index, sums.to(table.device))
-        scaler.totals.in_place(table)
-        for sums, columns, index in paused:
-            sums.copy_(columns.index_select(1, index))
-    for update, _, _ in running:
-        next(update, None)  # The last pass, which stores.
+                self._update(*self._collect(clip, gradients), options, checked)
+            self._after_step()
+        self._scaler.raise_if_stalled()
+        return loss
+
+    def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run another of a lone optimizer's methods on the masters, with the unscaled gradients if they are finite."""
+        with self.access.held():
+            self.sync()
+            gradients, _, verdict = self._judge(None, in_step=False)
+            steps = "step" in method.__name__.split("_")[1:] and not method.__name__.startswith(("get", "set"))
+            if steps and (self._scaler.is_dynamic or not verdict.finite):
+                raise ConfigError(
+                    f"{show(method.__name__)} can neither skip gradients that are not finite nor adjust the loss "
+                    "scale. Call step(closure) in its place."
+                )
+            with generic.Session(
+                self.inners[0], self.progress.scaler.steps + 1, may_only_look=True
+            ).running() as session:
+                session.give(gradients if verdict.finite else [None] * len(gradients), verdict.unscale)
+                return method(*args, **kwargs)
+
+    def _refuse_what_cannot_work(self, options: Mapping[str, Any]) -> None:
+        if options and not all(route.always_generic for route in self._routes):
+            raise ConfigError(
+                f"step: expected no arguments but a closure for this optimizer, found {listing(options)}."
+            )
+        for path in self.paths() if is_capturing() else ():
+            if path != "triton":
+                raise ConfigError(
+                    f"A CUDA graph can capture only the fused GPU step, and this one is {show(path, 200)}."
+                )
+        if not self._has_stepped and not self._totals:
+            fsdp.check_not_sharded_since(self.model)
+        self._has_stepped = True
+
+    def _collect(
+        self, clip: Clip | None, given: Sequence[Gradients] | None = None
+    ) -> tuple[Sequence[Gradients], Criteria]:
+        own = None if self.clip_norm is None else Clip(self.clip_norm, clipping.EPS)
+        gradients, is_scaled = (given, True) if given else self._window.collect(self._scaler.scale)
+        return gradients, Criteria(clip or self._later_clip or own, is_scaled)
+
+    def _update(
+        self, lists: Sequence[Gradients], criteria: Criteria, options: Mapping[str, Any], checked: bool
+    ) -> None:
+        updaters: list[Updater] = []
+        try:
+            for route, gradients in zip(self._routes, lists, strict=True):
+                updaters.append(route.prepared(gradients, criteria))
+                route.inner.take_loads()
+            fused = [each for each in updaters if isinstance(each, FusedUpdater)]
+            batches = [batch for each in fused for batch in each.batches]
+            if len(fused) == len(updaters) and batches and all(batch.on_device for batch in batches):
+                self._update_on_device(fused, criteria, batches[0].device)
+            else:
+                self._update_on_host(updaters, criteria, options, checked and not criteria.clip)
+            self.access.end()
+        finally:
+            for updater in updaters:
+                updater.finish()
+
+    def _update_on_host(
+        self, updaters: Sequence[Updater], criteria: Criteria, options: Mapping[str, Any], checked: bool
+    ) -> None:
+        names = self.names
+        sums = np.zeros(len(names)) if checked else np.concatenate([updater.measure() for updater in updaters])
+        sums, verdict = self._verdict(sums, criteria)
+        after = self._scaler.read().after(verdict, sums, names)
+        if verdict.finite:
+            row = partial(self._scaler.row, after, verdict)
+            decision = Decision(row, self.access.begin, verdict.unscale, after.scaler.steps, options)
+            # Users' own optimizers go first, since only they can fail.
+            for updater in sorted(updaters, key=lambda each: isinstance(each, FusedUpdater)):
+                updater.apply(decision)
+        else:
+            for inner in self.inners:
+                inner.drop_unstepped()
+        self._scaler.write(after)
+
+    def _update_on_device(self, updaters: Sequence[FusedUpdater], criteria: Criteria, device: torch.device) -> None:
+        """The same, with no wait: the device keeps the scaler, and its kernels do nothing in a skipped step."""
+        decider = self._scaler.decider_on(device, self.names)
+        for updater, start in zip(updaters, accumulate([len(x.names) for x in self.inners], initial=0), strict=False):
+            updater.measure_into(decider.sums[start:] if start else decider.sums)
+        self._window.true_scale.show_overflow(decider.sums)
+        if self._totals:
+            self._totals.in_place(decider.sums)
+        self.access.begin()
+        decider(criteria)
+        for updater in updaters:
+            updater.apply(Decision(decider.row.to, self.access.begin))
+        if is_capturing():
+            self._captured += [decider, self._totals, *(each.in_use() for each in updaters)]
+
+    def _judge(self, clip: Clip | None, *, stale: bool = False, in_step: bool = True) -> closures.Judged:
+        """A lone optimizer's gradients as they are. `stale` ones, of the last step, count as none."""
+        (gradients,), criteria = self._collect(clip, [[None] * len(self.parameters)] if stale else None)
+        is_shared = in_step or any(gradient is not None for gradient in gradients)  # One rank may call `eval` alone.
+        return closures.Judged(gradients, *self._verdict(generic.measure(gradients), criteria, is_shared))
+
+    def _verdict(self, sums: Array, criteria: Criteria, is_shared: bool = True) -> tuple[Array, Verdict]:
+        self._window.true_scale.show_overflow(torch.from_numpy(sums))
+        sums = self._totals.on_host(sums) if self._totals and is_shared else sums
+        return sums, self._scaler.judge(sums, criteria)
+
+    def _after_step(self) -> None:
+        torch.clear_autocast_cache()  # The user's own autocast block may span the step.
+        if self._statistics:
+            self._statistics.mend()
+        for inner in self.inners:
+            inner.note_step()
+        self._later_clip = None
+        self._window.end(stepped=True)
+
+    def _catch_up(self, leaders: ddp.Leaders, replicated: Container[Tensor]) -> None:
+        """After DDP's `join`: take the scale, the masters and the state of the rank that trained longest."""
+        with self.access.held():
+            if leaders.agree_on(self.progress.scaler):
+                return
+            for inner in self.inners:
+                for weight in (weight for weight in inner.weights if weight.parameter in replicated):
+                    state = inner.optimizer.state
+                    master, entry = leaders.value(
+                        (weight.value() if weight.has_master else None, state.get(weight.parameter))
+                    )
+                    if master is not None:
+                        weight.assign(master)
+                    if entry is not None:
+                        state[weight.parameter] = entry
+                inner.match_parameters()
+            self._scaler.write(leaders.value(self.progress))

@@ -5,7 +5,7 @@ the live tensors, since Python's time for each parameter decides the speed of a 
 """
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, product, zip_longest
 from numbers import Real
 from operator import attrgetter, is_
 from typing import Any
@@ -14,31 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
+from mpcore._loss_scale import LossScale
 from mpcore._rounding import name_key
 from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
-from mpcore.kernels.plan import Variant
+from mpcore.kernels.plan import Variant, passes
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
 from mpcore.torch._base.device import is_capturing, not_ready_for_capture, runs_triton
-from mpcore.torch._base.shards import local, pieces
+from mpcore.torch._base.shards import Totals, local, pieces
 from mpcore.torch._base.tensors import PRECISIONS, is_plain, laid_out_as, same_layout
-from mpcore.torch._step import slots as _slots
-from mpcore.torch._step import triton as _triton
+from mpcore.torch._step import slots, triton
 from mpcore.torch._step.dialects import obstacle
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.scaler import Scaler
 from mpcore.torch._step.tables import Batch
+from mpcore.torch._step.updater import Criteria, Decision, Gradients
 
 _address = Tensor.data_ptr
 _nbytes = attrgetter("nbytes")
 
 
-class Fused:
-    def __init__(self, part: InnerOptimizer, scaler: Scaler) -> None:
-        self._part, self._scaler = part, scaler
+class FusedUpdater:
+    def __init__(self, inner: InnerOptimizer, settings: LossScale) -> None:
+        self._inner, self._settings = inner, settings
         self.rules: list[Rule] = []
-        self.numbers: list[list[Any]] = []  # Of each group.
+        self._numbers: list[list[Any]] = []  # Of each group.
         self.forget()
 
     def forget(self) -> None:
@@ -46,49 +47,50 @@ class Fused:
         self.batches: list[Batch] = []
         self._shapes: object = None
         self._known_state: list[Any] = []
-        self._watched: list[Tensor] = []  # Parameters and slots, which users may move,
-        self._addresses: list[int] = []  # and where they were.
+        self._watched: list[Tensor] = []  # Parameters, masters and slots, which users may move,
+        self._addresses: object = None  # and where and how they lay.
         self._restrided: list[int] = []
         self._gradients: list[Tensor] = []
+        self._totals: Totals | None = None
 
     def backend(self) -> str:
         """What a step would run on, without compiling anything. Raises Unfusable."""
-        part = self._part
+        inner = self._inner
         self._dialect()
-        backends = {self._backend(place) for place, p in enumerate(part.parameters) if p.requires_grad}
+        backends = {self._backend(place) for place, p in enumerate(inner.parameters) if p.requires_grad}
         return max(backends, default="numba")
 
-    def prepare(self, gradients: Sequence[Tensor | None]) -> None:
+    def prepare(self, gradients: Gradients, criteria: Criteria) -> None:
         """Point the tables at this step's `gradients`, one for each parameter. Raises Unfusable."""
-        dialect, groups = self._dialect(), self._part.optimizer.param_groups
+        dialect, groups = self._dialect(), self._inner.optimizer.param_groups
         self.rules = [dialect.rule(group) for group in groups]
         present = [gradient for gradient in gradients if gradient is not None]
-        if self._part.sharded:
+        if self._inner.ranks:
             present = list(map(local, present))
         try:
             addresses = list(map(_address, present))
         except RuntimeError:
             name = next(
-                n for n, g in zip(self._part.names, gradients, strict=True) if g is not None and not is_plain(local(g))
+                n for n, g in zip(self._inner.names, gradients, strict=True) if g is not None and not is_plain(local(g))
             )
             raise Unfusable(f"the gradient of {show(name)} is sparse") from None
         for position in range(len(present)) if 0 in addresses else ():
             if present[position].numel() and not addresses[position]:  # Autograd's zeros, which have no memory.
                 present[position] = torch.zeros(present[position].shape).to(present[position])
                 addresses[position] = _address(present[position])
-        self.numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
+        self._numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
         shapes = (
             [rule.trace() for rule in self.rules],
             [len(group["params"]) for group in groups],
             None if len(present) == len(gradients) else [gradient is None for gradient in gradients],
             list(map(_nbytes, present)),
-            all(map(Tensor.is_contiguous, present)) or list(map(Tensor.stride, present)),
+            _layouts(present),
         )
         if shapes != self._shapes or not self._memory_stands():
-            self._build(dialect, gradients)
+            self._build(dialect, gradients, criteria)
             self._shapes = shapes
         for position in self._restrided:
-            parameter, gradient = local(self._part.parameters[self._present[position]]), present[position]
+            parameter, gradient = local(self._inner.parameters[self._present[position]]), present[position]
             present[position] = laid_out_as(parameter, gradient.detach(), gradient.dtype)
             addresses[position] = _address(present[position])
         self._gradients = present
@@ -97,37 +99,76 @@ class Fused:
         for batch in self.batches:
             batch.kernels.addresses[GRADIENT] = table[batch.places]
 
-    def release(self) -> None:
-        """Let go of the step's gradients."""
+    def measure(self) -> Array:
+        sums = np.zeros(len(self._inner.parameters))
+        for batch in self.batches:
+            sums[batch.places] = batch.measure()
+        return sums
+
+    def measure_into(self, sums: Tensor) -> None:
+        """`measure` on a device, with no wait."""
+        for batch in self.batches:
+            batch.measure_into(sums)
+
+    def apply(self, decision: Decision) -> None:
+        """Batches of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
+        decision.begin()
+        running = [(batch.updating(self._numbers, decision), batch) for batch in self.batches]
+        # The table goes by the rules alone: a rank may lack gradients that the others have, and must still take part.
+        for ranks, width in product([self._inner.ranks], self.norms()) if self._inner.ranks else ():
+            self._totals = totals = self._totals or Totals(ranks, self._inner.parameters)
+            table = torch.zeros(width, len(self._inner.parameters), dtype=torch.float64, device=totals.ranks.device)
+            paused = [
+                (next(update, None), batch.index.to(table.device)) for update, batch in running if batch.pieces > 1
+            ]
+            for sums, index in paused:
+                if sums is not None:
+                    table[: len(sums)].index_copy_(1, index, sums.to(table.device))
+            totals.in_place(table)
+            for sums, index in paused:
+                if sums is not None:
+                    sums.copy_(table[: len(sums)].index_select(1, index))
+        for update, _ in running:
+            for _ in update:
+                pass
+
+    def finish(self) -> None:
         self._gradients = []
 
+    def norms(self) -> list[int]:
+        """For each pass but the last, the most sums that any group's rule takes in it."""
+        widths = ([len(sweep.sums) for sweep in passes(rule.trace().graph)[:-1]] for rule in self.rules)
+        return list(map(max, zip_longest(*widths, fillvalue=0)))
+
+    def in_use(self) -> object:
+        """What a CUDA graph of this step needs kept alive."""
+        return self._totals, *self.batches
+
     def _state(self) -> list[Any]:
-        state = self._part.optimizer.state
+        state = self._inner.optimizer.state
         try:
             return [*state, *chain.from_iterable(map(dict.values, state.values()))]
         except TypeError:  # The user keeps something else there too.
             return [*state, *(x for entry in state.values() if isinstance(entry, dict) for x in entry.values())]
 
     def _memory_stands(self) -> bool:
-        """Whether no tensor that the tables point at has been replaced, or given other memory.
-
-        A master needs no look of its own: it moves only with its parameter.
-        """
+        """Whether no tensor that the tables point at has been replaced, or given other memory or strides."""
         state = self._state()
         same_state = len(state) == len(self._known_state) and all(map(is_, state, self._known_state))
         return same_state and self._locate() == self._addresses
 
-    def _locate(self) -> list[int]:
-        return list(map(_address, map(local, self._watched) if self._part.sharded else self._watched))
+    def _locate(self) -> object:
+        watched = list(map(local, self._watched)) if self._inner.ranks else self._watched
+        return list(map(_address, watched)), _layouts(watched)
 
     def _dialect(self) -> Dialect:
-        part = self._part
-        if (reason := obstacle(part.optimizer, part.dialect)) or part.dialect is None:
+        inner = self._inner
+        if (reason := obstacle(inner.optimizer, inner.dialect)) or inner.dialect is None:
             raise Unfusable(reason)
-        return part.dialect
+        return inner.dialect
 
     def _backend(self, place: int) -> str:
-        parameter, name = local(self._part.parameters[place]), show(self._part.names[place])
+        parameter, name = local(self._inner.parameters[place]), show(self._inner.names[place])
         if parameter.dtype not in PRECISIONS:
             raise Unfusable(f"{name} is {parameter.dtype}")
         if not parameter.is_contiguous() and not same_layout(parameter, torch.empty_like(parameter, device="meta")):
@@ -141,15 +182,15 @@ class Fused:
             raise Unfusable(f"{backend} is not installed")
         return backend
 
-    def _build(self, dialect: Dialect, gradients: Sequence[Tensor | None]) -> None:
-        part = self._part
+    def _build(self, dialect: Dialect, gradients: Gradients, criteria: Criteria) -> None:
+        inner = self._inner
         if is_capturing():
             raise not_ready_for_capture()
         self.forget()
-        part.follow()
-        group_of = [index for index, group in enumerate(part.optimizer.param_groups) for _ in group["params"]]
+        inner.match_parameters()
+        group_of = [index for index, group in enumerate(inner.optimizer.param_groups) for _ in group["params"]]
         present = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
-        held = list(map(local, part.parameters))
+        held = list(map(local, inner.parameters))
         starts = [_address(held[place]) for place in present if held[place].numel()]
         if len(set(starts)) < len(starts):
             raise Unfusable("two parameters share their memory")
@@ -157,26 +198,27 @@ class Fused:
         traces = [rule.trace() for rule in self.rules]
         buckets: dict[tuple[Variant, torch.device, int], list[int]] = {}
         for position, (place, gradient) in enumerate(present.items()):
-            parameter = part.parameters[place]
+            parameter = inner.parameters[place]
             self._backend(place)
-            state = part.optimizer.state.get(parameter, {})
+            state = inner.optimizer.state.get(parameter, {})
             for key, tensor in {
                 "gradient": gradient,
                 **{key: state.get(key) for key in dialect.slots.values()},
             }.items():
                 if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
-                    raise Unfusable(f"the {key} of {show(part.names[place])} is sparse, or has no memory")
+                    raise Unfusable(f"the {key} of {show(inner.names[place])} is sparse, or has no memory")
                 if tensor is not None and tensor.shape != parameter.shape:
                     raise ConfigError(
-                        f"The {key} of {show(part.names[place])}: expected shape {tuple(parameter.shape)}, found "
+                        f"The {key} of {show(inner.names[place])}: expected shape {tuple(parameter.shape)}, found "
                         f"{tuple(tensor.shape)}. Resize it with the parameter."
                     )
             if gradient.dtype not in PRECISIONS:
-                raise Unfusable(f"the gradient of {show(part.names[place])} is {gradient.dtype}")
+                raise Unfusable(f"the gradient of {show(inner.names[place])} is {gradient.dtype}")
             if gradient.device != parameter.device or not same_layout(held[place], local(gradient)):
                 self._restrided.append(position)
             dtypes = PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype]
-            variant = Variant(traces[group_of[place]], *dtypes, part.weights[place].kind)
+            kind = inner.weights[place].master.kind
+            variant = Variant(traces[group_of[place]], *dtypes, kind if kind != "param" else "copy")
             buckets.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
 
         batches = []
@@ -184,8 +226,8 @@ class Fused:
             groups, sizes = [group_of[place] for place in places], [held[place].numel() for place in places]
             with building(device):
                 if runs_triton(device):
-                    _triton.check(variant, self.rules[groups[0]], device)
-                    _triton.check_decision(self._scaler.settings, self._scaler.clip, self._scaler.is_applied, device)
+                    triton.check(variant, self.rules[groups[0]], device)
+                    triton.check_decider(self._settings, criteria, device)
                 batches.append(Batch(variant, device, places, groups, sizes, cut))
         for batch in batches:
             self._fill(batch, dialect, group_of)
@@ -194,29 +236,34 @@ class Fused:
 
     def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
         """Give the batch its addresses, creating the slots and counts that do not exist yet."""
-        part, places, addresses = self._part, batch.places.tolist(), batch.kernels.addresses
-        batch.parameters = parameters = [part.parameters[place] for place in places]
-        states = [part.optimizer.state[parameter] for parameter in parameters]
-        part.unstepped += [parameter for parameter, state in zip(parameters, states, strict=True) if not state]
+        inner, places, addresses = self._inner, batch.places.tolist(), batch.kernels.addresses
+        batch.parameters = parameters = [inner.parameters[place] for place in places]
+        states = [inner.optimizer.state[parameter] for parameter in parameters]
+        inner.unstepped |= {parameter for parameter, state in zip(parameters, states, strict=True) if not state}
         # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
         counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
-        batch.counts = _slots.gather(counts, batch.device)
+        batch.counts = slots.gather(counts, batch.device)
         for state, count in zip(states, batch.counts.unbind(), strict=True):
             state["step"] = count
 
-        masters = [local(part.weights[place].stored) for place in places]
+        stored = [inner.weights[place].master.stored for place in places]
+        masters = [local(p) if x is None else x for p, x in zip(parameters, stored, strict=True)]
         addresses[WEIGHT] = list(map(_address, masters))
-        batch.kernels.keys[:] = [name_key(part.names[place]) for place in places]
+        batch.kernels.keys[:] = [name_key(inner.names[place]) for place in places]
         if batch.variant.rounded is not None:
             addresses[batch.variant.rounded] = list(map(_address, parameters))
         batch.held += [local(tensor).detach() for tensor in (*masters, *parameters)]
-        self._watched += parameters
+        self._watched += parameters + [x for x in stored if x is not None]
         for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
-            _slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
+            slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
             addresses[column] = [_address(local(state[key])) for state in states]
             self._watched += [state[key] for state in states]
             batch.held += [local(state[key]) for state in states]
+
+
+def _layouts(tensors: Sequence[Tensor]) -> object:
+    return all(map(Tensor.is_contiguous, tensors)) or list(map(Tensor.stride, tensors))
 
 
 def _has_memory(tensor: Tensor) -> bool:

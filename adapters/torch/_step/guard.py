@@ -1,10 +1,13 @@
 """Refuses a step of the optimizer that went into `wrap`. It would skip no overflow, clip nothing and count nothing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError
+from mpcore.torch._base import internals
 
 
 class Guard:
@@ -23,12 +26,21 @@ class Guard:
 
 
 def guard_of(optimizer: Optimizer) -> Guard | None:
-    hooks = getattr(optimizer, "_optimizer_step_pre_hooks", {}).values()
-    return next((hook for hook in hooks if isinstance(hook, Guard)), None)
+    return next((hook for hook in internals.optimizer_hooks(optimizer, "step_pre") if isinstance(hook, Guard)), None)
 
 
 def guard(optimizer: Optimizer, clip_norm: float | None) -> None:
+    if not (found := guard_of(optimizer)) and hasattr(optimizer, internals.STEP_HOOKS[0]):
+        optimizer.register_step_pre_hook(found := Guard())
+    if found:
+        found.clip_norm = clip_norm
+
+
+@contextmanager
+def unguarded(optimizer: Optimizer) -> Iterator[None]:
     found = guard_of(optimizer) or Guard()
-    found.clip_norm = clip_norm
-    if not guard_of(optimizer) and hasattr(optimizer, "_optimizer_step_pre_hooks"):
-        optimizer.register_step_pre_hook(found)
+    was_open, found.is_open = found.is_open, True
+    try:
+        yield
+    finally:
+        found.is_open = was_open

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.device import upload
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import laid_out_as
@@ -26,7 +27,7 @@ def allocate(key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, 
         if 0 < parameter.numel() <= _SMALL
         and parameter.is_contiguous()
         and not is_sharded(parameter)
-        and getattr(state.get(key), "_base", None) is None
+        and (state.get(key) is None or internals.base(state[key]) is None)
     ]
     for first in range(0, len(small), _PACK):
         indices = small[first : first + _PACK]

@@ -11,10 +11,12 @@ from mpcore._dtypes import Array
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
 from mpcore.kernels.threads import Threads
+from mpcore.torch._base import internals
 from mpcore.torch._base.device import runs_triton, upload
 from mpcore.torch._step.triton import TritonBatch
+from mpcore.torch._step.updater import Decision
 
-_THREADS = Threads(torch.get_num_threads, torch._C.__file__)
+_THREADS = Threads(torch.get_num_threads, internals.LIBRARY)
 
 
 class Batch:
@@ -61,18 +63,21 @@ class Batch:
         else:
             sums.index_copy_(0, self.index.to(sums.device), self.kernels.measure().to(sums.device))
 
-    def update_on_device(self, by_group: Sequence[Sequence[Any]], row: Tensor) -> Iterator[Tensor]:
+    def updating(self, by_group: Sequence[Sequence[Any]], decision: Decision) -> Iterator[Tensor]:
         """The update, which pauses with its sums after each pass that reduces."""
-        assert isinstance(self.kernels, TritonBatch)
-        yield from self.kernels.updating([by_group[group] for group in self._groups], self.counts, row.to(self.device))
+        numbers = [by_group[group] for group in self._groups]
+        if isinstance(self.kernels, TritonBatch):
+            yield from self.kernels.updating(numbers, self.counts, decision.row(self.device))
+        else:
+            arguments = self._host_numbers(numbers), decision.unscale, _THREADS, decision.steps
+            yield from map(torch.from_numpy, self.kernels.updating(*arguments))
         torch.autograd.graph.increment_version(self.parameters)  # Autograd must see writes through pointers.
 
-    def update_on_host(self, by_group: Sequence[Sequence[Any]], unscale: float, run_steps: int) -> Iterator[Tensor]:
-        assert isinstance(self.kernels, HostBatch)
+    def _host_numbers(self, numbers: Sequence[Sequence[Any]]) -> list[Any]:
+        """Counts the step, as a GPU's kernels do by themselves."""
         counts = self.counts.numpy()
         counts += 1
-        table = np.array([list(map(float, by_group[group])) for group in self._groups]).T
+        table = np.array([list(map(float, group)) for group in numbers]).T
         columns = table[:, 0] if len(self._groups) == 1 else table[:, self._rows]
         steps = np.float64(counts[0]) if (counts == counts[0]).all() else counts.astype(np.float64)
-        yield from map(torch.from_numpy, self.kernels.updating([steps, *columns], unscale, _THREADS, run_steps))
-        torch.autograd.graph.increment_version(self.parameters)
+        return [steps, *columns]

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from mpcore._loss_scale import LossScale
-from mpcore._scaler import Clip, Verdict, judge, record, start
+from mpcore._scaler import Verdict, judge, record, start
 from mpcore.kernels import cache as kernel_cache
 from mpcore.kernels import control, reference, triton_writer
 from mpcore.kernels.plan import Variant, cut, passes
 from mpcore.kernels.triton_writer import BLOCK, CHUNK, TAIL
 from mpcore.rules._rule import Rule
 from mpcore.torch._base.device import Launch, Table, is_capturing, not_ready_for_capture, upload
+from mpcore.torch._step.updater import Criteria
 
 
 def _module(source: str) -> Any:
@@ -97,38 +98,38 @@ def _on_host(value: Any) -> float:
     return 0.0 if isinstance(value, Tensor) and not value.is_cpu else float(value)
 
 
-class Decision:
+class Decider:
     """The scaler's transition as a kernel. It takes `sums`, clears them, and rewrites the control `row`."""
 
     def __init__(self, settings: LossScale, row: Tensor, count: int) -> None:
         self._settings, self.row = settings, row
         self.sums = torch.zeros(count, dtype=torch.float64, device=row.device)  # Of each gradient's squares.
         self.last_skip = torch.zeros_like(self.sums)  # The sums of that step.
-        self._kernels: dict[tuple[Clip | None, bool], tuple[Launch, Tensor]] = {}  # A trainer may clip only some steps.
+        self._kernels: dict[Criteria, tuple[Launch, Tensor]] = {}  # A trainer may clip only some of its steps.
 
-    def __call__(self, clip: Clip | None, scaled: bool = True) -> None:
-        if (clip, scaled) not in self._kernels:
+    def __call__(self, criteria: Criteria) -> None:
+        if criteria not in self._kernels:
             if is_capturing():
                 raise not_ready_for_capture()
-            graph = control.decision(self._settings, clip, scaled)
+            graph = control.decision(self._settings, *criteria)
             constants = upload(np.array([len(self.sums), *graph.constants], np.float64), self.row.device)
-            self._kernels[clip, scaled] = Launch(_module(triton_writer.decision_source(graph)).decide, 1), constants
-        launch, constants = self._kernels[clip, scaled]
+            self._kernels[criteria] = Launch(_module(triton_writer.decision_source(graph)).decide, 1), constants
+        launch, constants = self._kernels[criteria]
         launch(self.row, self.sums, self.last_skip, constants)
 
 
 @cache
-def check_decision(settings: LossScale, clip: Clip | None, scaled: bool, device: torch.device) -> None:
+def check_decider(settings: LossScale, criteria: Criteria, device: torch.device) -> None:
     """Raise unless the decision kernel agrees with the host on a clean step and on an overflow."""
     state, norm = start(settings), 0.0
-    decision = Decision(settings, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
+    decider = Decider(settings, upload(np.array(control.pack(state, Verdict(True, 1.0, 0.0))), device), 2)
     for total in (1e12, np.inf):
-        decision.sums += total / 2
-        decision(clip, scaled)
-        verdict = judge(total, state.scale if scaled else 1.0, clip)
+        decider.sums += total / 2
+        decider(criteria)
+        verdict = judge(total, state.scale if criteria.scaled else 1.0, criteria.clip)
         state, norm = record(settings, state, norm, verdict)
         expected = control.pack(state, verdict._replace(grad_norm=norm))
-        reference.compare("the scaler", np.array(decision.row.tolist()), np.array(expected))
+        reference.compare("the scaler", np.array(decider.row.tolist()), np.array(expected))
 
 
 _checked: set[tuple[Variant, torch.device]] = set()

@@ -17,13 +17,14 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 
 from mpcore._errors import ConfigError
+from mpcore._signals import signals_held
+from mpcore.torch._base import internals
 from mpcore.torch._base.device import is_capturing
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.shards import local
-from mpcore.torch._base.tensors import HALF
+from mpcore.torch._base.tensors import HALF, beside
 
 Scale: TypeAlias = float | Tensor
 
@@ -70,7 +71,7 @@ class TrueScale:
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if not self.scales:
             return wide * scale
-        factor = scale.to(loss.device) if isinstance(scale, Tensor) else scale
+        factor = beside(loss, scale)
         if torch.compiler.is_compiling():
             apply: Callable[..., Tensor] = _Compiled.apply
             return apply(wide, torch.as_tensor(factor, dtype=wide.real.dtype, device=loss.device), self._key)
@@ -89,9 +90,9 @@ class TrueScale:
             source.register_prehook(partial(_notice_bare_pass, self._key))
         return scaled
 
-    def share(self, other: "TrueScale") -> None:
-        """`other`, whose scale is the same, has scaled a loss for this optimizer too."""
-        self._since, self._thread = _Since.BACKWARD, other._thread
+    def share(self) -> None:
+        """Another, whose scale is the same, has scaled a loss for this optimizer too."""
+        self._since, self._thread = _Since.BACKWARD, threading.get_ident()
 
     def settle(self) -> None:
         """Make every fp32 gradient true, or refuse. For the step, and whoever else reads them."""
@@ -163,8 +164,9 @@ class TrueScale:
     def _unscale(self, parameters: Iterable[Tensor], scale: Scale) -> None:
         _divide(parameters, scale, self._overflowed)
 
+    @signals_held()
     def _begin(self, scale: Scale) -> None:
-        if self._pass and self._pass.task == torch._C._current_graph_task_id():
+        if self._pass and self._pass.task == internals.backward_task():
             self._pass.join(self, scale)
             return
         others = (each for each in list(_live.values()) if each is not self and each._thread == self._thread)
@@ -193,7 +195,7 @@ class _Pass:
     """One backward pass, from a loss of the first of `members`."""
 
     def __init__(self, members: Sequence[TrueScale], scale: Scale) -> None:
-        self.task = torch._C._current_graph_task_id()
+        self.task = internals.backward_task()
         self._owners, self._scale = {members[0]: scale}, scale
         self._held = {each: each.parameters for each in members}
         self._others = members[0].bystanders
@@ -205,12 +207,12 @@ class _Pass:
         if not has_sums[0] or has_group():  # Ranks must go by the pass that DDP reduced, and not by their own.
             members[0]._forget_overflow()
         # `autograd.grad` and backward(inputs=...) look alike, but for what they do to `.grad`.
-        is_plain = torch.autograd._is_checkpoint_valid()
+        is_plain = internals.is_plain_backward()
         unsure = [each for each in members if not is_plain or (each._since is _Since.SCALE and each is not members[0])]
         self._before = {each: _Marks(each.parameters) for each in unsure}
         for each in members:
             each._pass = self
-        queue = Variable._execution_engine.queue_callback
+        queue = internals.at_end_of_backward
         queue(partial(queue, self.end))  # Twice, to come after the callbacks in which DDP and FSDP2 finish.
 
     def join(self, owner: TrueScale, scale: Scale) -> None:
@@ -219,6 +221,7 @@ class _Pass:
             self._owners[owner] = scale
             _multiply(self._held[owner], scale / self._scale)
 
+    @signals_held()
     @torch.no_grad()
     def end(self) -> None:
         held, others, self._held, self._others = self._held, self._others, {}, ()
@@ -242,11 +245,13 @@ class _Marks:
     """Tells later whether gradients are as they were, without keeping them alive."""
 
     def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._marks = {p: (weakref.ref(p.grad), local(p.grad)._version) for p in parameters if p.grad is not None}
+        self._marks = {
+            p: (weakref.ref(p.grad), internals.version(local(p.grad))) for p in parameters if p.grad is not None
+        }
 
     def holds(self, parameter: Tensor) -> bool:
         mark, grad = self._marks.get(parameter), parameter.grad
-        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == local(grad)._version
+        return mark is not None and grad is not None and mark[0]() is grad and mark[1] == internals.version(local(grad))
 
     def stand(self) -> bool:
         return bool(self._marks) and all(map(self.holds, self._marks))
@@ -295,7 +300,7 @@ def _unseen(parameters: Iterable[Tensor], seen: set[int]) -> list[Tensor]:
 
 
 def _is_nonzero(gradient: Tensor) -> bool:
-    return bool((gradient._values() if gradient.is_sparse else gradient).any())
+    return bool((internals.sparse_values(gradient) if gradient.is_sparse else gradient).any())
 
 
 def _memory(parameters: Iterable[Tensor], factor: Scale) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
@@ -310,7 +315,7 @@ def _memory(parameters: Iterable[Tensor], factor: Scale) -> dict[tuple[torch.dev
             continue
         grad = local(grad)
         if grad.layout is not torch.strided:
-            grad = grad._values() if grad.is_sparse else grad.values()
+            grad = internals.sparse_values(grad) if grad.is_sparse else grad.values()
         if not grad.is_contiguous() and 0 in grad.stride():
             parameter.grad = grad = grad.contiguous()  # One that was expanded and assigned.
         found[grad.device, grad.dtype].append(torch.view_as_real(grad) if grad.is_complex() else grad)
@@ -321,8 +326,8 @@ def _memory(parameters: Iterable[Tensor], factor: Scale) -> dict[tuple[torch.dev
 def _multiply(parameters: Iterable[Tensor], factor: Scale) -> bool:
     """Returns whether there were any gradients."""
     memory = _memory(parameters, factor)
-    for (device, _), gradients in memory.items():
-        torch._foreach_mul_(gradients, factor.to(device) if isinstance(factor, Tensor) else factor)
+    for gradients in memory.values():
+        internals.foreach_mul(gradients, beside(gradients[0], factor))
     return bool(memory)
 
 
@@ -335,4 +340,4 @@ def _divide(parameters: Iterable[Tensor], scale: Scale, overflowed: dict[torch.d
             overflowed[device] = torch.zeros((), dtype=torch.float32, device=device)
         flag = overflowed[device]
         factor = inverse.to(flag) if isinstance(inverse, Tensor) else torch.full_like(flag, inverse)
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, factor)
+        internals.check_and_unscale(gradients, flag, factor)

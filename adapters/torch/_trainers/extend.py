@@ -9,7 +9,7 @@ class Extension:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle could not find the joined class by its name.
-        return _blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
+        return blank, type(self).__bases__, *super().__reduce_ex__(2)[2:]
 
     if TYPE_CHECKING:  # The rest comes from the object's own class.
 
@@ -28,5 +28,5 @@ def _joined(bases: tuple[type, ...]) -> Any:
     return type(bases[-1].__name__, bases, {})
 
 
-def _blank(*bases: type) -> Any:
+def blank(*bases: type) -> Any:
     return object.__new__(_joined(bases))

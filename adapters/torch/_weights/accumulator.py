@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.autograd import Variable
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import HALF, rounds_to
 from mpcore.torch._weights.unscaled import UnscaledGradient
 
@@ -25,7 +25,7 @@ class Accumulator:
     def reset(self) -> None:
         """Begin a new window of micro-batches."""
         self.fresh = False  # Whether a backward pass has run in this window.
-        self.exposure: UnscaledGradient | None = None
+        self.unscaled: UnscaledGradient | None = None
         self._sum: Tensor | None = None
         self._incoming: Tensor | None = None
         self._aside: Tensor | None = None
@@ -43,7 +43,7 @@ class Accumulator:
 
     def scaled(self) -> Tensor | None:
         """The gradient for the step."""
-        return self.exposure.scaled() if self.exposure else self._parameter.grad
+        return self.unscaled.scaled() if self.unscaled else self._parameter.grad
 
     def _before(self, incoming: Tensor | None) -> None:
         """Runs before a gradient is added to `.grad`, and also under `autograd.grad`, which adds nothing."""
@@ -56,8 +56,8 @@ class Accumulator:
                 # PyTorch would add these in 16 bits, or on a CPU not at all. It is shown only the new one.
                 earlier = self.scaled()
                 self._aside, parameter.grad = None if earlier is None else earlier.to(grad.dtype), None
-                Variable._execution_engine.queue_callback(self._rejoin)
-        elif self.exposure and self.exposure.stands():
+                internals.at_end_of_backward(self._rejoin)
+        elif self.unscaled and self.unscaled.stands():
             edited = self.scaled()
             if edited is not None or grad is not None:
                 self._sum, self._incoming = torch.zeros_like(parameter) if edited is None else edited, incoming
@@ -72,15 +72,15 @@ class Accumulator:
         """Put the earlier sparse entries beside any new ones. The step sums them in fp32."""
         earlier, new, self._aside = self._aside, self._parameter.grad, None
         if earlier is not None and new is not None:
-            indices = torch.cat([earlier._indices(), new._indices()], 1)
-            values = torch.cat([earlier._values(), new._values()])
+            indices = torch.cat(list(map(internals.sparse_indices, (earlier, new))), 1)
+            values = torch.cat(list(map(internals.sparse_values, (earlier, new))))
             earlier = torch.sparse_coo_tensor(indices, values, new.shape, check_invariants=False)
         if earlier is not None:
             self._parameter.grad = earlier
 
     def _after(self, parameter: Tensor) -> None:
         total, incoming, self._incoming, self.fresh = self._sum, self._incoming, None, True
-        self.exposure = None
+        self.unscaled = None
         if self._aside is not None:
             self._rejoin()
         elif total is not None and incoming is not None and parameter.grad is not None:
@@ -90,7 +90,7 @@ class Accumulator:
             self._handles.append(parameter.register_hook(_weakly(self._before)))
 
     def _is_last(self) -> bool:
-        return next(reversed(self._parameter._backward_hooks or ()), None) == self._handles[-1].id
+        return next(reversed(internals.tensor_hooks(self._parameter) or ()), None) == self._handles[-1].id
 
 
 def _weakly(method: Callable[[Tensor], None]) -> Callable[[Tensor], None]:

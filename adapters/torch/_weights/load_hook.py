@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.modules import walk
 from mpcore.torch._base.tensors import HALF, is_plain
 from mpcore.torch._weights.weight import weight_of
@@ -14,16 +15,16 @@ class LoadHook:
     def __call__(self, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, parameter in module.named_parameters(recurse=False):
             weight, value = weight_of(parameter), state_dict.get(prefix + name)
-            if weight and weight.master is not None and isinstance(value, Tensor) and value.shape == parameter.shape:
+            if weight and isinstance(value, Tensor) and value.shape == parameter.shape:
                 wide = value.dtype in (torch.float32, torch.float64) and is_plain(value)
-                weight.offer(value if wide else None)
+                weight.before_load(value if wide else None)
 
 
 def listen(model: nn.Module) -> None:
     """Put the hook on the modules that train 16-bit parameters, and on no others."""
     for _, module in walk(model):
         if not isinstance(module, torch.jit.ScriptModule):
-            hooks = module._load_state_dict_pre_hooks
+            hooks = internals.load_hooks(module)
             ours = [key for key, hook in hooks.items() if isinstance(getattr(hook, "hook", None), LoadHook)]
             needed = any(p.dtype in HALF and weight_of(p) for p in module.parameters(recurse=False))
             if needed and not ours:

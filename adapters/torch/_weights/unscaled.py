@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import ConfigError, show
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded, placed_as
-from mpcore.torch._base.tensors import HALF, laid_out_as, widened
+from mpcore.torch._base.tensors import HALF, beside, laid_out_as, widened
 
 
-class Gradients(UserDict[str, Tensor]):
+class GradientsByName(UserDict[str, Tensor]):
     """An fp32 parameter's entry is its `.grad`. A 16-bit one's is a copy, which its `UnscaledGradient` looks after."""
 
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
@@ -84,15 +85,18 @@ class UnscaledGradient:
     def __init__(self, parameter: Tensor, mapping: dict[str, Tensor], name: str, scale: float | Tensor) -> None:
         """Puts the gradient, if there is one, into `mapping`."""
         self._parameter, self.mapping, self._name = parameter, mapping, name
-        self._scale = scale.to(parameter.device) if isinstance(scale, Tensor) else scale
+        self._scale = beside(parameter, scale)
         self._grad = grad = parameter.grad
         if grad is not None:
-            self._version, self._snapshot = grad._version, grad.detach().clone()  # `.data` edits change no version.
+            self._version, self._snapshot = (
+                internals.version(grad),
+                grad.detach().clone(),
+            )  # `.data` edits change no version.
             mapping[name] = _clippable(widened(grad) / self._scale)
 
     def stands(self) -> bool:
         grad = self._parameter.grad
-        return grad is self._grad and (grad is None or grad._version == self._version)
+        return grad is self._grad and (grad is None or internals.version(grad) == self._version)
 
     def renew(self, mapping: dict[str, Tensor]) -> None:
         """Hand the same tensor out again, in `mapping`, so that all edits add up."""
@@ -116,7 +120,7 @@ class UnscaledGradient:
             return edited
         # An edit such as a clamp must not hide an overflow from the scaler.
         if grad.is_sparse:
-            return edited if grad._values().isfinite().all() else grad
+            return edited if internals.sparse_values(grad).isfinite().all() else grad
         return torch.where((grad == self._snapshot) & grad.isfinite(), edited, grad)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import widened
 from mpcore.torch.apex._errors import absent
 
@@ -44,7 +45,7 @@ def multi_tensor_l2norm(
 
 
 def _norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm([x.detach() for x in tensors], 2, dtype=torch.float64))
+    return torch.stack(internals.foreach_norm([x.detach() for x in tensors], 2, dtype=torch.float64))
 
 
 def _check(flag: Tensor, tensors: Sequence[Tensor]) -> None:

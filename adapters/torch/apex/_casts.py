@@ -11,6 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn import functional
 
 from mpcore._errors import show
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import PRECISIONS, map_tensors
 from mpcore.torch.apex._errors import AmpError
 
@@ -48,7 +49,7 @@ class Casts:
         for device in self._devices:
             _turn_on(device, self._undo)
         library = torch.library.Library("aten", "IMPL")
-        self._undo.callback(library._destroy)
+        self._undo.callback(internals.destroy, library)
         for device in {"cpu", "cuda"}.intersection(self._devices):
             _fill_gaps(library, device)
         if "cuda" in self._devices:  # Its autocast refuses this one, even in fp32.
@@ -56,7 +57,7 @@ class Casts:
         for owner, name, kind in self._registered:
             self._patch(owner, name, partial(self.decorated, kind=kind))
         # apex cast what Python called: a custom function's `backward`, but not PyTorch's own derivatives.
-        self._patch(torch.autograd, "_engine_run_backward", self._backward_pass())
+        self._patch(torch.autograd, internals.RUN_BACKWARD, self._backward_pass())
         self._patch(BackwardCFunction, "apply", self._custom_backward())
 
     def _deactivate(self) -> None:
@@ -132,14 +133,14 @@ def _fill_gaps(library: torch.library.Library, device: str) -> None:
     key = f"Autocast{device.upper()}"
     kinds = {name: kind for kind, names in _OPERATIONS.items() for name in names}
     for name, kind in (kinds | dict.fromkeys(_FLOAT_ON_CPU if device == "cpu" else (), "float")).items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key):
+        if not internals.has_kernel(f"aten::{name}", key):
             packet, _, overload = name.partition(".")
             operation = getattr(getattr(torch.ops.aten, packet), overload or "default")
             library.impl(name, partial(_kernel, operation, kind, key), key)
 
 
 def _kernel(operation: Function, kind: str, key: str, /, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, key))):
+    with internals.without_dispatch_key(key):
         return operation(*_cast(args, kind), **kwargs)
 
 

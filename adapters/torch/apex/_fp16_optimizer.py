@@ -3,16 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.torch.apex._backward import begin, finish
 from mpcore.torch.apex._errors import AmpTypeError
 from mpcore.torch.apex._masters import Master
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
-from mpcore.torch.apex._stash import Stash
+from mpcore.torch.apex._stash import Stash, begin, finish
 from mpcore.torch.apex._stepper import without_model
 
 
@@ -79,7 +77,7 @@ class FP16_Optimizer(Optimizer):
             if self._unscaled:
                 return
             # The script scaled the loss and called `backward` itself.
-            gradients = {parameter: parameter.grad for parameter in stash.engine.part.parameters}
+            gradients = {parameter: parameter.grad for parameter in stash.stepper.inner.parameters}
             self.zero_grad(True)
             begin([stash], self.loss_scaler, 0)
             for parameter, gradient in gradients.items():
@@ -130,11 +128,11 @@ class FP16_Optimizer(Optimizer):
         expected, found = ([tuple(x.shape) for x in each] for each in (masters, saved))
         if expected != found:
             raise CheckpointError(f"fp32_from_fp16: expected the shapes {show(expected)}, found {show(found)}.")
-        self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
-        with torch.no_grad():
+        with self._stash.access.held():
+            self.optimizer.load_state_dict(state_dict["optimizer_state_dict"])
             for master, value in zip(masters, saved, strict=True):
-                master.copy_(value)
-        self.loss_scaler.load_state_dict(scaler)
+                master.detach().copy_(value)
+            self.loss_scaler.load_state_dict(scaler)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.optimizer!r})"

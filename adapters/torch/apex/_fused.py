@@ -1,28 +1,30 @@
 """What apex's three optimizers share: rules with apex's groups, which run on the kernels with or without amp."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing
 from mpcore._scaler import Clip
+from mpcore._signals import signals_held
 from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.rules._rule import Definition, Rule
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import widened
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._step.rule_optimizer import RuleOptimizer
+from mpcore.torch._step.updater import Gradients
 from mpcore.torch.apex._errors import AmpError
 from mpcore.torch.apex._stepper import AmpStepper, overlaid, without_model
 
 
 class FusedOptimizer(RuleOptimizer):
-    _driven = False  # An engine is stepping, and has no kernels for this step.
-    _engine: "FusedStepper | None" = None  # For steps without amp.
+    _is_in_engine = False  # An engine is stepping, and has no kernels for this step.
+    _stepper: "FusedStepper | None" = None  # For steps without amp.
     set_grad_none: bool
 
     def __init__(
@@ -53,7 +55,7 @@ class FusedOptimizer(RuleOptimizer):
         super().zero_grad(self.set_grad_none if set_to_none is None else set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        if self._driven:
+        if self._is_in_engine:
             return self._step_eagerly()
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -63,13 +65,12 @@ class FusedOptimizer(RuleOptimizer):
         if (scale := vars(self).get("grad_scale")) is not None:
             given = (parameter.grad for group in self.param_groups for parameter in group["params"])
             gradients = [None if grad is None else widened(grad) / scale.to(grad.device) for grad in given]
-        if self._engine is None:
-            self._engine = FusedStepper(casting := without_model(self), self).start(casting)
         # Hooks, and whatever wraps or overrides this method, have had their call.
         step = functools.wraps(type(self).step)(lambda: self._step_eagerly())
-        vars(step)["_wrapped_by_lr_sched"] = True  # Which says that it changes no result.
-        with overlaid(self, {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}, "step": step}):
-            self._engine.run(gradients)
+        vars(step)[internals.SCHEDULED] = True  # Which says that it changes no result.
+        with signals_held(), overlaid(self, {"step": step} | {name: {} for name in internals.STEP_HOOKS}):
+            self._stepper = self._stepper or FusedStepper(casting := without_model(self), self).start(casting)
+            self._stepper.run(gradients)
         return loss
 
     def _step_eagerly(self) -> None:
@@ -124,22 +125,21 @@ class _Dialect(Dialect):
 
 class FusedStepper(AmpStepper):
     def __init__(self, casting: Casting, optimizer: Any) -> None:
-        super().__init__(casting, optimizer)
         slots = {slot: slot for slot in optimizer.definition.slots}
-        self.part.dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
+        dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
+        super().__init__(casting, optimizer, dialect=dialect)
 
-    def run(self, gradients: Sequence[Tensor | None] | None = None, checked: bool = False, /, **options: Any) -> Any:
-        optimizer = self.part.optimizer
-        counted = "betas" in optimizer.defaults
-        present = [parameter.grad for parameter in self.part.listed()] if gradients is None else gradients
+    def run(
+        self, gradients: Gradients | None = None, checked: bool = False, clip: Clip | None = None, /, **options: Any
+    ) -> Any:
+        optimizer = self.inner.optimizer
+        present = [parameter.grad for parameter in self.inner.listed()] if gradients is None else gradients
         if any(gradient is not None and gradient.is_sparse for gradient in present):
-            raise AmpError(
-                f"{type(optimizer).__name__} does not take sparse gradients. Use torch.optim.SparseAdam or SGD."
-            )
+            raise AmpError(f"{self.inner.name} does not take sparse gradients. Use torch.optim.SparseAdam or SGD.")
         limit = optimizer.defaults.get("max_grad_norm")
-        self._scaler.clip = Clip(float(limit), eps=0.0) if limit and limit < float("inf") else None
-        with overlaid(optimizer, {"_driven": True}):
-            super().run(gradients, checked, **options)
-        if counted and (self._route.checked or not self.skipped()):
+        clip = Clip(float(limit), eps=0.0) if limit and limit < float("inf") else None
+        with overlaid(optimizer, {"_is_in_engine": True}):
+            super().run(gradients, checked, clip, **options)
+        if "betas" in optimizer.defaults and ((checked and not clip) or not self.skipped()):
             for group in optimizer.param_groups:
                 group["step"] = group.get("step", 0) + 1

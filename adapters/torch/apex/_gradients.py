@@ -6,6 +6,7 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
+from mpcore.torch._base import internals
 from mpcore.torch.apex import _unscale
 from mpcore.torch.apex._masters import set_gradients
 
@@ -95,4 +96,4 @@ class Gradients:
 
 def _own(grad: Tensor | None) -> Tensor | None:
     """A gradient that is a view of one of DDP's buckets would be overwritten by the next."""
-    return grad.clone() if grad is not None and grad._base is not None else grad
+    return grad.clone() if grad is not None and internals.base(grad) is not None else grad

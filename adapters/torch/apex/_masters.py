@@ -2,18 +2,16 @@
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch._C import DisableTorchFunctionSubclass
 from torch.optim import Optimizer
 
+from mpcore.torch._base.internals import subclasses_ignored, version
 from mpcore.torch._base.tensors import HALF
+from mpcore.torch._step.engine import Engine
 from mpcore.torch._weights.weight import Weight
-from mpcore.torch.apex._stepper import AmpStepper
-
-_version = attrgetter("_version")
 
 
 class Master(nn.Parameter):
@@ -29,20 +27,20 @@ class Master(nn.Parameter):
 
 
 def gradients_of(masters: Iterable[Tensor]) -> list[Tensor | None]:
-    with DisableTorchFunctionSubclass():  # Or each access to a subclass takes three times as long.
+    with subclasses_ignored():  # Or each access to a subclass takes three times as long.
         return [master.grad for master in masters]
 
 
 def set_gradients(masters: Iterable[Tensor], gradients: Iterable[Tensor | None]) -> None:
-    with DisableTorchFunctionSubclass():
+    with subclasses_ignored():
         for master, gradient in zip(masters, gradients, strict=False):
             master.grad = gradient
 
 
 class Masters:
-    def __init__(self, engine: AmpStepper, *, shown: bool) -> None:
+    def __init__(self, engine: Engine, *, shown: bool) -> None:
         """Unless they are `shown`, the groups keep the model's parameters."""
-        self._engine, self._shown = engine, shown
+        self._engine, self._inner, self._shown = engine, engine.inners[0], shown
         self.weights: list[Weight] = []  # The 16-bit ones,
         self.parameters: list[Tensor] = []  # their parameters,
         self.masters: list[Master] = []  # and their masters.
@@ -56,32 +54,32 @@ class Masters:
 
     def stand(self) -> bool:
         """Whether no parameter has joined, left or moved."""
-        return _same(self._engine.part.listed(), self.listed) and not self._moved()
+        return _same(self._inner.listed(), self.listed) and not self._moved()
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
         """Inside this block the optimizer holds the model's parameters, as the engine expects."""
-        self._to_parameters(self._engine.part.optimizer)
+        self._to_parameters(self._inner.optimizer)
         try:
             self._follow()
             yield
         finally:
-            self._to_masters(self._engine.part.optimizer)
+            self._to_masters(self._inner.optimizer)
 
     def take_loads(self, *, by_value: bool = False) -> None:
         """Bring up to date the masters of weights that were loaded or edited: through `.data` too, if `by_value`."""
-        if (versions := list(map(_version, self.parameters))) != self._versions or by_value:
+        if (versions := list(map(version, self.parameters))) != self._versions or by_value:
             for index, (now, before) in enumerate(zip(versions, self._versions, strict=True)):
-                if now != before or (by_value and self.masters[index]._version == self._edits[index]):
-                    self.weights[index].settle()
-                    self._edits[index] = self.masters[index]._version
+                if now != before or (by_value and version(self.masters[index]) == self._edits[index]):
+                    self.weights[index].reconcile()
+                    self._edits[index] = version(self.masters[index])
             self._versions = versions
 
-    def settle(self, *, low_bits: bool) -> None:
+    def reconcile(self, *, low_bits: bool) -> None:
         """Before a step. A master that the script edited wins over a weight that it did not."""
         self.take_loads()
-        with DisableTorchFunctionSubclass():
-            edits = list(map(_version, self.masters))
+        with subclasses_ignored():
+            edits = list(map(version, self.masters))
         self.edited = edits != self._edits
         if self.edited or not low_bits:
             for weight, master, now, before in zip(self.weights, self.masters, edits, self._edits, strict=True):
@@ -93,37 +91,38 @@ class Masters:
 
     def mark(self) -> None:
         """What has changed so far was no edit."""
-        self._versions = list(map(_version, self.parameters))
+        self._versions = list(map(version, self.parameters))
 
     def _moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self._engine.part.parameters)) != self._addresses
+        return list(map(Tensor.data_ptr, self._inner.parameters)) != self._addresses
 
     def _follow(self) -> None:
-        self._engine._track()
-        part = self._engine.part
-        if self.layout and self.layout[0] is part.weights and not self._moved():
+        self._engine.sync()
+        inner = self._inner
+        if self.layout and self.layout[0] is inner.weights and not self._moved():
             return
-        part.follow()
+        inner.match_parameters()
         known = dict(zip(self.weights, zip(self.masters, self._versions, self._edits, strict=True), strict=True))
-        self.weights = [weight for weight in part.weights if weight.parameter.dtype in HALF]
+        self.weights = [weight for weight in inner.weights if weight.parameter.dtype in HALF]
         self.parameters, self.masters, self._versions, self._edits = [w.parameter for w in self.weights], [], [], []
         for weight in self.weights:
-            weight.follow(trained=True)
-            memory = weight.wide.data
-            master, version, edits = known.get(weight) or (Master(memory), weight.parameter._version, 0)
+            weight.match_parameter(trained=True)
+            assert weight.master.stored is not None
+            memory = weight.master.stored.data  # With a version of its own.
+            master, seen, edits = known.get(weight) or (Master(memory), version(weight.parameter), 0)
             if master.data_ptr() != memory.data_ptr():
                 master.grad = None
                 Tensor.data.__set__(master, memory)  # type: ignore[attr-defined]
             vars(master).update(vars(weight.parameter))
             master.requires_grad_(weight.parameter.requires_grad)
             self.masters.append(master)
-            self._versions.append(version)
+            self._versions.append(seen)
             self._edits.append(edits)
         if self._shown:
             self._to_masters = _Swap(self.parameters, self.masters)
             self._to_parameters = _Swap(self.masters, self.parameters)
-        self.listed = self._to_masters.replaced(part.parameters)
-        self._addresses, self.layout = list(map(Tensor.data_ptr, part.parameters)), [part.weights]
+        self.listed = self._to_masters.replaced(inner.parameters)
+        self._addresses, self.layout = list(map(Tensor.data_ptr, inner.parameters)), [inner.weights]
 
 
 class _Swap:

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mpcore._errors import show
 from mpcore._policy import Policy
+from mpcore.torch._base import internals
 from mpcore.torch._base.modules import bare, is_norm, walk
 from mpcore.torch._base.tensors import HALF, map_tensors
 from mpcore.torch._model.autocast import call_of
@@ -28,36 +29,31 @@ class ModelCasting(Casting):
         policy = Policy(self._dtype or "fp16", master="copy" if self._dtype else "param", loss_scale=None)
         super().__init__(nn.ModuleList(models) if models[1:] else models[0], policy)
         # apex spares only batch norms. Another fp32 layer's gradient would be unscaled and cleared unlike the rest.
-        spared = (nn.modules.batchnorm._BatchNorm,) if properties.keep_batchnorm_fp32 else ()
+        spared = (internals.BatchNorm,) if properties.keep_batchnorm_fp32 else ()
         modules = [module for _, module in walk(self.model) if self._dtype in HALF and not isinstance(module, spared)]
-        self._narrowed = [module for module in modules if not self._kept.isdisjoint(module.parameters(recurse=False))]
-        self._kept -= {parameter for module in self._narrowed for parameter in module.parameters()}
-        self._fp32_modules -= set(self._narrowed)
+        self._narrowed = [module for module in modules if not self.kept.isdisjoint(module.parameters(recurse=False))]
+        self.kept -= {parameter for module in self._narrowed for parameter in module.parameters()}
+        self.fp32_modules -= set(self._narrowed)
 
     def dtype(self, parameter: Tensor) -> torch.dtype:
         return super().dtype(parameter) if self._dtype else parameter.dtype
 
     def finish(self, outputs: torch.dtype | None) -> None:
         """Round what no optimizer has rounded, and set up the forward pass."""
-        self.apply([parameter for parameter in self.names if self.dtype(parameter) is not parameter.dtype])
+        self.round([parameter for parameter in self.names if self.dtype(parameter) is not parameter.dtype])
         for module in self._narrowed:
             if any(buffer.is_floating_point() for buffer in module.buffers()):
-                module.to(
-                    self._dtype
-                )  # A batch norm's statistics, or a spectral norm's vectors, must match its weights.
+                module.to(self._dtype)  # Statistics, or a spectral norm's vectors, must match the weights.
                 if is_norm(module):
                     module.register_forward_pre_hook(_like_weights)
         if self._dtype:
-            self.install_hooks(widens=False)
+            self.set_modes(widens=False)
         for _, module in walk(self.model) if self._dtype in HALF else ():
-            if (
-                module._parameters
-                and not _is_scripted(module)
-                and _widen_saved not in module._state_dict_hooks.values()
-            ):
-                module._register_state_dict_hook(_widen_saved)
+            has_own = any(True for _ in module.parameters(recurse=False))
+            if has_own and not _is_scripted(module) and _widen_saved not in internals.save_hooks(module).values():
+                module.register_state_dict_post_hook(_widen_saved)
         for model in map(bare, self._models):
-            if not _is_scripted(model) and _note_parallel not in model._forward_pre_hooks.values():
+            if not _is_scripted(model) and _note_parallel not in internals.forward_hooks(model)[0][0].values():
                 model.register_forward_pre_hook(_note_parallel)
             if isinstance(earlier := vars(model).get("forward"), Forward):
                 earlier.remove_casts()
@@ -82,10 +78,10 @@ class Forward:
         return cast_floats(self.__wrapped__(*args, **kwargs), self._outputs)
 
     def install(self) -> None:
-        vars(self._module).update(forward=self, _replicate_for_data_parallel=self._replica)
+        vars(self._module).update({"forward": self, internals.REPLICATE: self._replica})
 
     def remove_casts(self) -> None:
-        del vars(self._module)["forward"], vars(self._module)["_replicate_for_data_parallel"]
+        del vars(self._module)["forward"], vars(self._module)[internals.REPLICATE]
         if self._own:
             vars(self._module)["forward"] = self._own
 
@@ -95,7 +91,7 @@ class Forward:
 
     def _replica(self) -> nn.Module:
         call = call_of(self._module)
-        replica = call.replicate() if call else type(self._module)._replicate_for_data_parallel(self._module)
+        replica = call.replicate() if call else getattr(type(self._module), internals.REPLICATE)(self._module)
         del vars(replica)["forward"]
         vars(replica)["forward"] = Forward(replica, self._inputs, self._outputs)
         return replica
@@ -127,7 +123,7 @@ def _is_scripted(module: nn.Module) -> bool:
 
 
 def _note_parallel(module: nn.Module, args: Any) -> None:
-    if not torch.compiler.is_compiling() and (active := DistributedDataParallel._get_active_ddp_module()) is not None:
+    if not torch.compiler.is_compiling() and (active := internals.active_ddp()) is not None:
         _parallel.add(active)
 
 
@@ -136,7 +132,8 @@ def _like_weights(module: nn.Module, args: Any) -> Any:
 
 
 def _widen_saved(module: nn.Module, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
-    for key in (prefix + name for name in (*module._parameters, *module._buffers)):
+    own = (*module.named_parameters("", False, False), *module.named_buffers("", False, False))
+    for key in (prefix + name for name, _ in own):
         value = state_dict.get(key)
         if isinstance(value, Tensor) and value.dtype in HALF and not isinstance(value, nn.Parameter):
             state_dict[key] = value.float()

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd import Variable
 from torch.utils.hooks import unserializable_hook
 
+from mpcore.torch._base import internals
 from mpcore.torch.apex._apex_c import flatten, unflatten
 from mpcore.torch.apex._errors import AmpError
 
@@ -102,7 +102,7 @@ def _arrived(reference: Callable[[], DistributedDataParallel | None], place: int
         wrapper._due.add(place)
         if not wrapper._queued:
             wrapper._queued = True
-            Variable._execution_engine.queue_callback(wrapper._after_backward)
+            internals.at_end_of_backward(wrapper._after_backward)
 
 
 class Reducer:
@@ -132,4 +132,4 @@ def flat_dist_call(
         call(flat := flatten(bucket), *extra_args or ())
         if call is dist.all_reduce:
             flat /= dist.get_world_size()
-        torch._foreach_copy_(bucket, unflatten(flat, bucket))
+        internals.foreach_copy(bucket, unflatten(flat, bucket))

@@ -1,7 +1,7 @@
 """The arithmetic of apex's optimizers. `count` is the group's step, which all of its parameters share."""
 
 from mpcore.rules import norm, rule, sqrt, where
-from mpcore.rules._builtin import _decay
+from mpcore.rules._builtin import decay
 from mpcore.rules._symbols import Value
 
 
@@ -36,11 +36,11 @@ def fused_sgd(
     nesterov: bool, wd_after_momentum: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
     if not wd_after_momentum:
-        g = g + _decay(w, weight_decay)
+        g = g + decay(w, weight_decay)
     if momentum is not None:
         velocity = momentum * velocity + where(step == 1, 1, 1 - dampening) * g
         g = g + momentum * velocity if nesterov else velocity
-    return w - lr * (g + _decay(w, weight_decay) if wd_after_momentum else g), velocity
+    return w - lr * (g + decay(w, weight_decay) if wd_after_momentum else g), velocity
 
 
 def _adam(
@@ -48,8 +48,8 @@ def _adam(
     weight_decay: Value, count: Value, bias_correction: bool, adam_w_mode: bool,
 ) -> tuple[Value, ...]:  # fmt: skip
     if not adam_w_mode:
-        g = g + _decay(w, weight_decay)
+        g = g + decay(w, weight_decay)
     m, v = beta1 * m + share * g, beta2 * v + (1 - beta2) * g * g
     m_hat, v_hat = (m * (1 / (1 - beta1**count)), v * (1 / (1 - beta2**count))) if bias_correction else (m, v)
     update = m_hat / (sqrt(v_hat) + eps)
-    return update + _decay(w, weight_decay) if adam_w_mode else update, m, v
+    return update + decay(w, weight_decay) if adam_w_mode else update, m, v

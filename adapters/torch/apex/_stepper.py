@@ -1,64 +1,62 @@
-"""mpcore's optimizer, stepping on gradients that it is handed."""
+"""An engine, stepping on gradients that it is handed."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from mpcore._policy import Policy
+from mpcore._scaler import Clip
+from mpcore.checkpoint.moving.torch_dialects import Dialect
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch._state import state_dict as _state_dict
-from mpcore.torch._step import engine as _step
-from mpcore.torch._step.inner import name_parts
+from mpcore.torch._state import state_dict
+from mpcore.torch._state.pending_load import PendingLoad
+from mpcore.torch._step.engine import Engine
+from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._step.updater import Gradients
 
 
-class AmpStepper(MixedOptimizer):
-    """It keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
+class AmpStepper:
+    """Its engine keeps the masters, checks and updates. The loss scale is amp's, so the policy has none."""
 
-    def __init__(self, casting: Casting, optimizer: Optimizer, *, fused: bool | None = None) -> None:
+    def __init__(
+        self, casting: Casting, optimizer: Optimizer, *, fused: bool | None = None, dialect: Dialect | None = None
+    ) -> None:
         """Checks, and changes nothing before `start`."""
-        super().__init__(casting, [optimizer], None, fused)
-        self._route = self._routes[0]
-        name_parts(self._parts, casting.names)
-        casting.check(self.part.parameters)
-        self._loaded_first = _state_dict.loaded_first(self.part)
-        self._restored = False  # Whether a load has brought masters.
-
-    @property
-    def part(self) -> Any:
-        return self._parts[0]
+        self.inner = InnerOptimizer(optimizer, dialect)
+        self.engine = Engine(casting, [self.inner], fused=fused)
+        self.mixed = MixedOptimizer(self.engine)
+        casting.check(self.inner.parameters)
+        self._loaded_first = state_dict.loaded_first([self.inner])
+        self.has_loaded_masters = False
 
     def start(self, casting: Casting) -> Self:
-        self._track(casting)
-        if loaded := self._loaded_first:
-            _state_dict.restore(self._parts, loaded, at_wrap=True)
-            self._loaded_first, self._restored = None, bool(loaded.masters)
+        self.engine.sync(casting)
+        if self._loaded_first:
+            self._commit(self._loaded_first, at_wrap=True)
         return self
 
-    def run(self, gradients: Sequence[Tensor | None] | None = None, checked: bool = False, /, **options: Any) -> Any:
+    def run(
+        self, gradients: Gradients | None = None, checked: bool = False, clip: Clip | None = None, /, **options: Any
+    ) -> Any:
         """Step on `gradients`, one for each parameter, or on their own `.grad`. `checked` ones are finite."""
-        self._given, self._route.checked = None if gradients is None else [gradients], checked and not self._scaler.clip
-        try:
-            return self.step(**options)
-        finally:
-            self._given = None
-
-    def apply(self, gradients: Sequence[Tensor | None]) -> None:
-        """The bare update, which no hook takes for a step."""
-        _step.step(self._routes, self._scaler, None, lambda: None, {}, [gradients])
+        closure, given = options.pop("closure", None), None if gradients is None else [gradients]
+        return self.engine.step(closure, options, gradients=given, clip=clip, checked=checked)
 
     def skipped(self) -> bool:
         """Whether the last step was skipped. This waits for the device."""
-        return bool(self._scaler.read().scaler.streak)
+        return bool(self.engine.progress.scaler.streak)
 
-    def _restore(self, loaded: _state_dict.Loaded) -> None:
-        self._forget_tables()
-        _state_dict.restore(self._parts, loaded)
-        self._restored |= bool(loaded.masters)
+    def load(self, saved: Mapping[str, Any]) -> None:
+        self._commit(state_dict.unpack(saved, [self.inner]), at_wrap=False)
+
+    def _commit(self, loaded: state_dict.Loaded, *, at_wrap: bool) -> None:
+        PendingLoad({self.engine: loaded}, at_wrap=at_wrap, with_scaler=False).commit()
+        self._loaded_first, self.has_loaded_masters = None, self.has_loaded_masters or bool(loaded.masters)
 
 
 def without_model(optimizer: Optimizer) -> Casting:

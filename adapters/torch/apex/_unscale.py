@@ -11,9 +11,10 @@ from mpcore import rules
 from mpcore._loss_scale import LARGEST, SMALLEST, LossScale
 from mpcore._policy import Policy
 from mpcore.rules._symbols import Value
+from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import widened
 from mpcore.torch._model.casting import Casting
-from mpcore.torch._step import generic as _generic
+from mpcore.torch._step import generic
 from mpcore.torch._step.rule_optimizer import from_rule
 from mpcore.torch.apex._masters import gradients_of, set_gradients
 from mpcore.torch.apex._stepper import AmpStepper
@@ -36,7 +37,7 @@ class Widener:
     def __init__(self, masters: Sequence[Tensor]) -> None:
         self._masters = masters
         self._sums: dict[int, Tensor] = {}  # By the master's place. Their memory serves every step.
-        self._engines: dict[bool, AmpStepper] = {}
+        self._steppers: dict[bool, AmpStepper] = {}
         self._scales: dict[bool, float] = {}
 
     def add(self, incoming: Sequence[Tensor | None], scale: float) -> bool:
@@ -54,7 +55,7 @@ class Widener:
     def _add_dense(self, incoming: Sequence[Tensor | None], places: list[int], scale: float) -> bool:
         if not all(map(self._sums.__contains__, places)):
             self._sums |= {p: torch.empty_like(self._masters[p].detach()) for p in places if p not in self._sums}
-            self._engines, self._scales = {}, {}
+            self._steppers, self._scales = {}, {}
         masters, sums = (list(map(each.__getitem__, places)) for each in (self._masters, self._sums))
         earlier = gradients_of(masters)
         adds = any(gradient is not None for gradient in earlier)
@@ -63,22 +64,21 @@ class Widener:
                 total.zero_() if gradient is None else total.copy_(gradient.detach().to_dense())
         if len(places) < len(incoming):
             incoming = [None if g is None or g.is_sparse else g for g in incoming]
-        engine = self._engine(adds, scale)
-        engine.apply(list(map(incoming.__getitem__, self._sums)))
+        stepper = self._stepper(adds, scale)
+        stepper.run(list(map(incoming.__getitem__, self._sums)))
         set_gradients(masters, sums)  # While a GPU is at work.
-        if skipped := engine.skipped():
+        if skipped := stepper.skipped():
             set_gradients(masters, earlier)
         return not skipped
 
-    def _engine(self, add: bool, scale: float) -> AmpStepper:
-        if add not in self._engines:
+    def _stepper(self, add: bool, scale: float) -> AmpStepper:
+        if add not in self._steppers:
             casting = Casting(nn.Module(), Policy("fp32", loss_scale=_ANY_SCALE))
-            self._engines[add] = AmpStepper(casting, from_rule(_gather(add=add), self._sums.values())).start(casting)
-        engine = self._engines[add]
-        if self._scales.get(add) != scale:
-            progress, self._scales[add] = engine._scaler.read(), scale
-            engine._scaler.write(progress._replace(scaler=progress.scaler._replace(scale=scale)))
-        return engine
+            self._steppers[add] = AmpStepper(casting, from_rule(_gather(add=add), self._sums.values())).start(casting)
+        if self._scales.get(add) != scale:  # Asking the engine would wait for its device.
+            self._steppers[add].engine.set_scale(scale)
+            self._scales[add] = scale
+        return self._steppers[add]
 
 
 def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], scale: float) -> list[Tensor | bool]:
@@ -95,7 +95,7 @@ def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], sca
     flags: list[Tensor | bool] = [not are_finite(others)]
     for (device, _), gradients in buckets.items():
         flags.append(flag := torch.zeros((), dtype=torch.float32, device=device))
-        torch._amp_foreach_non_finite_check_and_unscale_(gradients, flag, flag.new_full((), 1 / scale))
+        internals.check_and_unscale(gradients, flag, flag.new_full((), 1 / scale))
     for parameter, each in zip(parameters, earlier, strict=True):
         if each is not None:
             parameter.grad = _plus(parameter.grad, each)
@@ -103,7 +103,7 @@ def in_place(parameters: Sequence[Tensor], earlier: Sequence[Tensor | None], sca
 
 
 def are_finite(gradients: Sequence[Tensor | None]) -> bool:
-    return bool(np.isfinite(_generic.measure(gradients)).all())
+    return bool(np.isfinite(generic.measure(gradients)).all())
 
 
 def _plus(total: Tensor | None, other: Tensor) -> Tensor:

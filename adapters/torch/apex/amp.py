@@ -14,13 +14,12 @@ from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.torch._base.tensors import HALF
 from mpcore.torch._optimizer import MixedOptimizer
-from mpcore.torch.apex._backward import begin, finish
 from mpcore.torch.apex._casts import Function
 from mpcore.torch.apex._errors import AmpError, AmpTypeError, absent
 from mpcore.torch.apex._larc import LARC
 from mpcore.torch.apex._model import ModelCasting, unsynced
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
-from mpcore.torch.apex._stash import Stash, stash_of
+from mpcore.torch.apex._stash import Stash, begin, finish, stash_of
 from mpcore.torch.apex._state import Properties, _amp_state, maybe_print, properties_of
 from mpcore.torch.apex._stepper import without_model
 
@@ -115,7 +114,7 @@ def scale_loss(
             stash.in_block = False
     if delay_unscale:
         return
-    if not delay_overflow_check and unsynced(p for stash in stashes for p in stash.engine.part.parameters):
+    if not delay_overflow_check and unsynced(p for stash in stashes for p in stash.stepper.inner.parameters):
         for stash in stashes:  # DDP reduces only what is still in `.grad` when it syncs again.
             stash.unsynced = True
     else:

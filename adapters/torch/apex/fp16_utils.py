@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from mpcore.torch._base import internals
 from mpcore.torch.apex._errors import absent
 from mpcore.torch.apex._fp16_optimizer import FP16_Optimizer
 from mpcore.torch.apex._model import cast_floats
@@ -16,8 +17,8 @@ __getattr__ = absent("apex.fp16_utils")
 def network_to_half(network: nn.Module) -> nn.Module:
     """`network` in fp16 but for its affine batch norms, behind a layer that casts its input."""
     for module in network.modules():
-        if not (isinstance(module, nn.modules.batchnorm._BatchNorm) and module.affine):
-            module._apply(lambda x: x.half() if x.is_floating_point() else x, recurse=False)
+        if not (isinstance(module, internals.BatchNorm) and module.affine):
+            internals.convert_own(module, lambda x: x.half() if x.is_floating_point() else x)
     return nn.Sequential(_ToHalf(), network)
 
 

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch.apex._errors import absent
 from mpcore.torch.apex._larc import LARC
@@ -69,10 +70,10 @@ class _Sum(torch.autograd.Function):
 
 def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
     """`module` with a SyncBatchNorm for each batch norm, on the same parameters and buffers."""
-    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+    if isinstance(module, internals.BatchNorm):
         options = (module.eps, module.momentum, module.affine, module.track_running_stats)
         synced = SyncBatchNorm(module.num_features, *options, process_group, channel_last).train(module.training)
-        for name, tensor in (module._parameters | module._buffers).items():
+        for name, tensor in (internals.parameters(module) | internals.buffers(module)).items():
             setattr(synced, name, tensor)
         return synced
     for name, child in module.named_children():

@@ -48,6 +48,13 @@ class Target:
         return cls(optimizer, rule.name, options, Rule(rule.definition, options).trace().slots, scheduled)
 
 
+def mismatch(missing: Collection[str], unused: Collection[str]) -> CheckpointError:
+    return CheckpointError(
+        f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
+        f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
+    )
+
+
 def convert(
     saved: Optimizer,
     frameworks: tuple[str, str],
@@ -67,10 +74,7 @@ def convert(
     missing = [name for name, x in targets.items() if x.slots and name not in group_of and name not in frozen]
     unused = [name for name, x in saved.state.items() if x.slots and name not in targets and name not in frozen]
     if strict and (missing or unused):
-        raise CheckpointError(
-            f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
-            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
-        )
+        raise mismatch(missing, unused)
     done = steps(saved)
     report, states = Differences(), {}
     for name, target in targets.items():

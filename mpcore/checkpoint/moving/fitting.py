@@ -9,7 +9,7 @@ from typing import Any
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint.moving import layouts, matching, names
 from mpcore.checkpoint.moving.layouts import Move, Side
-from mpcore.checkpoint.moving.matching import Guide, Live
+from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.schema import Entry, Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
@@ -33,7 +33,7 @@ class Fit:
     def __init__(
         self,
         saved: Mapping[str, Entry],
-        live: Sequence[Live],
+        live: Sequence[LiveTensor],
         guide: Guide,
         frameworks: tuple[str, str],
         spare: Collection[str] = (),
@@ -113,7 +113,7 @@ class Fit:
         slots = {slot: move.slot([state.slots[slot] for state in states]) for slot in first.slots}
         return State(first.step, slots, resolve(first.native, other_state))
 
-    def _check(self, live: Sequence[Live], spare: Collection[str]) -> None:
+    def _check(self, live: Sequence[LiveTensor], spare: Collection[str]) -> None:
         def counts(name: str) -> bool:
             return not (self._is_foreign and names.is_bookkeeping(name))
 
@@ -141,7 +141,7 @@ class Fit:
             f"prefixes that changed{', or strict=False to load those that match' if self.sources else ''}.{hint}"
         )
 
-    def _move(self, tensor: Live) -> Move:
+    def _move(self, tensor: LiveTensor) -> Move:
         name, sources = tensor.names[0], self.sources[tensor.names[0]]
         entry, shapes = self._saved[sources[0]], [self._saved[source].tensor.shape for source in sources]
         move, way_out = Move(shapes[0]), "Build the model as it was saved, rearrange it with layout=, or rename= it"
@@ -165,7 +165,7 @@ class Fit:
             )
         return move
 
-    def _flattened(self, live: Sequence[Live]) -> list[str]:
+    def _flattened(self, live: Sequence[LiveTensor]) -> list[str]:
         """Dense layers whose inputs are no other layer's outputs, but a multiple of the channels of a reordered one."""
         layers, reordered = {}, set()
         for tensor in (tensor for tensor in live if tensor.names[0] in self._moves):
@@ -194,13 +194,13 @@ def _is_vector(saved: tuple[int, ...], live: tuple[int, ...] | None) -> bool:
     )
 
 
-def _fits(shape: tuple[int, ...], tensor: Live) -> bool:
+def _fits(shape: tuple[int, ...], tensor: LiveTensor) -> bool:
     if not tensor.deferred or tensor.shape is None:
         return tensor.shape in (shape, None)
     return len(shape) == len(tensor.shape) and all(n in (m, 0, -1) for n, m in zip(tensor.shape, shape, strict=True))
 
 
-def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dict[str, Live]:
+def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dict[str, LiveTensor]:
     """For each saved name, the tensor of a standard layer at the same path in the other framework."""
     source, target = frameworks
     norms = {
@@ -210,7 +210,7 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
     for name, entry in saved.items():
         rank = len(entry.tensor.shape)
         if source == target:
-            found[name] = Live((name, *entry.aliases), entry.tensor.shape, entry.axes)
+            found[name] = LiveTensor((name, *entry.aliases), entry.tensor.shape, entry.axes)
         elif not names.is_bookkeeping(name):
             module, leaf = names.split(name)
             axes = Side(source, name, entry.axes).known_axes(rank)
@@ -219,5 +219,5 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
             if axes and "in" in axes and "jax" in frameworks:
                 axes = layouts.usual_axes(target, rank)
             spelled = names.join(module, names.leaf_in(target, name, axes, in_norm=bool(module) and module in norms))
-            found[name] = Live((spelled, *(() if target == "jax" else entry.aliases)), None, axes)
+            found[name] = LiveTensor((spelled, *(() if target == "jax" else entry.aliases)), None, axes)
     return found

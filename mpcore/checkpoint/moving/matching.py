@@ -1,6 +1,6 @@
 """Pairing saved tensors and optimizers with live ones. It is by name, and never by position."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -8,7 +8,7 @@ from mpcore import _checks
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint.moving import names
 from mpcore.checkpoint.moving.layouts import Axes, Rearrangement
-from mpcore.checkpoint.schema import Entry, Group, Optimizer
+from mpcore.checkpoint.schema import Entry, Group
 
 Rename: TypeAlias = Mapping[str, str | Sequence[str]]
 Layout: TypeAlias = Mapping[str, Rearrangement]
@@ -16,13 +16,14 @@ Layout: TypeAlias = Mapping[str, Rearrangement]
 _MAX_PROPOSED = 5000  # Tensors. Finding a proposal takes quadratic time.
 
 
-class Live(NamedTuple):
+class LiveTensor(NamedTuple):
     """A tensor of the model that is being loaded."""
 
     names: Sequence[str]  # Several if it is tied.
     shape: tuple[int, ...] | None
     axes: Axes | None = None
     deferred: bool = False  # Sizes below 1, or a shape of None, are taken from the file.
+    dtype: str = "float32"  # As NumPy names it.
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Guide:
                 f"found {listing(sorted(unknown))}."
             )
 
-    def rearrangement(self, tensor: Live) -> Rearrangement | None:
+    def rearrangement(self, tensor: LiveTensor) -> Rearrangement | None:
         return next((self.layout[name] for name in tensor.names if name in self.layout), None)
 
 
@@ -67,7 +68,7 @@ def _are_names(value: object) -> bool:
 
 
 def match(
-    saved: Mapping[str, Entry], live: Sequence[Live], guide: Guide, frameworks: tuple[str, str]
+    saved: Mapping[str, Entry], live: Sequence[LiveTensor], guide: Guide, frameworks: tuple[str, str]
 ) -> dict[str, tuple[str, ...]]:
     """For the first name of each live tensor that the checkpoint has, its names there: several if it joins them."""
     origins: dict[str, dict[str, int]] = {}  # Each with its place in `rename`, which orders those that are joined.
@@ -100,7 +101,11 @@ def match(
 
 
 def proposal(
-    saved: Mapping[str, Entry], live: Sequence[Live], fitting: Mapping[str, str], guide: Guide, sides: tuple[str, str]
+    saved: Mapping[str, Entry],
+    live: Sequence[LiveTensor],
+    fitting: Mapping[str, str],
+    guide: Guide,
+    sides: tuple[str, str],
 ) -> str:
     """A sentence with a `rename` for what is not `fitting` yet, or nothing."""
 
@@ -133,15 +138,6 @@ def _targets(name: str, rename: Rename) -> tuple[str | None, list[str]]:
                 starts = [value] if isinstance(value := rename[key], str) else value
                 return key, [".".join(filter(None, [start.rstrip("."), *parts[length:]])) for start in starts]
     return None, [name]
-
-
-def closest(saved: Sequence[Optimizer], names: Set[str], position: int) -> Optimizer:
-    """The saved optimizer whose parameters are most like `names`. Only among equals does `position` count."""
-
-    def distance(index: int) -> tuple[int, bool]:
-        return len(names ^ {name for group in saved[index].groups for name in group.names}), index != position
-
-    return saved[min(range(len(saved)), key=distance)]
 
 
 def check_same_optimizer(name: str, saved: Group, optimizer: str, rule: str | None) -> None:

@@ -353,7 +353,7 @@ def test_a_scheduler_neither_warns_nor_leaves_the_fused_path(before):
             optimizer.step()
             scheduler.step()
     assert model.w.item() == 0.5
-    assert optimizer._amp_stash.engine._routes[0].why_generic is None
+    assert optimizer._amp_stash.stepper.engine._routes[0]._why_generic is None
 
 
 def test_a_users_own_optimizer_sees_masters_and_no_casts():

@@ -40,8 +40,8 @@ def run(make, size, how, device="cpu"):
         optimizer.zero_grad()
         backward(model.loss(**step), optimizer)
         optimizer.step()
-    if engine := getattr(optimizer, "_engine", None) if how == "alone" else optimizer._amp_stash.engine:
-        assert (engine._routes[0].why_generic is None) == (how != "eager")
+    if stepper := getattr(optimizer, "_stepper", None) if how == "alone" else optimizer._amp_stash.stepper:
+        assert (stepper.engine._routes[0]._why_generic is None) == (how != "eager")
     return torch.cat(masters(optimizer)).cpu()
 
 
@@ -99,7 +99,7 @@ def test_the_gpu_kernels_accumulate_skip_and_step(device, monkeypatch):
             for step in window:
                 backward(model.loss(**step), optimizer)
             optimizer.step()
-        return optimizer._amp_stash.engine._route.fused.batches, torch.cat(masters(optimizer)).cpu()
+        return optimizer._amp_stash.stepper.engine._routes[0].fused.batches, torch.cat(masters(optimizer)).cpu()
 
     _, expected = result("cpu")
     if device == "cpu":

@@ -1,0 +1,89 @@
+"""An engine's gradients, from `scale` to the step: an fp32 `.grad` is at true scale, and a 16-bit one is scaled."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from mpcore._policy import Policy, policy_scales
+from mpcore.torch._base.shards import placed_as
+from mpcore.torch._base.tensors import HALF, beside
+from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._step.true_scale import Scale, TrueScale
+from mpcore.torch._step.updater import Gradients
+from mpcore.torch._weights.unscaled import GradientsByName, UnscaledGradient
+from mpcore.torch._weights.weight import Weight
+
+
+class Window:
+    """The micro-batches of one step."""
+
+    def __init__(self, inners: Sequence[InnerOptimizer], policy: Policy) -> None:
+        self._inners = inners
+        self.true_scale = TrueScale(scales=policy_scales(policy), guards_halves=policy.master == "param")
+        self._shown = GradientsByName({})  # What `by_name` last handed out.
+
+    def follow(self, others: Iterable[Tensor] = ()) -> None:
+        """Look after the parameters that the optimizers hold now, and after `others` of the model."""
+        self.true_scale.hold([parameter for inner in self._inners for parameter in inner.listed()], others)
+
+    def collect(self, scale: Scale) -> tuple[list[Gradients], bool]:
+        """Each optimizer's gradients, and whether they are scaled: beside 16-bit ones, the others are too."""
+        self._shown.check()
+        is_scaled = self._settle(scale)
+        if not is_scaled and not self._shown.parameters:
+            return [inner.gradients() for inner in self._inners], False
+
+        def gradient(weight: Weight) -> Tensor | None:
+            if weight.parameter.dtype in HALF:
+                return weight.accumulator.scaled()
+            grad: Tensor | None = placed_as(weight.parameter, weight.parameter.grad)
+            return grad * beside(grad, scale) if is_scaled and grad is not None else grad
+
+        return [list(map(gradient, inner.weights)) for inner in self._inners], is_scaled
+
+    def by_name(self, scale: Scale) -> GradientsByName:
+        """The same mapping for as long as its gradients stand, so that all edits add up."""
+        self._settle(scale)
+        self.true_scale.check()
+        weights = {name: w for inner in self._inners for name, w in zip(inner.names, inner.weights, strict=True)}
+        halves = {name: weight.accumulator for name, weight in weights.items() if weight.parameter.dtype in HALF}
+        standing = {name: x for name, each in halves.items() if (x := each.unscaled) and x.stands()}
+        elsewhere = any(x.mapping is not self._shown.data for x in standing.values())
+        if len(standing) < len(halves) or elsewhere or not self._shown.stands():
+            self._let_go()
+        shown = self._shown
+        shown.parameters = {name: weight.parameter for name, weight in weights.items()}
+        for name, weight in weights.items():
+            if name in standing:
+                standing[name].renew(shown.data)
+            elif name in halves:
+                halves[name].unscaled = UnscaledGradient(weight.parameter, shown.data, name, scale)
+            else:
+                shown.show(name)
+        return shown
+
+    def end(self, *, stepped: bool) -> None:
+        """After a step, or after `zero_grad`."""
+        self.true_scale.stepped() if stepped else self.true_scale.cleared()
+        for inner in self._inners:
+            for weight in inner.weights:
+                if weight.accumulator.fresh or self._shown.parameters:
+                    weight.accumulator.reset()
+        self._let_go()
+
+    def _settle(self, scale: Scale) -> bool:
+        """Make the fp32 gradients true, or refuse a loss that was not scaled. Returns whether others are scaled."""
+        weights = (weight for inner in self._inners for weight in inner.weights) if self.true_scale.scales else ()
+        halves = [weight for weight in weights if trains_in_half(weight.parameter)]
+        if halves and not any(weight.accumulator.fresh for weight in halves):
+            self.true_scale.assume_scaled(scale)
+        self.true_scale.settle()
+        return bool(halves)
+
+    def _let_go(self) -> None:
+        if self._shown.parameters:  # That mapping is now the user's to keep.
+            self._shown.parameters, self._shown = {}, GradientsByName({})
+
+
+def trains_in_half(parameter: Tensor) -> bool:
+    return parameter.dtype in HALF and (parameter.requires_grad or parameter.grad is not None)

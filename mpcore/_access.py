@@ -1,0 +1,53 @@
+"""Who may touch a run, and when. A step or a load happens whole, and a reader finds the run before it or after it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mpcore._errors import CheckpointError
+from mpcore._signals import signals_held
+
+
+class Access:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # Other threads wait for it. Hooks, in the same thread, do not.
+        self._is_torn = False
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """No other thread and no signal handler sees the run inside this block."""
+        with self.lock, signals_held():
+            yield
+
+    @contextmanager
+    def changing(self, *, replaces_all: bool = False) -> Iterator[None]:
+        """A step, or a load, which `replaces_all`. Inside, `begin` marks the first change and `end` the last."""
+        with self.held():
+            if not replaces_all:
+                self._refuse_torn()
+            was_torn = self._is_torn
+            try:
+                yield
+            except Exception:  # The user's own optimizer or loader has refused, and the run may go on.
+                self._is_torn = was_torn
+                raise
+
+    def begin(self) -> None:
+        self._is_torn = True
+
+    def end(self) -> None:
+        self._is_torn = False
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """For one who needs the whole run, as a save does."""
+        with self.lock:
+            self._refuse_torn()
+            yield
+
+    def _refuse_torn(self) -> None:
+        if self._is_torn:
+            raise CheckpointError(
+                "The run is half way through a step or a load. Make this call before or after it. If a second Ctrl-C "
+                "cut it short, load a checkpoint."
+            )
