@@ -21,10 +21,10 @@ HOST = SimpleNamespace(
 )
 
 # A batch that holds a NaN overflows at any scale. Backing off for each would sink the scale until the good batches'
-# gradients vanish in fp16. So once it is this many times below its start, the gradients' norm has a say:
-_SUNK = 64
-_ROOMY = 2.0**12  # A scaled norm below this is far from overflowing, so only a long run of skips lowers the scale.
-_STARVED = 1.0  # Below this, digits are being lost, so the scale grows at once.
+# gradients vanish in fp16. But a batch that is only large looks the same, so the scale must first sink to find out.
+_SUNK, _RESCUED = 2.0**-12, 2.0**-6  # Shares of `init_scale`: how far it sinks, and where it then goes back to.
+_STARVED, _ROOMY = 1.0, 2.0**12  # Scaled norms: below the first digits are lost, and below the second none overflows.
+_HOLD = 1000  # So many overflows are then put down to bad batches.
 
 
 class ScalerState(NamedTuple):
@@ -46,14 +46,9 @@ def start(settings: LossScale) -> ScalerState:
     return ScalerState(single(settings.init_scale), 0, settings.hysteresis, 0, 0, 0)
 
 
-def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST, norm: Any = None) -> ScalerState:
-    """The state after a step whose gradients were, or were not, `finite`. `norm` is that of the last applied step."""
-    due, held = state.clean + 1 >= settings.growth_interval, False
-    if norm is not None and settings.min_scale == LossScale.min_scale:  # A floor that was chosen stands, as a peer's.
-        landing, scaled = settings.init_scale / _SUNK, norm * state.scale
-        due |= (state.scale < landing) & (scaled < _STARVED)
-        held = (state.scale <= landing) & (norm > 0) & (scaled < _ROOMY) & (state.streak < settings.max_skips // 3)
-    tolerated = state.credit > 1
+def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST) -> ScalerState:
+    """The state after a step whose gradients were, or were not, `finite`."""
+    due, tolerated = state.clean + 1 >= settings.growth_interval, state.credit > 1
     grown = xp.minimum(state.scale * single(settings.growth_factor), single(settings.max_scale))
     shrunk = xp.maximum(state.scale * single(settings.backoff_factor), single(settings.min_scale))
     after_clean = ScalerState(
@@ -65,7 +60,7 @@ def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST
         streak=0,
     )
     after_overflow = ScalerState(
-        scale=xp.where(tolerated | held, state.scale, xp.float32(shrunk)),
+        scale=xp.where(tolerated, state.scale, xp.float32(shrunk)),
         clean=0,
         credit=xp.where(tolerated, state.credit - 1, state.credit),
         steps=state.steps,
@@ -73,6 +68,21 @@ def advance(settings: LossScale, state: ScalerState, finite: Any, xp: Any = HOST
         streak=state.streak + 1,
     )
     return ScalerState(*(xp.where(finite, a, b) for a, b in zip(after_clean, after_overflow, strict=True)))
+
+
+def _advance_past_bad_batches(settings: LossScale, state: ScalerState, finite: Any, norm: Any, xp: Any) -> ScalerState:
+    """`advance`, but a scale that has sunk goes back up and is held. `norm` is that of the last applied step."""
+    scaled, is_held = norm * state.scale, state.credit > settings.hysteresis
+    # After a long run of skips, the gradients may have grown for good.
+    may_be_bad = finite | ((norm > 0) & (state.streak < settings.max_skips // 3))
+    credit = xp.where(is_held, xp.where(finite | (may_be_bad & (scaled < _ROOMY)), state.credit, 1), state.credit)
+    after = advance(settings, state._replace(credit=credit), finite, xp)
+    credit = xp.where(is_held & (after.clean > 0), credit, after.credit)
+    has_sunk = may_be_bad & (state.scale <= settings.init_scale * _SUNK) & (scaled < _STARVED)
+    return after._replace(
+        scale=xp.where(has_sunk, single(settings.init_scale * _RESCUED), after.scale),
+        credit=xp.where(has_sunk, settings.hysteresis + _HOLD, credit),
+    )
 
 
 class Clip(NamedTuple):
@@ -95,7 +105,9 @@ def judge(sum_squares: Any, scale: Any, clip: Clip | None, xp: Any = HOST) -> Ve
 def record(settings: LossScale, state: ScalerState, norm: Any, verdict: Verdict, xp: Any = HOST) -> tuple[Any, Any]:
     """The `state`, and the `norm` of the last applied step, after one more step."""
     norm = xp.where(verdict.finite, verdict.grad_norm, norm)
-    return advance(settings, state, verdict.finite, xp, norm), norm
+    if settings.min_scale != LossScale.min_scale:  # A floor that was chosen stands, as a peer's does.
+        return advance(settings, state, verdict.finite, xp), norm
+    return _advance_past_bad_batches(settings, state, verdict.finite, norm, xp), norm
 
 
 def resume(saved: ScalerState, saved_policy: Policy, policy: Policy) -> ScalerState:
@@ -111,4 +123,6 @@ def resume(saved: ScalerState, saved_policy: Policy, policy: Policy) -> ScalerSt
     if before.min_scale == before.max_scale and before != settings:
         return fresh  # A static scale says nothing about where a dynamic one should be.
     scale = single(min(max(saved.scale, settings.min_scale), settings.max_scale))
-    return saved._replace(scale=scale, credit=min(saved.credit, settings.hysteresis))
+    return saved._replace(
+        scale=scale, credit=saved.credit if before == settings else min(saved.credit, settings.hysteresis)
+    )

@@ -114,12 +114,19 @@ def scales_under(loss_scale, norms):
 
 @pytest.mark.parametrize("burst", [1, 2, 30])
 def test_batches_that_overflow_at_any_scale_do_not_sink_it(burst):
-    assert min(scales_under(LossScale(), [0.5, *[math.nan] * burst] * 50)) == 1024
+    found = scales_under(LossScale(), [0.01, *[math.nan] * burst] * 30)
+    assert (min(found), set(found[len(found) // 2 :])) == (16, {1024})
 
 
 def test_a_scale_that_sank_all_the_same_comes_back_at_once():
-    found = scales_under(LossScale(), [math.nan] * 40 + [0.01] * 25)
-    assert (found[39], found[-1]) == (2**-14, 128)
+    assert scales_under(LossScale(), [math.nan] * 40 + [0.01])[-2:] == [2**-14, 1024]
+
+
+@pytest.mark.parametrize(("usual", "large"), [(0.2, 200), (1e-6, 200), (1e-9, 0.5), (0.5, 2e4)])
+@pytest.mark.parametrize("period", [1, 9])
+def test_batches_that_are_only_large_get_the_scales_of_a_grad_scaler(usual, large, period):
+    norms = [*[usual] * period, large] * 300
+    assert scales_under(LossScale(), norms) == scales_under(LossScale.like("torch"), norms)
 
 
 def test_gradients_that_do_grow_still_get_the_scale_that_they_need():
