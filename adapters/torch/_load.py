@@ -17,6 +17,7 @@ from mpcore.torch._model.fsdp import together
 from mpcore.torch._optimizer import engines_of
 from mpcore.torch._state.from_file import pending_load
 from mpcore.torch._state.training import FRAMEWORK, Training, entering
+from mpcore.torch._weights import load_hook
 
 
 def load(
@@ -57,4 +58,5 @@ def load(
                     steps = [each.progress.scaler.steps for each in contents.optimizers]
                     ranks.agree("the step of the checkpoint that they see", steps)
                 pending.commit()
+                load_hook.loaded(model)
             return extra

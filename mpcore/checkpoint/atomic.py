@@ -27,8 +27,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     _remove_abandoned(target.parent, prefix)
     partial = target.with_name(f"{prefix}{secrets.token_hex(8)}.partial")
     try:
-        with open(partial, "xb") as file:
-            _lock(file)
+        with _locked(partial) as file:
             if target.exists():
                 with contextlib.suppress(OSError):  # Some file systems have no modes.
                     shutil.copymode(target, partial)
@@ -75,19 +74,30 @@ def _syncing(file: BinaryIO) -> Iterator[None]:
         raise errors[0]
 
 
-def _lock(file: BinaryIO) -> bool:
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """A new file. Until it is locked, another writer may take it for abandoned, and then it is made again."""
+    while True:
+        with open(path, "xb") as file:
+            _lock(file, wait=True)
+            if path.exists():
+                yield file
+                return
+
+
+def _lock(file: BinaryIO, *, wait: bool = False) -> bool:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
             return True
     return False
 
 
 def _remove_abandoned(folder: Path, prefix: str) -> None:
-    """Delete what killed writers left. A live writer locks its file before it writes to it."""
+    """Delete what killed writers left. A live writer holds a lock on its file."""
     pattern = re.compile(re.escape(prefix) + r"[0-9a-f]{16}\.partial")
     with contextlib.suppress(OSError):
         for path in filter(lambda path: pattern.fullmatch(path.name), folder.iterdir()):
             with open(path, "r+b") as file:
-                if path.stat().st_size and _lock(file):
+                if _lock(file):
                     path.unlink()

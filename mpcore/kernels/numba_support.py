@@ -1,8 +1,10 @@
 """What generated Numba kernels call: raw memory, and the loop over one chunk."""
 
+import hashlib
 import platform
 from collections.abc import Callable
 from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -24,14 +26,23 @@ def kernel(function: Callable[[int], None]) -> Any:
     def compiled(*, cache: bool) -> Any:
         return numba.cfunc("void(int64)", cache=cache, error_model="numpy")(function)
 
+    # Numba runs whatever is in its cache, and damage there can end the process. So we keep a checksum beside it.
     try:
-        return compiled(cache=True)
-    except Exception:  # Numba does not survive a cache that is damaged, full or read-only.
-        try:
-            FunctionCache(function).flush()
-            return compiled(cache=True)
-        except (OSError, RuntimeError):
-            return compiled(cache=False)
+        folder, stem = Path(FunctionCache(function).cache_path), f"{function.__module__}.{function.__name__}"
+        seal, pattern = folder / f"{stem}.sha256", f"{stem}-*.nb[ic]"
+        sealed = seal.read_bytes() if seal.exists() else None
+        for file in folder.glob(pattern) if sealed != _digest(folder, pattern) else ():
+            file.unlink(missing_ok=True)
+        result = compiled(cache=True)
+        if sealed != (digest := _digest(folder, pattern)):
+            seal.write_bytes(digest)
+    except (OSError, RuntimeError):  # The cache is full or read-only.
+        return compiled(cache=False)
+    return result
+
+
+def _digest(folder: Path, pattern: str) -> bytes:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.glob(pattern)))).digest()
 
 
 def _loader(value: Any, kind: Any) -> Any:

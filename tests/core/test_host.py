@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -106,9 +105,8 @@ def test_a_second_process_compiles_nothing_and_a_spoiled_cache_heals(tmp_path):
 
     assert compiles() > 0
     assert compiles() == 0
-    for file in filter(Path.is_file, tmp_path.rglob("*")):
-        if file.suffix != ".py":
-            file.write_bytes(file.read_bytes()[:40])
+    for file in tmp_path.rglob("*.nbc"):  # It still unpickles, and its machine code is damaged.
+        file.write_bytes((data := file.read_bytes())[:512] + bytes(512) + data[1024:])
     assert compiles() > 0
     assert compiles() == 0
 

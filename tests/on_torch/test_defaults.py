@@ -221,3 +221,23 @@ def test_a_plain_pickle_is_called_one(path):
     path.write_bytes(pickle.dumps(Net().state_dict()))
     with pytest.raises(mpcore.CheckpointError, match=r"pickle.*torch\.save"):
         mp.load(path, Net())
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_statistics_go_back_no_further_than_a_load(from_file, path):
+    source, model = (nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)) for _ in range(2))
+    source[1].running_mean.fill_(5)
+    mp.save(path, source)
+    opt = adamw(model, fixed(8))
+    model(batch(0))  # A check of the shapes.
+    mp.load(path, model) if from_file else model.load_state_dict(source.state_dict())
+    opt.scale(model(batch(0) * 1e6).square().mean()).backward()
+    opt.step()
+    assert model[1].running_mean.tolist() == [5] * 4
+
+
+def test_fp32_parameters_hold_the_saved_masters_as_soon_as_the_model_has_loaded():
+    train(source := Net(), rounded := adamw(source, COPY), range(2))
+    (opt := adamw(model := Net(), "bf16")).load_state_dict(rounded.state_dict())
+    model.load_state_dict(source.state_dict())
+    assert_equal({name: model.get_parameter(name).detach() for name in opt.masters()}, dict(rounded.masters()))

@@ -1,6 +1,7 @@
 """Under the default policy, outputs and gradients are those of `torch.autocast` and a GradScaler, bit for bit."""
 
 import copy
+import dataclasses
 import gc
 import pickle
 import weakref
@@ -250,3 +251,30 @@ def test_no_more_is_kept_for_backward_than_under_autocast():
     model = Cell(6, 32)
     expected = kept(lambda: under_autocast(model, X))
     assert kept(lambda: wrapped(model, "bf16")(X)) == expected
+
+
+@dataclasses.dataclass
+class Boxed:
+    y: torch.Tensor
+
+
+class Boxing(nn.Linear):
+    def forward(self, x):
+        return Boxed(super().forward(x) * (2 if self.training else 1))
+
+
+def test_a_copy_of_a_modules_dict_runs_itself():
+    mp.wrap(model := Boxing(2, 2), torch.optim.SGD(model.parameters()), precision="bf16")
+    vars(twin := object.__new__(Boxing)).update(vars(model))
+    assert torch.equal(twin.eval()(x := torch.ones(2)).y * 2, model(x).y)
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_model_that_returns_a_dataclass_compiles_as_one_graph(inline):
+    mp.wrap(model := Boxing(2, 2), torch.optim.SGD(model.parameters()), precision="bf16")
+    graphs = []
+    torch.compiler.reset()
+    function = (lambda x: model(x)) if inline else model
+    compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    assert torch.equal(compiled(x := torch.ones(2)).y, model(x).y)
+    assert len(graphs) == 1

@@ -210,3 +210,87 @@ def test_a_loss_may_be_scaled_in_a_compiled_function(compiler):
         assert grads(run.model) == {"a": sum(values)}
         run.step()
     assert (run.masters()["a"], run.stats.scale) == (-7, 512)
+
+
+def in_two_pieces(run):
+    detached = (output := run.model(a=[1])).detach().requires_grad_()
+    run.opt.scale(detached * 3).backward()
+    return output, detached.grad
+
+
+def test_a_pass_that_goes_on_from_a_scaled_gradient_is_refused_and_its_remedy_is_right():
+    run = start()
+    torch.autograd.backward(*in_two_pieces(run))
+    run.backward(b=[1])
+    with pytest.raises(mpcore.ConfigError, match=r"\(h \* g\)"):
+        run.opt.step()
+    run.model.zero_grad()
+    output, gradient = in_two_pieces(run)
+    run.opt.scale(output * gradient / run.opt.stats.scale).backward()
+    run.opt.step()
+    assert run.masters()["a"] == -3
+
+
+@pytest.mark.parametrize("before", [lambda x, a: torch.autograd.grad(x, a), lambda x, _: x.backward()])
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_bare_loss_after_a_scaled_one_is_refused(before, clears):
+    run = start()
+    before(run.opt.scale(run.model(a=[1])), run.model.a)
+    if clears:
+        run.opt.zero_grad()
+    run.model(a=[1]).backward()
+    with pytest.raises(mpcore.ConfigError, match=r"opt\.scale\(loss\)"):
+        run.opt.step()
+
+
+def test_an_attack_that_leaves_the_gradients_alone_needs_no_scale():
+    opt = mp.wrap(model := nn.Linear(1, 1), optim.SGD(model.parameters(), 1), precision=fixed(8))
+    opt.scale(model(x := torch.ones(1, requires_grad=True))).backward()
+    model.requires_grad_(False)(x).backward()
+    torch.autograd.grad(model.requires_grad_()(x), x)
+    opt.step()
+    assert opt.stats.grad_norm == 2**0.5
+
+
+def test_true_gradients_may_be_gathered_and_assigned_or_come_from_elsewhere():
+    run = start()
+    run.backward(a=[3])
+    gathered = run.model.a.grad.clone()
+    run.opt.zero_grad()
+    run.model.a.grad = gathered
+    run.step()
+    run.opt.gradients()["a"] = gathered
+    run.step()
+    assert run.masters()["a"] == -6
+
+
+def test_a_plain_optimizer_beside_the_model_gets_true_gradients_and_no_overflow():
+    run, plain = start(), optim.SGD([centre := nn.Parameter(torch.ones(1))], 1)
+    run.opt.scale(run.model(a=[1]) + 3 * centre.sum()).backward()
+    plain.step()
+    run.opt.scale(run.model(a=[1]) + INF * centre.sum()).backward()
+    with pytest.raises(mpcore.ConfigError, match="Wrap them together"):
+        plain.step()
+    assert centre == -2
+
+
+def test_a_search_may_follow_another_optimizer_that_left_gradients():
+    run = start()
+    run.backward(a=[1])
+    run.opt.step()
+    search = mp.wrap(run.model, optim.LBFGS([run.model.a]), precision=fixed(1))
+
+    def closure():
+        search.zero_grad()
+        search.scale(loss := (run.model.a - 2).square().sum()).backward()
+        return loss
+
+    search.step(closure)
+    assert run.model.a.item() == pytest.approx(2)
+
+
+def test_compiled_autograd_is_refused_under_a_scale():
+    run = start()
+    loss = run.opt.scale(run.model(a=[1]))
+    with torch._dynamo.compiled_autograd._enable(lambda graph: graph), pytest.raises(mpcore.ConfigError, match="bf16"):
+        loss.backward()

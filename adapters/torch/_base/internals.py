@@ -52,12 +52,18 @@ children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")  # A sh
 parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")  # This takes plain tensors too.
 buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 load_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
+after_load_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_post_hooks")
 save_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
 
 
 def convert_own(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """As `module.half()` does, but not to its children."""
     module._apply(convert, recurse=False)
+
+
+def called_module() -> Any:
+    """For a stand-in of `CALL`: the module on which PyTorch looked it up."""
+    return sys._getframe(2).f_locals.get("self")
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -81,6 +87,18 @@ def never_compile(function: _Function) -> _Function:
     """torch.compile may inline `function`, and compile what it calls, but will not start at it."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
     return function
+
+
+def never_compile_within(function: _Function) -> _Function:
+    """The same, and it will not start at anything that `function` calls either."""
+    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    return function
+
+
+def is_backward_compiled() -> bool:
+    """Whether compiled autograd runs this backward pass, which then calls nothing at its end."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return bool(module and module.in_compiled_autograd_region)
 
 
 def constant_when_compiled(function: _Function) -> _Function:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from mpcore._errors import ConfigError
 from mpcore.torch._base import internals
-from mpcore.torch._base.internals import CALL, COMPILED_CALL, REPLICATE, never_compile
+from mpcore.torch._base.internals import CALL, COMPILED_CALL, REPLICATE, never_compile, never_compile_within
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import HALF, map_tensors
 from mpcore.torch._model import ddp
@@ -33,6 +33,17 @@ class Mode(NamedTuple):
     rounded: bool = False  # The model is to have 16-bit weights, and so cannot run with autocast off.
 
 
+class Observer(NamedTuple):
+    """Holds a bound method for as long as its object lives."""
+
+    of: Literal["forward", "backward"]  # It is called before the first, or when the second comes to an output.
+    method: weakref.WeakMethod[Callable[[], None]]
+
+    def __call__(self, *_: Any) -> None:
+        if method := self.method():
+            method()
+
+
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.dtype: torch.dtype | None = None  # That of the model which this thread is inside.
@@ -46,7 +57,7 @@ class Call:
 
     def __init__(self, module: nn.Module, mode: Mode | None) -> None:
         self._module = weakref.ref(module)  # Or no model would be freed before a garbage collection.
-        self.observers: list[weakref.WeakMethod[Callable[[], None]]] = []  # Of its outermost calls in training.
+        self.observers: list[Observer] = []  # Of its outermost calls.
         self._entered = False  # Whether its latest outermost call turned autocast on.
         self.set(mode)
 
@@ -65,6 +76,9 @@ class Call:
     @never_compile
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
+        called = module if torch.compiler.is_compiling() else internals.called_module()
+        if called is not module and (twin := self._adopt(called)):
+            return twin.call(*args, **kwargs)
         if _thread.dtype is self._passes:
             return getattr(type(module), CALL)(module, *args, **kwargs)
         return self.run(getattr(type(module), CALL), (module,), args, kwargs)
@@ -95,13 +109,29 @@ class Call:
             _thread.dtype = mode.dtype
             with torch.autocast(device, mode.dtype, enabled=not fp32) if enters or fp32 else nullcontext():
                 if fp32 or mode.inputs:
-                    args, kwargs = map_tensors(widen if fp32 else _input_cast(module, mode), (args, kwargs))
+                    args, kwargs = _cast_inputs(module, mode, fp32, (args, kwargs))
                 output = function(*bound, *args, **kwargs)
         finally:
             _thread.dtype = outer
-        widens = mode.widens == "always" or (mode.widens == "outermost" and enters)
-        return map_tensors(widen, output, is_cache) if widens else output
+        if mode.widens == "always" or (mode.widens == "outermost" and enters):
+            output = _widened(output)
+        if outer is None and self.observers and not torch.compiler.is_compiling():
+            self._watch(output)
+        return output
 
+    @never_compile_within
+    def _adopt(self, called: object) -> "Call | None":
+        """A copy of the module's `__dict__`, as accelerate makes for compiling, needs stand-ins of its own."""
+        if not isinstance(called, nn.Module) or call_of(called) is not self:
+            return None
+        with_forward = _is_forward(vars(called).get("forward"))
+        _strip(called)
+        twin = call_of(_stand_in(called, self.mode, with_forward))
+        assert twin
+        twin.observers = self.observers
+        return twin
+
+    @never_compile_within
     def _takes_over(self, mode: Mode, device: str) -> bool:
         """Whether an outermost call is to turn autocast on. The user's own autocast block may have the say."""
         if torch.is_autocast_enabled(device):
@@ -115,11 +145,23 @@ class Call:
         # Activation checkpointing recomputes inside two blocks of its own, and must get what the first pass got.
         return not blocks or (self._entered and blocks <= 2)
 
+    @never_compile_within
     def _announce(self, module: nn.Module) -> None:
         ddp.notice()
-        for reference in self.observers if module.training else ():
-            if observer := reference():
+        for observer in self.observers if module.training or torch.is_grad_enabled() else ():
+            if observer.of == "forward":
                 observer()
+
+    @never_compile_within
+    def _watch(self, output: Any) -> None:
+        def watch(tensor: Tensor) -> Tensor:
+            node: Any = tensor.grad_fn
+            for observer in observers if node else ():
+                node.register_prehook(observer)
+            return tensor
+
+        if observers := [observer for observer in self.observers if observer.of == "backward"]:
+            map_tensors(watch, output, is_cache)
 
     def replicate(self) -> nn.Module:
         """DataParallel copies a module's `__dict__`, so its replica would run the original."""
@@ -139,7 +181,7 @@ class Call:
         return Call, (self.module, self.mode)  # For a class that copies its `__dict__` by itself.
 
     def _has_forward(self) -> bool:
-        return isinstance(vars(self.module).get("forward"), Forward)
+        return _is_forward(vars(self.module).get("forward"))
 
     def _bare(self) -> Any:
         twin = object.__new__(type(self.module))
@@ -157,15 +199,19 @@ class Forward(functools.partial[Any]):
         return type(module).forward.__get__(module)
 
 
+def _is_forward(value: object) -> bool:
+    return isinstance(value, functools.partial) and value.func is Call.forward  # accelerate copies it as a plain one.
+
+
 def call_of(module: nn.Module) -> Call | None:
     call = getattr(vars(module).get(CALL), "__self__", None)
     return call if isinstance(call, Call) else None
 
 
-def observe(model: nn.Module, observer: Callable[[], None]) -> None:
-    """Have a bound method called before each forward pass in training, for as long as its object lives."""
+def observe(model: nn.Module, of: Literal["forward", "backward"], method: Callable[[], None]) -> None:
+    observer = Observer(of, weakref.WeakMethod(method))
     for call in filter(None, map(call_of, model.modules())):
-        call.observers = [*(each for each in call.observers if each()), weakref.WeakMethod(observer)]
+        call.observers = [*(each for each in call.observers if each.method()), observer]
 
 
 def set_mode(module: nn.Module, mode: Mode | None) -> None:
@@ -200,10 +246,11 @@ def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, 
 def _strip(module: nn.Module) -> None:
     for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward"):
         value = vars(module).get(name)
-        if isinstance(value, Forward) or isinstance(getattr(value, "__self__", None), Call):
+        if _is_forward(value) or isinstance(getattr(value, "__self__", None), Call):
             del vars(module)[name]
 
 
+@never_compile_within
 def _is_exporting() -> bool:
     """An exported model is the stock one: in fp32, unless the user exports it under autocast."""
     return torch.compiler.is_exporting() or bool(internals.is_tracing())
@@ -217,6 +264,7 @@ def _open_blocks() -> int:
     return depth - 1
 
 
+@never_compile_within
 def device_of(module: nn.Module, args: Any, kwargs: Any) -> str:
     for parameter in module.parameters():
         shard: Any = parameter  # FSDP2 may keep it on the CPU, and compute elsewhere.
@@ -225,6 +273,16 @@ def device_of(module: nn.Module, args: Any, kwargs: Any) -> str:
         if isinstance(value, Tensor):
             return value.device.type
     return "cuda" if internals.is_replica(module) else "cpu"
+
+
+@never_compile_within
+def _widened(output: Any) -> Any:
+    return map_tensors(widen, output, is_cache)
+
+
+@never_compile_within
+def _cast_inputs(module: nn.Module, mode: Mode, fp32: bool, inputs: Any) -> Any:
+    return map_tensors(widen if fp32 else _input_cast(module, mode), inputs)
 
 
 def _input_cast(module: nn.Module, mode: Mode) -> Callable[[Tensor], Tensor]:
@@ -236,6 +294,7 @@ def _input_cast(module: nn.Module, mode: Mode) -> Callable[[Tensor], Tensor]:
     return lambda x: x.to(dtype) if x.dtype in (torch.float32, *HALF) else x
 
 
+@never_compile_within
 def _lacks_kernel(module: nn.Module, mode: Mode, device: str, args: Any) -> bool:
     """An LSTM picks oneDNN by its fp32 input, and autocast then asks for a dtype that the CPU may not have."""
     if not isinstance(module, nn.LSTM) or mode.rounded or device != "cpu" or module.proj_size:

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from mpcore.torch._base import internals
 from mpcore.torch._base.device import is_capturing
 from mpcore.torch._base.tensors import PRECISIONS, is_plain
+from mpcore.torch._model import autocast
+from mpcore.torch._weights.load_hook import after_loads
 
 _LARGEST = 1 << 24  # Elements. A larger buffer is a table or a frozen weight.
 
@@ -28,9 +30,9 @@ class Statistics:
         self._is_recent = False  # Whether the copies were made at the start of this step's forward pass.
         self._has_stepped = False
         self._keep()
-
-    def __bool__(self) -> bool:
-        return bool(self._places)
+        if self._places:
+            autocast.observe(model, "forward", self.before_forward)
+            after_loads(model, self._keep)
 
     def before_forward(self) -> None:
         """What has changed since the last step was loaded or edited, and stands."""
@@ -41,6 +43,8 @@ class Statistics:
     @torch.no_grad()
     def mend(self) -> None:
         """For each step. This does not wait for a GPU, but in the first."""
+        if not self._places:
+            return
         if not self._has_stepped and not is_capturing():  # A large buffer that stood still is a mask or a table.
             still = {id(buffer) for copy in self._copies for buffer in copy.unchanged() if buffer.ndim > 1}
             places = [(buffers, name) for buffers, name in self._places if id(buffers[name]) not in still]

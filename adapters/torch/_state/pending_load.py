@@ -111,6 +111,7 @@ class PendingLoad:
                     dtype = DTYPES[loaded.rounded_to.get(name, policy.dtype)]
                     weight.match_parameter(trained=True)
                     weight.restore(loaded.masters[name], dtype, was_split=was_split, keep_own=self.at_wrap)
+        engine.show_saved_masters()
         dcp.keep_room(engine)
         if progress:
             engine.resume(progress)

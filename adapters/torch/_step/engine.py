@@ -36,6 +36,7 @@ from mpcore.torch._step.route import Route
 from mpcore.torch._step.scaler import Scaler
 from mpcore.torch._step.updater import Criteria, Decision, Gradients, Updater
 from mpcore.torch._step.window import Window
+from mpcore.torch._weights.load_hook import after_loads
 from mpcore.torch._weights.weight import Weight, tracked
 
 
@@ -65,8 +66,8 @@ class Engine:
         self.sync(casting)
         casting.set_modes()
         self._statistics = Statistics(self.model)
-        if self._statistics:
-            autocast.observe(self.model, self._statistics.before_forward)
+        if self._window.true_scale.scales:
+            autocast.observe(self.model, "backward", self._window.true_scale.notice_pass)
         for inner in self.inners:
             guard(inner.optimizer, self.clip_norm)
 
@@ -189,6 +190,14 @@ class Engine:
     def resume(self, progress: Progress) -> None:
         with self.access.lock:
             self._scaler.write(progress)
+
+    def show_saved_masters(self) -> None:
+        """Give fp32 parameters the bits that a saved run kept apart, now or once the model has loaded its weights."""
+        weights = [w for inner in self.inners for w in inner.weights if w.saved_master and not w.has_master]
+        for weight in weights:
+            weight.wide()
+        if weights:
+            after_loads(self.model, self.show_saved_masters)
 
     def forget_tables(self) -> None:
         """Let go of the optimizers' state, which is about to be replaced."""

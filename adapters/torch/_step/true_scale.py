@@ -25,6 +25,7 @@ from mpcore.torch._base.device import is_capturing
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.shards import local
 from mpcore.torch._base.tensors import HALF, beside
+from mpcore.torch._step.guard import PlainSteps
 
 Scale: TypeAlias = float | Tensor
 
@@ -40,6 +41,10 @@ class _Since(Enum):
     SCALE = auto()  # One was, with no backward pass. Gradients that were assigned are scaled.
     GRAD = auto()  # `autograd.grad` has handed scaled gradients out. Those that were assigned since are scaled.
     BACKWARD = auto()  # They are true.
+    CLEARED = auto()  # True ones were handed out, and `.grad` is empty. Those that are assigned are true.
+
+
+_EMPTY = (_Since.SCALE, _Since.CLEARED)  # Until a pass from another loss reaches `.grad`.
 
 
 class TrueScale:
@@ -57,6 +62,9 @@ class TrueScale:
         self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
         self._are_sums = False  # and whether a backward pass of this step had made them.
         self._halves, self._stepped_on = _Marks(()), _Marks(())
+        self._mixed = _Marks(())  # Gradients that a pass of unknown scale has added to.
+        self._plain_steps = PlainSteps()
+        self._losses = 0  # How many have been scaled.
         self._overflowed: dict[torch.device, Tensor] = {}  # Kept, since a clamp would hide an infinity from the step.
         self._is_captured = False  # A CUDA graph replays a backward pass without a word to us.
         _live[self._key] = self
@@ -64,6 +72,8 @@ class TrueScale:
     def hold(self, parameters: Sequence[Tensor], others: Iterable[Tensor] = ()) -> None:
         """Look after the optimizer's present `parameters`, beside `others` and all that it has known."""
         seen: set[int] = set()
+        if not self.parameters:  # Gradients from before `wrap` count as an earlier step's.
+            self._stepped_on = _first_gradient(parameters)
         known = (*self.parameters, *self.bystanders, *others)
         self.parameters, self.bystanders = _unseen(parameters, seen), _unseen(known, seen)
 
@@ -79,8 +89,11 @@ class TrueScale:
         if source and "mpcore_scaled" in source.metadata:
             raise ConfigError("scale: this loss is scaled already. Scale it once, with one optimizer.")
         self._thread = threading.get_ident()
-        if self._since in (_Since.NOTHING, _Since.SCALE):
+        if self._since in (_Since.NOTHING, _Since.SCALE, _Since.CLEARED):
             self._since, self._scale = _Since.SCALE, scale
+        self._losses += 1
+        if self._losses.bit_count() == 1:  # The walk takes too long for every loss.
+            self.hold(self.parameters, _parameters_behind(source))
         scaled = wide * factor
         node: Any = scaled.grad_fn
         if node:
@@ -94,10 +107,28 @@ class TrueScale:
         """Another, whose scale is the same, has scaled a loss for this optimizer too."""
         self._since, self._thread = _Since.BACKWARD, threading.get_ident()
 
+    def notice_pass(self) -> None:
+        """A backward pass has come to an output of the model. It may not have started from a scaled loss."""
+        if not self._pass and self._since is not _Since.NOTHING and internals.is_plain_backward():
+            internals.at_end_of_backward(partial(self._after_bare_pass, _Marks(self.parameters)))
+
+    def _after_bare_pass(self, before: "_Marks") -> None:
+        reached = [p for p in self.parameters if p.grad is not None and not before.holds(p)]
+        if reached and self._since in (_Since.BACKWARD, _Since.GRAD):
+            self._mixed = _Marks(reached)
+        elif reached:
+            self._since = _Since.NOTHING
+
     def settle(self) -> None:
         """Make every fp32 gradient true, or refuse. For the step, and whoever else reads them."""
         if self._pass:
             self._pass.end()
+        if self._mixed.remain():
+            raise ConfigError(
+                "After a scaled backward pass, another went through the model from a loss that was not scaled, so the "
+                "scale of `.grad` is unknown. Call opt.scale(loss).backward() for every loss. To go on from the scaled "
+                "gradient g of a tensor h, call opt.scale((h * g).sum() / opt.stats.scale).backward()."
+            )
         if self._since is _Since.NOTHING and self.scales and not self._is_captured:
             self._refuse_unscaled()
         elif self._since in (_Since.SCALE, _Since.GRAD):
@@ -119,7 +150,9 @@ class TrueScale:
         return self._stepped_on.stand()
 
     def check(self) -> None:
-        """Note an overflow before the gradients are edited."""
+        """Before the settled gradients are handed out to be edited or assigned. An edit could hide an overflow."""
+        if self._since is _Since.NOTHING:
+            self._since = _Since.CLEARED
         self._unscale(self.parameters, 1.0)
 
     def show_overflow(self, sums: Tensor) -> None:
@@ -129,14 +162,14 @@ class TrueScale:
 
     def stepped(self) -> None:
         self._since = _Since.NOTHING
-        self._stepped_on = _Marks(next(([p] for p in self.parameters if p.grad is not None), ()))
+        self._stepped_on = _first_gradient(self.parameters)
         self.cleared()
 
     def cleared(self) -> None:
         """The gradients so far are gone. Any that `autograd.grad` has handed out may be assigned yet."""
         if self._since is _Since.BACKWARD:
-            self._since = _Since.NOTHING
-        self._are_sums, self._halves = False, _Marks(())
+            self._since = _Since.CLEARED
+        self._are_sums, self._halves, self._mixed = False, _Marks(()), _Marks(())
         self._forget_overflow()
 
     def _forget_overflow(self) -> None:
@@ -149,7 +182,8 @@ class TrueScale:
             raise ConfigError(
                 "These gradients do not come from a loss that this optimizer scaled, so small ones have vanished or "
                 "an overflow could not lower the scale. Call opt.scale(loss).backward(), and drop any GradScaler. For "
-                "one loss and several optimizers, wrap them together: wrap(model, [first, second], ...)."
+                "one loss and several optimizers, wrap them together: wrap(model, [first, second], ...). Assign true "
+                "gradients from elsewhere through opt.gradients()."
             )
 
     def _unscale_assigned(self) -> None:
@@ -166,6 +200,11 @@ class TrueScale:
 
     @signals_held()
     def _begin(self, scale: Scale) -> None:
+        if internals.is_backward_compiled():
+            raise ConfigError(
+                "Compiled autograd does not say when a backward pass ends, so `.grad` would stay scaled. Use bf16, "
+                "which needs no scale, or call backward outside the compiled function."
+            )
         if self._pass and self._pass.task == internals.backward_task():
             self._pass.join(self, scale)
             return
@@ -208,7 +247,7 @@ class _Pass:
             members[0]._forget_overflow()
         # `autograd.grad` and backward(inputs=...) look alike, but for what they do to `.grad`.
         is_plain = internals.is_plain_backward()
-        unsure = [each for each in members if not is_plain or (each._since is _Since.SCALE and each is not members[0])]
+        unsure = [each for each in members if not is_plain or (each._since in _EMPTY and each is not members[0])]
         self._before = {each: _Marks(each.parameters) for each in unsure}
         for each in members:
             each._pass = self
@@ -233,11 +272,14 @@ class _Pass:
                 each._ended(self._owners[each], accumulated=reached)
             else:
                 _divide(parameters, self._scale, {})
-                if reached and each._since is _Since.SCALE:
+                if reached and each._since in _EMPTY:
                     each._since = _Since.NOTHING
                 elif each._since is _Since.GRAD:
                     each._true = _Marks(each.parameters)
-        _divide(others, self._scale, {})
+        flags: dict[torch.device, Tensor] = {}
+        _divide(others, self._scale, flags)
+        for owner in self._owners if flags else ():
+            owner._plain_steps.guard(others, flags.values())
         self._owners, self._before = {}, {}
 
 
@@ -256,9 +298,27 @@ class _Marks:
     def stand(self) -> bool:
         return bool(self._marks) and all(map(self.holds, self._marks))
 
+    def remain(self) -> bool:
+        """Whether any is still there, edited or not."""
+        return any(p.grad is not None and reference() is p.grad for p, (reference, _) in self._marks.items())
+
     def changed(self) -> bool:
         """Whether one was edited or replaced, other than to clear it."""
         return any(p.grad is not None and not self.holds(p) and _is_nonzero(local(p.grad)) for p in self._marks)
+
+
+def _first_gradient(parameters: Iterable[Tensor]) -> _Marks:
+    return _Marks(next(([parameter] for parameter in parameters if parameter.grad is not None), ()))
+
+
+def _parameters_behind(node: Any) -> list[Tensor]:
+    """All that a loss's graph trains, such as class centres that no model lists."""
+    seen, waiting = {node, None}, [node] if node else []
+    while waiting:
+        new = {following for following, _ in waiting.pop().next_functions} - seen
+        seen |= new
+        waiting += new
+    return [leaf for each in seen if isinstance(leaf := getattr(each, "variable", None), torch.nn.Parameter)]
 
 
 def _begin(key: int, scale: Scale, *_: Any) -> None:

@@ -123,8 +123,6 @@ class Weight:
         self._wait_for(
             (master.to(master.device if is_sharded(master) else "cpu", torch.float32, copy=True), dtype), loaded
         )
-        if parameter.dtype not in HALF:  # The model is whole at once, and not only at its next step.
-            self.wide()
 
     def before_load(self, value: Tensor | None) -> None:
         """The model is about to load the parameter: from `value`, if that is wider."""

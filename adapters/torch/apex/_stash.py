@@ -14,7 +14,6 @@ from mpcore._signals import signals_held
 from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.tensors import HALF
-from mpcore.torch._model.autocast import observe
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._model.statistics import Statistics
 from mpcore.torch._step.generic import needs_closure
@@ -63,7 +62,6 @@ class Stash:
         optimizer = self.optimizer
         self.refresh()
         self._statistics = Statistics(self._casting.model)
-        observe(self._casting.model, self._statistics.before_forward)
         for name in (*_METHODS, "_lazy_init_maybe_master_weights", "_amp_lazy_init", "_master_params_to_model_params"):
             setattr(optimizer, name, MethodType(_forwarder(name), optimizer))
         optimizer._amp_stash = self  # type: ignore[attr-defined]
