@@ -12,6 +12,9 @@ STRIDE = 0x61C88647  # Odd, so that the counters of 2**32 steps all differ.
 MIXERS = (0x21F0AAAD, 0x735A2D97)  # Of Chris Wellons' hash prospector (public domain), with shifts 16, 15 and 15.
 SPARE_BITS = {"bf16": 16, "fp16": 13}  # Those of an fp32 significand that the dtype lacks.
 FP16_TINY = 2.0**-14
+# A sum that is rounded to the nearest even bf16 leaves a remainder from -0x8000 to 0x8000, one more than fit 16 bits.
+# Ties are common in sums of bf16 values and the lowest bit is not, so this one stands for 0x8000.
+TIE = 0x7FFF
 
 
 def split_weight(master: Any, xp: Any) -> Any:

@@ -19,7 +19,8 @@ _NO_SCALARS = np.empty((0, 0), np.float32)
 class Batch(ABC):
     """Tensors of one variant. `addresses[column, tensor]` must point at dense arrays of `variant.dtypes`.
 
-    For stochastic rounding, `keys` must hold each tensor's `name_key`.
+    A tensor whose gradient has the address 0 is left alone. For stochastic rounding, `keys` must
+    hold each tensor's `name_key`.
     """
 
     def __init__(self, variant: Variant, sizes: Sequence[int], chunk: int) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS
+from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS, TIE
 
 I16, I32, I64 = map(ir.IntType, (16, 32, 64))
 HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
@@ -76,8 +76,26 @@ class Lanes:
         return self.b.select(self.b.icmp_unsigned("==", rounded, self._bits(weight)), master, weight)
 
     def join(self, remainders: Any, weights: Any) -> Any:
+        return self._joined(self.b.sext(self._load(remainders, I16), self.vector(I32)), weights)
+
+    def accumulate(self, grad: Any, kept: Any, incoming: Any, dtype: str, *, compact: bool) -> None:
+        """Add to a sum that is rounded in `grad`. `kept` has all of it, or if it is `compact` its remainder."""
+        b, tie = self.b, self.constant(TIE)
+        if compact:
+            rest = b.sext(self._load(kept, I16), tie.type)
+            total = self._joined(b.add(rest, b.zext(b.icmp_signed("==", rest, tie), tie.type)), grad)
+        else:
+            total = self.settle(self.load(kept, "fp32"), grad, dtype)
+        total = b.fadd(total, self.load(incoming, dtype))
+        self.store(grad, total, dtype)
+        if compact:
+            rest = b.sub(self._bits(total), self._int("and_", self._nearest_bf16(total), -0x10000))
+            total = b.trunc(self._below(rest, TIE, rest, tie), self.vector(I16))
+        self._store(kept, total)
+
+    def _joined(self, remainder: Any, weights: Any) -> Any:
         b, bits = self.b, self._bits(self.load(weights, "bf16"))
-        weight, joined = self._floats(bits), self._floats(b.add(bits, b.sext(self._load(remainders, I16), bits.type)))
+        weight, joined = self._floats(bits), self._floats(b.add(bits, remainder))
         zero = b.icmp_unsigned("==", self._int("shl", bits, 1), self.constant(0))
         return b.select(b.or_(zero, b.fcmp_unordered("!=", joined, joined)), weight, joined)
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from mpcore.kernels.plan import Pass, Variant, columns, indent, sweep_lines
+from mpcore.rules._rule import GRADIENT
 
 # Run while Numba compiles, with `v` as the `Lanes` of one turn of the loop and `b` as LLVM's builder.
 _FORMS = {
@@ -46,7 +47,30 @@ def run(job):
             return
         for chunk in range(first, min(first + share, count)):
             tensor, start = nb.load_int(chunks, chunk), nb.load_int(chunks, count + chunk)
-            sweep(nb.load_int(chunks, 2 * count + chunk), ({integers}), ({scalars}), ({sums}))
+            length = nb.load_int(chunks, 2 * count + chunk) if {gradient} else 0
+            sweep(length, ({integers}), ({scalars}), ({sums}))
+"""
+
+# Its `job` is a cursor, the number of elements, and the three addresses.
+ADDER = """\
+from mpcore.kernels import numba_support as nb
+
+
+@nb.loop
+def sweep(v, grad, kept, incoming):
+    v.accumulate(grad, kept, incoming, '{dtype}', compact={compact})
+    return []
+
+
+@nb.kernel
+def run(job):
+    size, grad, kept, incoming = nb.load_int(job, 1), nb.load_int(job, 2), nb.load_int(job, 3), nb.load_int(job, 4)
+    while True:
+        start = nb.claim(job) * {chunk}
+        if start >= size:
+            return
+        pointers = grad + 2 * start, kept + (2 if {compact} else 4) * start, incoming + 2 * start
+        sweep(min(size - start, {chunk}), pointers, (), ())
 """
 
 
@@ -70,6 +94,7 @@ def source(sweep: Pass, variant: Variant) -> str:
         body=indent(list(sweep_lines(sweep, variant, _FORMS)), 1),
         totals=_items(f"v.{op.kind}({total}, x{op.args[0]})" for total, op in zip(sums, reductions, strict=True)),
         unpack=indent([f"{name} = nb.load_int(job, {index})" for index, name in enumerate(JOB) if index], 1),
+        gradient=entry(GRADIENT),
         integers=_items(integers.values()),
         scalars=_items(scalars.values()),
         sums=_items(sums.values()),

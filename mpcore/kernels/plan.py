@@ -5,7 +5,7 @@ alone stores. So a step needs no temporaries, and can be skipped as a whole.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -86,6 +86,10 @@ def _pass(graph: Graph, sums: Sequence[int] = (), stores: Sequence[tuple[int, in
 
 # The pass that comes before any rule's. It sums the squares of each gradient, for the norm and the skip.
 MEASURE = passes(build([Symbol("sum_squares", (element(GRADIENT),), wide=False)], 0))[0]
+
+
+# Multiplies each fp32 gradient in place, and measures it.
+RESCALE = replace(MEASURE, stores=((GRADIENT, MEASURE.body[0]),))
 
 
 class Chunks(NamedTuple):

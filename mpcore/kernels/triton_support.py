@@ -1,4 +1,4 @@
-"""What generated Triton kernels call, and the one kernel that is the same for every rule.
+"""What generated Triton kernels call, and the kernels that are the same for every rule.
 
 A `mask` of None means a whole, aligned block, which is what lets Triton use 128-bit accesses.
 """
@@ -14,6 +14,7 @@ from mpcore import _rounding
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
 _STRIDE, _FP16_TINY = tl.constexpr(_rounding.STRIDE), tl.constexpr(_rounding.FP16_TINY)
+_TIE = tl.constexpr(_rounding.TIE)
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, _rounding.MIXERS)
 
 
@@ -125,6 +126,32 @@ def add_partials(partials: tl.tensor, first: tl.tensor, places: tl.tensor, total
         total += tl.load(partials + done + lanes, mask=done + lanes < end, other=0)
         done += 2048
     tl.store(totals + row * tl.num_programs(0) + tl.load(places + tensor), tl.sum(total))
+
+
+@jit
+def accumulate(
+    grad: tl.tensor, incoming: tl.tensor, kept: tl.tensor, size: tl.tensor,
+    is_fp16: tl.constexpr, compact: tl.constexpr, block: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `Lanes.accumulate`. bf16 comes as int16."""
+    at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
+    inside = at < size
+    old, new, rest = tl.load(grad + at, inside), tl.load(incoming + at, inside), tl.load(kept + at, inside)
+    if is_fp16:
+        total = settle(rest, widen_fp16(narrow_fp16(rest)), widen_fp16(old)) + widen_fp16(new)
+        tl.store(grad + at, narrow_fp16(total), inside)
+    else:
+        if compact:
+            total = join(rest.to(tl.int32) + (rest == _TIE).to(tl.int32), old)
+        else:
+            total = settle(rest, widen_bf16(narrow_bf16(rest)), widen_bf16(old))
+        total += widen_bf16(new)
+        tl.store(grad + at, narrow_bf16(total).to(tl.int16), inside)
+    if compact:
+        remainder = total.to(tl.int32, bitcast=True) - (narrow_bf16(total).to(tl.int32) << 16)
+        tl.store(kept + at, tl.minimum(remainder, _TIE).to(tl.int16), inside)
+    else:
+        tl.store(kept + at, total, inside)
 
 
 @jit

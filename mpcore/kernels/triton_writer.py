@@ -3,7 +3,7 @@
 from mpcore.kernels.control import FINITE, STEPS, UNSCALE
 from mpcore.kernels.plan import MEASURE, Pass, Variant, columns, indent, passes, statements, sweep_lines
 from mpcore.rules._graph import Graph
-from mpcore.rules._rule import STEP
+from mpcore.rules._rule import GRADIENT, STEP
 from mpcore.rules._symbols import REDUCTIONS
 
 BLOCK = 1024  # With four warps, eight elements a thread: one 128-bit access for 16-bit values.
@@ -64,7 +64,8 @@ def {name}(chunks, addresses, scalars, control, partials):
     if {wanted}:
         tensors = tl.load(chunks + count - 1) + 1
         tensor, start = tl.load(chunks + chunk), tl.load(chunks + count + chunk)
-        end = start + tl.load(chunks + 2 * count + chunk)
+        is_present = tl.load(addresses + {gradient} * tensors + tensor) != 0
+        end = start + tl.where(is_present, tl.load(chunks + 2 * count + chunk), 0)
 {before}
         if ({alignment}) % 16 == 0:
             while start + {block} <= end:
@@ -80,9 +81,9 @@ def {name}(chunks, addresses, scalars, control, partials):
 _PRELUDE = """
 
 @triton.jit
-def {name}(numbers, groups, counts, totals, control, scalars):
+def {name}(numbers, groups, counts, totals, control, scalars, addresses):
     tensor, tensors = tl.program_id(0), tl.num_programs(0)
-    if tl.load(control + {finite}) != 0:
+    if (tl.load(control + {finite}) != 0) & (tl.load(addresses + {gradient} * tensors + tensor) != 0):
         numbers += tl.load(groups + tensor) * {width}
         step = tl.load(counts + tensor) + 1
 {body}
@@ -140,7 +141,7 @@ def _prelude(name: str, sweep: Pass, variant: Variant) -> str:
     if sweep.stores:
         lines += ["tl.debug_barrier()", "tl.store(counts + tensor, step)"]
     width = len(variant.trace.options) + len(graph.constants) + 1  # Padded, so that the table is never empty.
-    return _PRELUDE.format(name=name, finite=FINITE, width=width, body=indent(lines, 2))
+    return _PRELUDE.format(name=name, finite=FINITE, gradient=GRADIENT, width=width, body=indent(lines, 2))
 
 
 def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
@@ -175,6 +176,7 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
     return _SWEEP.format(
         name=name,
         wanted="True" if sweep is MEASURE else f"tl.load(control + {FINITE}) != 0",
+        gradient=GRADIENT,
         block=BLOCK,
         tail_block=TAIL,
         before=indent(before, 2),

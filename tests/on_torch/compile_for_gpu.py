@@ -35,12 +35,15 @@ VARIANTS = {
 }
 
 
-def inspect(kernel, capability):
+def inspect(kernel, capability, types=None, constants=None):
     signature = {
         name: "*i64" if name in INTEGERS else "*fp32" if name in SINGLES else "*fp64" for name in kernel.arg_names
     }
+    signature |= (types or {}) | dict.fromkeys(constants or (), "constexpr")
     target = GPUTarget("cuda", capability, 32)
-    ptx = triton.compile(ASTSource(kernel, signature), target=target, options=triton_writer.OPTIONS).asm["ptx"]
+    ptx = triton.compile(ASTSource(kernel, signature, constants), target=target, options=triton_writer.OPTIONS).asm[
+        "ptx"
+    ]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
         command = [get_ptxas(capability).path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
@@ -62,7 +65,12 @@ def main(capability):
         kernels |= {
             f"{name}.{key}": x for key, x in vars(module).items() if key.startswith(("measure", "prelude", "sweep"))
         }
-    print(json.dumps({name: inspect(kernel, capability) for name, kernel in kernels.items()}))
+    found = {name: inspect(kernel, capability) for name, kernel in kernels.items()}
+    for half, kept in (("*fp16", "*fp32"), ("*i16", "*fp32"), ("*i16", "*i16")):
+        types = {"grad": half, "incoming": half, "kept": kept, "size": "i32"}
+        constants = {"is_fp16": half == "*fp16", "compact": kept == "*i16", "block": 1024}
+        found[f"accumulate{half}{kept}"] = inspect(triton_support.accumulate, capability, types, constants)
+    print(json.dumps(found))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,19 @@
 """`.grad`, `gradients()`, micro-batches, and gradients that are sparse or have gradients of their own."""
 
+import math
+import random
+from functools import partial
+
 import pytest
 import torch
 from torch import nn, optim
 
 import mpcore
+import mpcore.torch as mp
+from mpcore.torch._base.device import runs_triton
 from mpcore.torch._optimizer import engine_of
+from mpcore.torch._step.fused import FusedUpdater
+from mpcore.torch._weights import sums
 from tests.contract import INF, fixed
 from tests.on_torch.driver import BOTH_MASTERS, ROUNDED, Run
 
@@ -72,12 +80,12 @@ def test_a_sum_in_fp32_exists_only_for_several_micro_batches(backend):
     tracker = engine_of(run.opt).inners[0].weights[0].accumulator
     for _ in range(2):
         run.model(w=[1]).backward()
-        assert tracker._sum is None
+        assert tracker._kept is None
         run.model(w=[1]).backward()
-        assert tracker._sum.dtype is torch.float32
+        assert tracker._kept.dtype is torch.float32
         run.opt.step()
         run.model.zero_grad(set_to_none=False)
-        assert tracker._sum is None
+        assert tracker._kept is None
 
 
 def test_users_hooks_and_autograd_grad_do_not_disturb_the_sum(backend):
@@ -165,3 +173,43 @@ def test_a_gradient_of_zeros_without_memory_is_zero(backend):
     torch.sgn(run.model.w).sum().backward()
     run.step()
     assert run.masters()["w"].tolist() == [0.5, 1]
+
+
+@ROUNDED
+@pytest.mark.parametrize(("dtype", "kind"), [("fp16", "copy"), ("bf16", "copy"), ("bf16", "split")])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_after_each_micro_batch_grad_is_the_fp32_sum_rounded_to_nearest_even(backend, dtype, kind, transposed):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(67, 41, bias=False, device=backend.device)
+    opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision=mpcore.Policy(dtype, master=kind))
+    total = torch.zeros(41, 67, device=backend.device)
+    for _ in range(6):
+        gradient = (torch.randn_like(total) * 4 ** torch.randint_like(total, -4, 3)).to(model.weight.dtype)
+        gradient[0, :3] = torch.tensor([math.inf, 0, 65000])
+        model.weight.backward(gradient.t().contiguous().t() if transposed else gradient)
+        (model.weight * gradient).sum().backward()
+        total = total + gradient + gradient
+        assert torch.equal(model.weight.grad, total.to(gradient.dtype))
+    assert engine_of(opt).inners[0].weights[0].accumulator._kept.itemsize == (2 if kind == "split" else 4)
+    device = total.device
+    assert sums._kernel(gradient.dtype, kind == "split", device, runs_triton(device))
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5)])
+def test_parameters_without_gradients_are_passed_over_with_no_new_tables(backend, kind, monkeypatch):
+    choice, sizes = random.Random(0), [0, 1, 3, 130, 5, 2]
+    ours, theirs = (torch.nn.ParameterList(torch.ones(n, device=backend.device) for n in sizes) for _ in range(2))
+    opt, plain = (
+        mp.wrap(ours, kind(ours.parameters()), precision="fp32", fused=backend.path != "generic"),
+        kind(theirs.parameters()),
+    )
+    for step in range(7):
+        if step == 3:  # By now each has had a gradient.
+            monkeypatch.setattr(FusedUpdater, "_build", None)
+        chosen = range(step, 6, 3) if step < 3 else choice.sample(range(6), step - 3)
+        for place, (a, b) in enumerate(zip(ours, theirs, strict=True)):
+            a.grad = b.grad = torch.full_like(a, choice.random()) if place in chosen else None
+        opt.step()
+        plain.step()
+        torch.testing.assert_close(list(ours), list(theirs))
+        assert len(opt.state) == len(plain.state)

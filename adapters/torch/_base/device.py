@@ -10,7 +10,11 @@ from torch import Tensor
 
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError
+from mpcore.kernels.threads import Threads
 from mpcore.kernels.triton_writer import OPTIONS
+from mpcore.torch._base import internals
+
+THREADS = Threads(torch.get_num_threads, internals.LIBRARY)  # For the CPU's kernels.
 
 
 def runs_triton(device: torch.device) -> bool:

@@ -46,6 +46,15 @@ at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 RUN_BACKWARD = "_engine_run_backward"  # Every backward pass goes through this function of `torch.autograd`.
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
 
+
+def will_accumulate() -> bool:
+    """For a parameter's own hook: whether the gradient is sure to go into `.grad`."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+    except (RuntimeError, TypeError):  # Under `autograd.grad`.
+        return False
+
+
 # Modules. PyTorch looks these methods up on the instance.
 CALL, COMPILED_CALL, REPLICATE = "_call_impl", "_compiled_call_impl", "_replicate_for_data_parallel"
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")  # A shared one under each of its names.

@@ -19,7 +19,7 @@ from mpcore._errors import ConfigError
 from mpcore.torch._base import internals
 from mpcore.torch._base.internals import CALL, COMPILED_CALL, REPLICATE, never_compile, never_compile_within
 from mpcore.torch._base.shards import is_sharded
-from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._base.tensors import HALF, PRECISIONS, map_tensors
 from mpcore.torch._model import ddp
 
 
@@ -99,6 +99,9 @@ class Call:
         module, mode, outer = self.module, self.mode, _thread.dtype
         if mode is None or (_is_exporting() and not mode.rounded and not mode.fp32):
             return function(*bound, *args, **kwargs)
+        if outer is mode.dtype and mode.inputs == "weights" and not mode.fp32 and mode.widens != "always":
+            args, kwargs = _cast_inputs(module, mode, False, args, kwargs)  # A norm inside the model needs no more.
+            return function(*bound, *args, **kwargs)
         device = device_of(module, args, kwargs)
         usable = torch.amp.is_autocast_available(device)
         enters = usable and (self._takes_over(mode, device) if outer is None else outer is not mode.dtype)
@@ -109,7 +112,7 @@ class Call:
             _thread.dtype = mode.dtype
             with torch.autocast(device, mode.dtype, enabled=not fp32) if enters or fp32 else nullcontext():
                 if fp32 or mode.inputs:
-                    args, kwargs = _cast_inputs(module, mode, fp32, (args, kwargs))
+                    args, kwargs = _cast_inputs(module, mode, fp32, args, kwargs)
                 output = function(*bound, *args, **kwargs)
         finally:
             _thread.dtype = outer
@@ -281,17 +284,22 @@ def _widened(output: Any) -> Any:
 
 
 @never_compile_within
-def _cast_inputs(module: nn.Module, mode: Mode, fp32: bool, inputs: Any) -> Any:
-    return map_tensors(widen if fp32 else _input_cast(module, mode), inputs)
+def _cast_inputs(module: nn.Module, mode: Mode, fp32: bool, args: Any, kwargs: Any) -> Any:
+    cast = widen if fp32 else _input_cast(module, mode)
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor):
+        return (cast(args[0]),), kwargs
+    return map_tensors(cast, (args, kwargs))
 
 
 def _input_cast(module: nn.Module, mode: Mode) -> Callable[[Tensor], Tensor]:
-    weight = next((parameter for parameter in module.parameters() if parameter.is_floating_point()), None)
+    weight = internals.parameters(module).get("weight")
+    if weight is None or not weight.is_floating_point():
+        weight = next((parameter for parameter in module.parameters() if parameter.is_floating_point()), None)
     if weight is None or (mode.inputs == "autocast" and not mode.rounded):
         return lambda x: x
     autocasts = mode.inputs == "autocast" and torch.is_autocast_enabled(weight.device.type)
     dtype = mode.dtype if autocasts else weight.dtype
-    return lambda x: x.to(dtype) if x.dtype in (torch.float32, *HALF) else x
+    return lambda x: x.to(dtype) if x.dtype is not dtype and x.dtype in PRECISIONS else x
 
 
 @never_compile_within

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import laid_out_as, map_tensors
 from mpcore.torch._step.inner import InnerOptimizer
@@ -34,7 +36,7 @@ def restore(inner: InnerOptimizer, native: dict[str, Any], *, exact: bool) -> No
         if weight.access:  # Without its master, a parameter that is frozen just now would have its state rounded.
             weight.match_parameter(trained=place in saved)
     with on_masters(inner, with_values=False):
-        inner.optimizer.load_state_dict(native)
+        inner.optimizer.load_state_dict(_by_parameter(inner, native) if _has_stock_loader(inner) else native)
         for place, wide in enumerate(inner.listed()):
             if not isinstance(state := inner.optimizer.state.get(wide), dict):
                 continue
@@ -44,6 +46,30 @@ def restore(inner: InnerOptimizer, native: dict[str, Any], *, exact: bool) -> No
             for key, value in state.items() if is_sharded(wide) else ():
                 if isinstance(value, Tensor) and key != "step" and value.shape == wide.shape:
                     state[key] = laid_out_as(wide.detach(), value, value.dtype)  # It may have come whole.
+
+
+def _is_step(key: object) -> bool:
+    return key == "step"
+
+
+def _has_stock_loader(inner: InnerOptimizer) -> bool:
+    is_stock = getattr(inner.optimizer.load_state_dict, "__func__", None) is Optimizer.load_state_dict
+    return is_stock and not internals.optimizer_hooks(inner.optimizer, "load_state_dict_pre")
+
+
+def _by_parameter(inner: InnerOptimizer, native: dict[str, Any]) -> dict[str, Any]:
+    """The state as PyTorch's loader would place it. It searches all the groups for each tensor, unless that is done."""
+    parameters, saved = inner.listed(), native["state"]
+    state = {key: entry for key, entry in saved.items() if key not in range(len(parameters))}
+    for group in native["param_groups"]:
+        for place in filter(saved.__contains__, group["params"]):
+            wide, entry = parameters[place], saved[place]
+            dtype = wide.dtype if wide.is_floating_point() else None
+            state[wide] = placed = map_tensors(partial(Tensor.to, device=wide.device, dtype=dtype), entry, _is_step)
+            if isinstance(entry, dict) and isinstance(step := entry.get("step"), Tensor):
+                on_device = group.get("fused") or group.get("capturable")
+                state[wide] = placed | {"step": step.to(wide.device, torch.float32) if on_device else step}
+    return native | {"state": state}
 
 
 def _is_mangled(value: Any, exact: bool) -> bool:

@@ -90,6 +90,7 @@ class Engine:
             for inner in self.inners:
                 inner.ranks = ranks
                 inner.widen_state(dtypes)
+                inner.find_halves()
                 for weight in inner.weights:
                     weight.access = self.access
             self.forget_tables()

@@ -1,10 +1,10 @@
 """The fused path of one optimizer: its tensors as tables of addresses. Raw addresses live here alone.
 
-The tables are built once. Each step only confirms, with a few list comparisons, that they still describe
-the live tensors, since Python's time for each parameter decides the speed of a model with many.
+The tables list every parameter that has had a gradient. Each step only confirms, with a few list comparisons, that they
+still describe the live tensors, since Python's time for each parameter decides the speed of a model with many.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, product, zip_longest
 from numbers import Real
 from operator import attrgetter, is_
@@ -33,6 +33,7 @@ from mpcore.torch._step.updater import Criteria, Decision, Gradients
 
 _address = Tensor.data_ptr
 _nbytes = attrgetter("nbytes")
+_NO_ELEMENTS = 16  # Stands for the address of an empty gradient, which still counts as a step.
 
 
 class FusedUpdater:
@@ -48,8 +49,10 @@ class FusedUpdater:
         self._shapes: object = None
         self._known_state: list[Any] = []
         self._watched: list[Tensor] = []  # Parameters, masters and slots, which users may move,
-        self._addresses: object = None  # and where and how they lay.
-        self._restrided: list[int] = []
+        self._weights = 0  # the number of the first two, whose strides may change too,
+        self._addresses: tuple[object, object] = None, None  # and where and how they lay.
+        self._nbytes: list[int] = [-1] * len(self._inner.parameters)  # Of the gradients that the tables expect.
+        self._elsewhere = False  # Whether gradients are on another device than their parameters.
         self._gradients: list[Tensor] = []
         self._totals: Totals | None = None
 
@@ -64,38 +67,28 @@ class FusedUpdater:
         """Point the tables at this step's `gradients`, one for each parameter. Raises Unfusable."""
         dialect, groups = self._dialect(), self._inner.optimizer.param_groups
         self.rules = [dialect.rule(group) for group in groups]
-        present = [gradient for gradient in gradients if gradient is not None]
+        self._numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
+        places = [place for place, gradient in enumerate(gradients) if gradient is not None]
+        present: list[Any] = list(gradients if len(places) == len(gradients) else map(gradients.__getitem__, places))
         if self._inner.ranks:
             present = list(map(local, present))
         try:
             addresses = list(map(_address, present))
         except RuntimeError:
-            name = next(
-                n for n, g in zip(self._inner.names, gradients, strict=True) if g is not None and not is_plain(local(g))
-            )
-            raise Unfusable(f"the gradient of {show(name)} is sparse") from None
-        for position in range(len(present)) if 0 in addresses else ():
-            if present[position].numel() and not addresses[position]:  # Autograd's zeros, which have no memory.
-                present[position] = torch.zeros(present[position].shape).to(present[position])
-                addresses[position] = _address(present[position])
-        self._numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
-        shapes = (
-            [rule.trace() for rule in self.rules],
-            [len(group["params"]) for group in groups],
-            None if len(present) == len(gradients) else [gradient is None for gradient in gradients],
-            list(map(_nbytes, present)),
-            _layouts(present),
-        )
-        if shapes != self._shapes or not self._memory_stands():
+            place = next(place for place, gradient in zip(places, present, strict=True) if not is_plain(gradient))
+            raise Unfusable(f"the gradient of {show(self._inner.names[place])} is sparse") from None
+        shapes = [rule.trace() for rule in self.rules], [len(group["params"]) for group in groups]
+        expected = self._nbytes if len(places) == len(gradients) else map(self._nbytes.__getitem__, places)
+        if shapes != self._shapes or list(map(_nbytes, present)) != list(expected) or not self._memory_stands():
             self._build(dialect, gradients, criteria)
             self._shapes = shapes
-        for position in self._restrided:
-            parameter, gradient = local(self._inner.parameters[self._present[position]]), present[position]
-            present[position] = laid_out_as(parameter, gradient.detach(), gradient.dtype)
-            addresses[position] = _address(present[position])
+        is_ordinary = self._addresses[1] is True and all(map(Tensor.is_contiguous, present)) and all(addresses)
+        for position in () if is_ordinary and not self._elsewhere else range(len(present)):
+            present[position] = _addressable(present[position], local(self._inner.parameters[places[position]]))
+            addresses[position] = _address(present[position]) or _NO_ELEMENTS
         self._gradients = present
-        table = np.zeros(len(gradients), np.int64)
-        table[self._present] = addresses
+        table = np.zeros(len(gradients), np.int64)  # The kernels pass over a tensor whose gradient is at 0.
+        table[places if len(places) < len(table) else slice(None)] = addresses
         for batch in self.batches:
             batch.kernels.addresses[GRADIENT] = table[batch.places]
 
@@ -157,9 +150,9 @@ class FusedUpdater:
         same_state = len(state) == len(self._known_state) and all(map(is_, state, self._known_state))
         return same_state and self._locate() == self._addresses
 
-    def _locate(self) -> object:
+    def _locate(self) -> tuple[object, object]:
         watched = list(map(local, self._watched)) if self._inner.ranks else self._watched
-        return list(map(_address, watched)), _layouts(watched)
+        return list(map(_address, watched)), _layouts(watched[: self._weights])
 
     def _dialect(self) -> Dialect:
         inner = self._inner
@@ -182,6 +175,32 @@ class FusedUpdater:
             raise Unfusable(f"{backend} is not installed")
         return backend
 
+    def _check(self, place: int, dialect: Dialect, gradient: Tensor | None) -> None:
+        """Raise unless the kernels can work on that parameter, its state and its gradient."""
+        parameter, name = self._inner.parameters[place], show(self._inner.names[place])
+        state = self._inner.optimizer.state.get(parameter, {})
+        self._backend(place)
+        for key, tensor in {"gradient": gradient, **{key: state.get(key) for key in dialect.slots.values()}}.items():
+            if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
+                raise Unfusable(f"the {key} of {name} is sparse, or has no memory")
+            if tensor is not None and tensor.shape != parameter.shape:
+                raise ConfigError(
+                    f"The {key} of {name}: expected shape {tuple(parameter.shape)}, found {tuple(tensor.shape)}. "
+                    "Resize it with the parameter."
+                )
+        if gradient is not None and gradient.dtype not in PRECISIONS:
+            raise Unfusable(f"the gradient of {name} is {gradient.dtype}")
+
+    def _has_stepped(self, place: int, keys: Iterable[str], dialect: Dialect) -> bool:
+        """Whether a parameter with no gradient has all its state, so that it costs nothing to list."""
+        parameter = self._inner.parameters[place]
+        state = self._inner.optimizer.state.get(parameter, {})
+        try:
+            self._check(place, dialect, None)
+        except (Unfusable, ConfigError):
+            return False
+        return parameter.requires_grad and all(state.get(key) is not None for key in ("step", *keys))
+
     def _build(self, dialect: Dialect, gradients: Gradients, criteria: Criteria) -> None:
         inner = self._inner
         if is_capturing():
@@ -191,34 +210,25 @@ class FusedUpdater:
         group_of = [index for index, group in enumerate(inner.optimizer.param_groups) for _ in group["params"]]
         present = {place: gradient for place, gradient in enumerate(gradients) if gradient is not None}
         held = list(map(local, inner.parameters))
-        starts = [_address(held[place]) for place in present if held[place].numel()]
+        # An absent gradient is expected in the dtype that others have beside such a parameter.
+        dtypes = {inner.parameters[place].dtype: gradient.dtype for place, gradient in present.items()}
+        traces = [rule.trace() for rule in self.rules]
+        keys = [[dialect.slots[slot] for slot in trace.slots] for trace in traces]
+        listed = [k for k in range(len(held)) if k in present or self._has_stepped(k, keys[group_of[k]], dialect)]
+        starts = [_address(held[place]) for place in listed if held[place].numel()]
         if len(set(starts)) < len(starts):
             raise Unfusable("two parameters share their memory")
 
-        traces = [rule.trace() for rule in self.rules]
         buckets: dict[tuple[Variant, torch.device, int], list[int]] = {}
-        for position, (place, gradient) in enumerate(present.items()):
-            parameter = inner.parameters[place]
-            self._backend(place)
-            state = inner.optimizer.state.get(parameter, {})
-            for key, tensor in {
-                "gradient": gradient,
-                **{key: state.get(key) for key in dialect.slots.values()},
-            }.items():
-                if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
-                    raise Unfusable(f"the {key} of {show(inner.names[place])} is sparse, or has no memory")
-                if tensor is not None and tensor.shape != parameter.shape:
-                    raise ConfigError(
-                        f"The {key} of {show(inner.names[place])}: expected shape {tuple(parameter.shape)}, found "
-                        f"{tuple(tensor.shape)}. Resize it with the parameter."
-                    )
-            if gradient.dtype not in PRECISIONS:
-                raise Unfusable(f"the gradient of {show(inner.names[place])} is {gradient.dtype}")
-            if gradient.device != parameter.device or not same_layout(held[place], local(gradient)):
-                self._restrided.append(position)
-            dtypes = PRECISIONS[parameter.dtype], PRECISIONS[gradient.dtype]
-            kind = inner.weights[place].master.kind
-            variant = Variant(traces[group_of[place]], *dtypes, kind if kind != "param" else "copy")
+        nbytes = [-1] * len(held)
+        for place in listed:
+            parameter, gradient = inner.parameters[place], present.get(place)
+            self._check(place, dialect, gradient)
+            dtype = dtypes.get(parameter.dtype, parameter.dtype) if gradient is None else gradient.dtype
+            self._elsewhere |= gradient is not None and gradient.device != parameter.device
+            nbytes[place], kind = held[place].numel() * dtype.itemsize, inner.weights[place].master.kind
+            precisions = PRECISIONS[parameter.dtype], PRECISIONS[dtype]
+            variant = Variant(traces[group_of[place]], *precisions, kind if kind != "param" else "copy")
             buckets.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
 
         batches = []
@@ -231,7 +241,7 @@ class FusedUpdater:
                 batches.append(Batch(variant, device, places, groups, sizes, cut))
         for batch in batches:
             self._fill(batch, dialect, group_of)
-        self.batches, self._present = batches, np.array(list(present), np.int64)
+        self.batches, self._nbytes = batches, nbytes
         self._known_state, self._addresses = self._state(), self._locate()
 
     def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
@@ -253,13 +263,21 @@ class FusedUpdater:
         if batch.variant.rounded is not None:
             addresses[batch.variant.rounded] = list(map(_address, parameters))
         batch.held += [local(tensor).detach() for tensor in (*masters, *parameters)]
-        self._watched += parameters + [x for x in stored if x is not None]
+        self._watched[:0] = weights = parameters + [x for x in stored if x is not None]
+        self._weights += len(weights)
         for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
             slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
             addresses[column] = [_address(local(state[key])) for state in states]
             self._watched += [state[key] for state in states]
             batch.held += [local(state[key]) for state in states]
+
+
+def _addressable(gradient: Tensor, parameter: Tensor) -> Tensor:
+    if gradient.numel() and not _address(gradient):  # Autograd's zeros, which have no memory.
+        return torch.zeros_like(parameter, dtype=gradient.dtype)
+    is_alike = gradient.stride() == parameter.stride() and gradient.device == parameter.device
+    return gradient if is_alike else laid_out_as(parameter, gradient.detach(), gradient.dtype)
 
 
 def _layouts(tensors: Sequence[Tensor]) -> object:

@@ -28,6 +28,7 @@ class InnerOptimizer:
         self.parameters: list[Tensor] = []  # These three are in the order of the groups.
         self.weights: list[Weight] = []
         self.names: list[str] = []
+        self.halves: list[Weight] = []  # The 16-bit ones, as of the last `find_halves`.
         self.ranks: Ranks | None = None  # Those of a sharded model.
         self.last_lrs: dict[int, Any] = {}  # By group.
         self.unstepped: set[Tensor] = set()  # Parameters whose state was made ahead of a step, which may be skipped.
@@ -86,6 +87,10 @@ class InnerOptimizer:
                 for key, value in state.items():
                     if isinstance(value, Tensor) and value.device != device and (value.ndim or not value.is_cpu):
                         state[key] = value.to(device)
+        self.find_halves()
+
+    def find_halves(self) -> None:
+        self.halves = [weight for weight in self.weights if weight.parameter.dtype in HALF]
 
     def take_loads(self) -> None:
         """Reconcile the weights whose loaded values have waited for a step."""

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._weights.weight import Weight
 
+_PLAIN = {str, float, bool, type(None)}
+
 
 @contextmanager
 def on_masters(inner: InnerOptimizer, *, with_values: bool) -> Iterator[dict[Weight, nn.Parameter]]:
@@ -68,7 +70,7 @@ def _substituted(value: Any, replacements: Mapping[int, Tensor], seen: dict[int,
     """Replace tensors, by identity, throughout an optimizer and those inside it."""
 
     def again(item: Any) -> Any:
-        return _substituted(item, replacements, seen, in_place)
+        return item if type(item) in _PLAIN else _substituted(item, replacements, seen, in_place)
 
     if isinstance(value, Tensor):
         return replacements.get(id(value), value)
@@ -84,12 +86,11 @@ def _substituted(value: Any, replacements: Mapping[int, Tensor], seen: dict[int,
         return result
     container: Any = value if in_place else value.copy()
     seen[id(value)] = container
-    items = list(map(again, value.items() if isinstance(value, dict) else value))
+    keys, values = list(map(again, value)), list(map(again, value.values())) if isinstance(value, dict) else ()
     container.clear()
-    for item in items:
-        container.__setitem__(*item) if isinstance(value, dict) else _add(container, item)
+    if isinstance(value, dict):
+        for key, item in zip(keys, values, strict=True):
+            container[key] = item
+    else:
+        container.extend(keys) if isinstance(value, list) else container.update(keys)
     return container
-
-
-def _add(container: Any, item: Any) -> None:
-    container.append(item) if isinstance(container, list) else container.add(item)

@@ -1,6 +1,7 @@
 """The tensors that one compiled variant updates on one device."""
 
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,10 @@ from torch import Tensor
 from mpcore._dtypes import Array
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
-from mpcore.kernels.threads import Threads
-from mpcore.torch._base import internals
-from mpcore.torch._base.device import runs_triton, upload
+from mpcore.rules._rule import GRADIENT
+from mpcore.torch._base.device import THREADS, runs_triton, upload
 from mpcore.torch._step.triton import TritonBatch
 from mpcore.torch._step.updater import Decision
-
-_THREADS = Threads(torch.get_num_threads, internals.LIBRARY)
 
 
 class Batch:
@@ -53,7 +51,7 @@ class Batch:
     def measure(self) -> Array:
         """The sum of the squares of each gradient. This waits for the device."""
         if isinstance(self.kernels, HostBatch):
-            return self.kernels.measure(_THREADS)
+            return self.kernels.measure(THREADS)
         return np.array(self.kernels.measure().tolist())
 
     def measure_into(self, sums: Tensor) -> None:
@@ -69,15 +67,20 @@ class Batch:
         if isinstance(self.kernels, TritonBatch):
             yield from self.kernels.updating(numbers, self.counts, decision.row(self.device))
         else:
-            arguments = self._host_numbers(numbers), decision.unscale, _THREADS, decision.steps
+            arguments = self._host_numbers(numbers), decision.unscale, THREADS, decision.steps
             yield from map(torch.from_numpy, self.kernels.updating(*arguments))
-        torch.autograd.graph.increment_version(self.parameters)  # Autograd must see writes through pointers.
+        # Autograd must see writes through pointers.
+        torch.autograd.graph.increment_version(list(compress(self.parameters, self._present().tolist())))
 
     def _host_numbers(self, numbers: Sequence[Sequence[Any]]) -> list[Any]:
         """Counts the step, as a GPU's kernels do by themselves."""
-        counts = self.counts.numpy()
-        counts += 1
+        counts, present = self.counts.numpy(), self._present()
+        counts += present
         table = np.array([list(map(float, group)) for group in numbers]).T
         columns = table[:, 0] if len(self._groups) == 1 else table[:, self._rows]
-        steps = np.float64(counts[0]) if (counts == counts[0]).all() else counts.astype(np.float64)
-        return [steps, *columns]
+        first = counts[present.argmax()]
+        return [counts.astype(np.float64) if (counts[present] != first).any() else np.float64(first), *columns]
+
+    def _present(self) -> Array:
+        present: Array = self.kernels.addresses[GRADIENT] != 0
+        return present

@@ -87,7 +87,7 @@ class TritonBatch:
                 if isinstance(value, Tensor) and not value.is_cpu:
                     table[position, column] = value.detach().reshape(())
         for prelude, sweep, add, totals in self._passes:
-            prelude(table, self._groups, counts, self._totals, row, self._scalars)
+            prelude(table, self._groups, counts, self._totals, row, self._scalars, self._addresses.tensor)
             sweep(self._chunks, self._addresses.tensor, self._scalars, row, self._partials)
             if len(totals):
                 add(self._partials, self._first, self._in_order, totals)

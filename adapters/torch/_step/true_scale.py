@@ -8,12 +8,11 @@ small gradients would vanish in it.
 import math
 import threading
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from enum import Enum, auto
 from functools import partial
 from itertools import count
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +25,7 @@ from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.shards import local
 from mpcore.torch._base.tensors import HALF, beside
 from mpcore.torch._step.guard import PlainSteps
-
-Scale: TypeAlias = float | Tensor
+from mpcore.torch._step.rescaling import Scale, divide, multiply
 
 # A backward pass may reach any optimizer's parameters, so it must find them all.
 _live: weakref.WeakValueDictionary[int, "TrueScale"] = weakref.WeakValueDictionary()
@@ -54,6 +52,7 @@ class TrueScale:
         """`guards_halves` refuses edits of scaled 16-bit gradients, where the user has not asked for those."""
         self.parameters: Sequence[Tensor] = ()
         self.bystanders: Sequence[Tensor] = ()  # The model's others. `clip_grad_norm_` may be given those too.
+        self._guarded: Sequence[Tensor] = ()
         self.scales, self._guards_halves = scales, guards_halves
         self._key, self._thread = next(_keys), threading.get_ident()
         self._since = _Since.NOTHING
@@ -76,6 +75,7 @@ class TrueScale:
             self._stepped_on = _first_gradient(parameters)
         known = (*self.parameters, *self.bystanders, *others)
         self.parameters, self.bystanders = _unseen(parameters, seen), _unseen(known, seen)
+        self._guarded = [parameter for parameter in parameters if parameter.dtype in HALF and self._guards_halves]
 
     def scaled(self, loss: Tensor, scale: Scale) -> Tensor:
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
@@ -195,8 +195,8 @@ class TrueScale:
             )
         self._unscale([parameter for parameter in self.parameters if not true.holds(parameter)], self._scale)
 
-    def _unscale(self, parameters: Iterable[Tensor], scale: Scale) -> None:
-        _divide(parameters, scale, self._overflowed)
+    def _unscale(self, parameters: Sequence[Tensor], scale: Scale) -> None:
+        divide(parameters, scale, self._overflowed)
 
     @signals_held()
     def _begin(self, scale: Scale) -> None:
@@ -224,7 +224,7 @@ class TrueScale:
         self._scale, self._is_captured = scale, self._is_captured or is_capturing()
         if accumulated:
             self._since = _Since.BACKWARD
-            self._halves = _Marks(p for p in self.parameters if p.dtype in HALF) if self._guards_halves else _Marks(())
+            self._halves = _Marks(parameter for parameter in self._guarded if parameter.dtype in HALF)
         else:
             self._are_sums, self._since = self._since is _Since.BACKWARD, _Since.GRAD
             self._true = _Marks(self.parameters)
@@ -242,7 +242,7 @@ class _Pass:
             seen: set[int] = set()
             self._held = {each: _unseen(each.parameters, seen) for each in members}
             self._others = _unseen([p for each in members for p in each.bystanders], seen)
-        has_sums = [_multiply(parameters, scale) for parameters in (*self._held.values(), self._others)]
+        has_sums = [multiply(parameters, scale) for parameters in (*self._held.values(), self._others)]
         if not has_sums[0] or has_group():  # Ranks must go by the pass that DDP reduced, and not by their own.
             members[0]._forget_overflow()
         # `autograd.grad` and backward(inputs=...) look alike, but for what they do to `.grad`.
@@ -258,7 +258,7 @@ class _Pass:
         """The pass has come to a second scaled loss, which may be another optimizer's."""
         if owner not in self._owners:
             self._owners[owner] = scale
-            _multiply(self._held[owner], scale / self._scale)
+            multiply(self._held[owner], scale / self._scale)
 
     @signals_held()
     @torch.no_grad()
@@ -271,14 +271,14 @@ class _Pass:
                 each._unscale(parameters, self._owners[each])
                 each._ended(self._owners[each], accumulated=reached)
             else:
-                _divide(parameters, self._scale, {})
+                divide(parameters, self._scale, {})
                 if reached and each._since in _EMPTY:
                     each._since = _Since.NOTHING
                 elif each._since is _Since.GRAD:
                     each._true = _Marks(each.parameters)
         flags: dict[torch.device, Tensor] = {}
-        _divide(others, self._scale, flags)
-        for owner in self._owners if flags else ():
+        divide(others, self._scale, flags)
+        for owner in self._owners if others else ():
             owner._plain_steps.guard(others, flags.values())
         self._owners, self._before = {}, {}
 
@@ -361,43 +361,3 @@ def _unseen(parameters: Iterable[Tensor], seen: set[int]) -> list[Tensor]:
 
 def _is_nonzero(gradient: Tensor) -> bool:
     return bool((internals.sparse_values(gradient) if gradient.is_sparse else gradient).any())
-
-
-def _memory(parameters: Iterable[Tensor], factor: Scale) -> dict[tuple[torch.device, torch.dtype], list[Tensor]]:
-    """The real, dense memory of the gradients that are to be true. One that has a graph is multiplied here."""
-    found = defaultdict[tuple[torch.device, torch.dtype], list[Tensor]](list)
-    for parameter in parameters:
-        if (grad := parameter.grad) is None or grad.dtype in HALF:
-            continue
-        if grad.requires_grad:
-            with torch.enable_grad():
-                parameter.grad = grad * factor
-            continue
-        grad = local(grad)
-        if grad.layout is not torch.strided:
-            grad = internals.sparse_values(grad) if grad.is_sparse else grad.values()
-        if not grad.is_contiguous() and 0 in grad.stride():
-            parameter.grad = grad = grad.contiguous()  # One that was expanded and assigned.
-        found[grad.device, grad.dtype].append(torch.view_as_real(grad) if grad.is_complex() else grad)
-    return found
-
-
-@torch.no_grad()
-def _multiply(parameters: Iterable[Tensor], factor: Scale) -> bool:
-    """Returns whether there were any gradients."""
-    memory = _memory(parameters, factor)
-    for gradients in memory.values():
-        internals.foreach_mul(gradients, beside(gradients[0], factor))
-    return bool(memory)
-
-
-@torch.no_grad()
-def _divide(parameters: Iterable[Tensor], scale: Scale, overflowed: dict[torch.device, Tensor]) -> None:
-    """In one pass, which raises a device's flag in `overflowed` if it finds a value that is not finite."""
-    inverse = 1 / scale
-    for (device, _), gradients in _memory(parameters, inverse).items():
-        if device not in overflowed:
-            overflowed[device] = torch.zeros((), dtype=torch.float32, device=device)
-        flag = overflowed[device]
-        factor = inverse.to(flag) if isinstance(inverse, Tensor) else torch.full_like(flag, inverse)
-        internals.check_and_unscale(gradients, flag, factor)

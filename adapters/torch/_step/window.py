@@ -1,17 +1,20 @@
 """An engine's gradients, from `scale` to the step: an fp32 `.grad` is at true scale, and a 16-bit one is scaled."""
 
 from collections.abc import Iterable, Sequence
+from operator import attrgetter
 
 from torch import Tensor
 
 from mpcore._policy import Policy, policy_scales
-from mpcore.torch._base.shards import placed_as
 from mpcore.torch._base.tensors import HALF, beside
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.true_scale import Scale, TrueScale
+from mpcore.torch._step.rescaling import Scale
+from mpcore.torch._step.true_scale import TrueScale
 from mpcore.torch._step.updater import Gradients
 from mpcore.torch._weights.unscaled import GradientsByName, UnscaledGradient
 from mpcore.torch._weights.weight import Weight
+
+_unscaled, _is_fresh = attrgetter("accumulator.unscaled"), attrgetter("accumulator.fresh")
 
 
 class Window:
@@ -26,20 +29,18 @@ class Window:
         """Look after the parameters that the optimizers hold now, and after `others` of the model."""
         self.true_scale.hold([parameter for inner in self._inners for parameter in inner.listed()], others)
 
-    def collect(self, scale: Scale) -> tuple[list[Gradients], bool]:
+    def collect(self, scale: Scale) -> tuple[Sequence[Gradients], bool]:
         """Each optimizer's gradients, and whether they are scaled: beside 16-bit ones, the others are too."""
         self._shown.check()
-        is_scaled = self._settle(scale)
-        if not is_scaled and not self._shown.parameters:
-            return [inner.gradients() for inner in self._inners], False
-
-        def gradient(weight: Weight) -> Tensor | None:
-            if weight.parameter.dtype in HALF:
-                return weight.accumulator.scaled()
-            grad: Tensor | None = placed_as(weight.parameter, weight.parameter.grad)
-            return grad * beside(grad, scale) if is_scaled and grad is not None else grad
-
-        return [list(map(gradient, inner.weights)) for inner in self._inners], is_scaled
+        lists, is_scaled = self._settle(scale)
+        for inner, gradients in zip(self._inners, lists, strict=True):
+            for place, grad in enumerate(gradients) if is_scaled else ():
+                if grad is not None and grad.dtype not in HALF:
+                    gradients[place] = grad * beside(grad, scale)
+            if self._shown.parameters or any(map(_unscaled, inner.halves)):
+                for place, weight in enumerate(inner.weights):
+                    gradients[place] = weight.accumulator.scaled() if _unscaled(weight) else gradients[place]
+        return lists, is_scaled
 
     def by_name(self, scale: Scale) -> GradientsByName:
         """The same mapping for as long as its gradients stand, so that all edits add up."""
@@ -66,24 +67,26 @@ class Window:
         """After a step, or after `zero_grad`."""
         self.true_scale.stepped() if stepped else self.true_scale.cleared()
         for inner in self._inners:
-            for weight in inner.weights:
+            for weight in inner.weights if self._shown.parameters else inner.halves:
                 if weight.accumulator.fresh or self._shown.parameters:
                     weight.accumulator.reset()
         self._let_go()
 
-    def _settle(self, scale: Scale) -> bool:
-        """Make the fp32 gradients true, or refuse a loss that was not scaled. Returns whether others are scaled."""
-        weights = (weight for inner in self._inners for weight in inner.weights) if self.true_scale.scales else ()
-        halves = [weight for weight in weights if trains_in_half(weight.parameter)]
-        if halves and not any(weight.accumulator.fresh for weight in halves):
+    def _settle(self, scale: Scale) -> tuple[list[list[Tensor | None]], bool]:
+        """Make the fp32 gradients true, or refuse a loss that was not scaled. Also returns whether any are scaled."""
+        halves = [weight for inner in self._inners for weight in inner.halves] if self.true_scale.scales else ()
+        if not any(map(_is_fresh, halves)) and any(map(_trains, halves)):
             self.true_scale.assume_scaled(scale)
         self.true_scale.settle()
-        return bool(halves)
+        lists = [inner.gradients() for inner in self._inners]
+        dtypes = (grad.dtype for gradients in lists for grad in gradients if grad is not None)
+        return lists, self.true_scale.scales and (any(map(_trains, halves)) or any(map(HALF.__contains__, dtypes)))
 
     def _let_go(self) -> None:
         if self._shown.parameters:  # That mapping is now the user's to keep.
             self._shown.parameters, self._shown = {}, GradientsByName({})
 
 
-def trains_in_half(parameter: Tensor) -> bool:
+def _trains(weight: Weight) -> bool:
+    parameter = weight.parameter
     return parameter.dtype in HALF and (parameter.requires_grad or parameter.grad is not None)

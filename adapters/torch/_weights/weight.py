@@ -89,7 +89,7 @@ class Weight:
     def match_parameter(self, *, trained: bool = False) -> None:
         """Catch up with a parameter that was moved, cast, resized or thawed, or that a saved run had `trained`."""
         parameter = self.parameter
-        self.accumulator.watch()
+        self.accumulator.watch(compact=self._wanted in ("split", "stochastic"))
         if not self.has_master:
             trains = trained or parameter.requires_grad or parameter.grad is not None
             if parameter.dtype in HALF and trains and not is_sharded(parameter):  # A step refuses a 16-bit shard.
