@@ -7,24 +7,37 @@ import importlib.util
 import os
 import platform
 import shutil
+import signal
 import subprocess
 import sys
+import time
 import venv
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 
 # Each environment with its extras. They live in .venvs/.
 ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "demo", "dev-mxnet")}
 DEMO_EXTRAS = ("torch", "jax", "demo")
-GPU_TESTS = (
-    "--ignore=tests/contract/test_config.py",  # Its parsers may not be installed.
-    "tests/contract",
-    "tests/core/test_cuda_c.py",
-    "tests/on_torch/test_triton.py",
-    *(f"tests/on_torch/test_sharded.py::test_on_one_gpu_{name}" for name in ("with_nccl", "that_two_ranks_share")),
-    *(f"tests/on_jax/test_{name}.py" for name in ("cast", "from_rule", "wrap")),
-)
+# What `gpu` runs, one part after the other: the package that it needs, its share of the time, and its arguments.
+_TORCH = "tests/on_torch/test_"
+GPU_TESTS: dict[str, tuple[Any, ...]] = {
+    "the contract": ("jax", 4, "--ignore=tests/contract/test_config.py", "tests/contract"),  # It needs more parsers.
+    "PyTorch": ("triton", 3, *(f"{_TORCH}{name}.py" for name in ("triton", "gradients", "true_scale"))),
+    "apex": ("triton", 2, "tests/on_torch/apex", "--ignore=tests/on_torch/apex/test_scripts.py"),
+    "DDP and FSDP2": ("triton", 3, f"{_TORCH}sharded.py", "-k", "on_one_gpu"),
+    "the trainers": ("lightning", 2, f"{_TORCH}trainers.py"),
+    "JAX": ("jax", 3, *(f"tests/on_jax/test_{name}.py" for name in ("autocast", "cast", "from_rule", "wrap"))),
+    "MXNet's kernels": ("cupy", 1, "tests/core/test_cuda_c.py"),
+    "audit": ("torch", 1, f"{_TORCH}audit_gpu.py"),
+}
+GPU_BENCHMARKS: dict[str, tuple[Any, ...]] = {
+    "whole steps": ("transformers", 6, "benchmarks/torch_training.py", "--seconds", "1", "--peaks"),
+    "PyTorch's step": ("triton", 1, "benchmarks/torch_step.py", "--seconds", "1", "--only", "masters"),
+    "JAX's step": ("jax", 2, "benchmarks/jax_step.py", "--seconds", "1"),
+}
+GPU_SECONDS = 570
 MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
 HAS_MXNET = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 13)
 
@@ -98,14 +111,33 @@ def test(arguments: list[str]) -> None:
 
 
 def gpu(arguments: list[str]) -> None:
-    """In this very Python, whose builds of torch and JAX fit its GPU."""
+    """In this very Python, whose builds of torch and JAX fit its GPU. No part's failure stops the others."""
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    workers = ["-n", str(min(os.cpu_count() or 1, 12))] if importlib.util.find_spec("xdist") else []
-    pytest = (sys.executable, "-m", "pytest", "-q", "--gpu", *arguments)
-    run(*pytest, *workers, *GPU_TESTS)
-    run(*pytest, "tests/on_torch/test_audit_gpu.py")  # It profiles, so it has the GPU to itself.
-    run(sys.executable, "benchmarks/torch_step.py", "--device", "cuda", "--seconds", "1")
-    run(sys.executable, "benchmarks/jax_step.py", "--seconds", "2")
+    parts, outcomes, end = GPU_TESTS | GPU_BENCHMARKS, {}, time.monotonic() + GPU_SECONDS
+    shares = [part[1] for part in parts.values()]
+    for place, (name, (package, share, *command)) in enumerate(parts.items()):
+        if name in GPU_TESTS:  # The audit profiles, so it has the GPU to itself.
+            shared = name != "audit" and importlib.util.find_spec("xdist")
+            workers = ["-n", str(min(os.cpu_count() or 1, 12))] if shared else []
+            command = ["-m", "pytest", "-q", "--gpu", *workers, *command, *arguments]
+        seconds = (end - time.monotonic()) * share / sum(shares[place:])  # What one part saves goes to the rest.
+        is_there = importlib.util.find_spec(package)
+        outcomes[name] = attempt([sys.executable, *command], seconds) if is_there else f"not run: it needs {package}"
+    print(*(f"{name}: {outcome}" for name, outcome in outcomes.items()), sep="\n")
+    sys.exit(int(not all(outcome.startswith(("passed", "not run")) for outcome in outcomes.values())))
+
+
+def attempt(command: list[str], seconds: float) -> str:
+    print("+", *command, flush=True)
+    with subprocess.Popen(command, cwd=ROOT) as process:
+        try:
+            return f"failed with status {code}" if (code := process.wait(seconds)) else "passed"
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)  # pytest then reports what it has, and ends its workers.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(5)
+            process.kill()
+            return f"stopped after {seconds:.0f} s"
 
 
 def main() -> None:

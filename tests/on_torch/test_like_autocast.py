@@ -278,3 +278,22 @@ def test_a_model_that_returns_a_dataclass_compiles_as_one_graph(inline):
     compiled = torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert torch.equal(compiled(x := torch.ones(2)).y, model(x).y)
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("policy", ["fp16", mpcore.Policy("bf16", master="split")])
+def test_a_compiled_loss_is_one_graph_while_the_scale_moves(policy):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 8, "num_attention_heads": 2}
+    model, graphs = LlamaForCausalLM(LlamaConfig(**sizes, num_hidden_layers=1, use_cache=False)), []
+    opt = mp.wrap(model, torch.optim.AdamW(model.parameters()), precision=policy)
+    torch.compiler.reset()
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    def loss(x):
+        return opt.scale(model(x, labels=x)["loss"])
+
+    for _ in range(3):
+        (loss(torch.arange(4)[None]) * torch.inf).backward()
+        opt.step()
+    assert (len(graphs), opt.stats.skips) == (1, 3)

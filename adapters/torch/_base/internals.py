@@ -58,11 +58,15 @@ def will_accumulate() -> bool:
 # Modules. PyTorch looks these methods up on the instance.
 CALL, COMPILED_CALL, REPLICATE = "_call_impl", "_compiled_call_impl", "_replicate_for_data_parallel"
 children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")  # A shared one under each of its names.
-parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")  # This takes plain tensors too.
 buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 load_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_pre_hooks")
 after_load_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_load_state_dict_post_hooks")
 save_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
+
+
+def parameters(module: nn.Module) -> dict[str, Any]:
+    """Its own. Unlike an `attrgetter`, this can be compiled."""
+    return module._parameters
 
 
 def convert_own(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:

@@ -192,7 +192,7 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, skip: Callable[[Any], b
     if type(value) in (dict, list):
         return (items | changes if isinstance(value, dict) else list((items | changes).values())), True
     result = copy.copy(value)
-    for key, item in changes.items():
+    for key, item in (items | changes).items():  # Under torch.compile, the copy of a mapping may be empty.
         if isinstance(result, MutableMapping | list):
             result[key] = item
         else:

@@ -51,7 +51,9 @@ class Engine:
         """This changes nothing of the model or the optimizers. `take_over` does."""
         self.model, self.policy, self.clip_norm, self.fused = casting.model, casting.policy, clip_norm, fused
         self.inners, self.access = inners, Access()
-        self._scaler, self._window = Scaler(self.policy), Window(inners, self.policy)
+        list_parameters(inners, casting.names)
+        device = next((parameter.device for parameter in self.parameters), torch.device("cpu"))
+        self._scaler, self._window = Scaler(self.policy, device), Window(inners, self.policy)
         self._routes = [Route(inner, self._scaler.settings, fused) for inner in inners]
         self._replica = ddp.Replica(ddp.terms(self.policy, clip_norm), self._catch_up)
         self._totals: Totals | None = None  # For the gradients of a sharded model.
@@ -59,7 +61,6 @@ class Engine:
         self._later_clip: Clip | None = None  # One that `clip_in_step` has left to the coming step.
         self._captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
         self.has_taken_over = self._has_stepped = False
-        list_parameters(inners, casting.names)
 
     def take_over(self, casting: Casting) -> None:
         """Give the parameters their dtypes and the model its autocast, and be the only one who steps."""

@@ -20,24 +20,29 @@ _LAG = 8  # Steps. The host is never so far ahead of its device.
 
 
 class Scaler:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, device: torch.device) -> None:
         self.settings = scale_settings(policy)
         self.is_dynamic = self.settings.min_scale < self.settings.max_scale
-        self.write(Progress.start(policy))
+        self._progress = Progress.start(policy)
+        self._device: _OnDevice | None = None
+        # A float would make torch.compile compile anew when the scale moves.
+        self._tensor = torch.full((), self._progress.scaler.scale, dtype=torch.float64, device=device)
 
     @property
     def scale(self) -> float | Tensor:
         """The present scale, without waiting for the device."""
-        on_device = self._device if self.is_dynamic else None
-        return on_device.row[control.SCALE].float() if on_device else self._progress.scaler.scale
+        if self.is_dynamic and (torch.compiler.is_compiling() or self._device):
+            return self._tensor.float()
+        return float(self._progress.scaler.scale)
 
     def read(self) -> Progress:
         """The progress so far. This waits for the device."""
         return self._device.read(self._progress) if self._device else self._progress
 
     def write(self, progress: Progress) -> None:
-        self._progress = progress
-        self._device: _OnDevice | None = None
+        if self._device or progress.scaler.scale != self._progress.scaler.scale:
+            self._tensor = torch.full_like(self._tensor, progress.scaler.scale)
+        self._progress, self._device = progress, None
 
     def judge(self, sums: Array, criteria: Criteria) -> Verdict:
         """What the gradients' `sums` of squares call for. Nothing is recorded."""
@@ -51,6 +56,7 @@ class Scaler:
             self.write(progress := self.read())
             row = self.row(progress, Verdict(True, 1.0, progress.grad_norm), device)
             self._device = _OnDevice(Decider(self.settings, row, len(names)), names)
+            self._tensor = row[control.SCALE]
         return self._device.decider
 
     def raise_if_stalled(self) -> None:
