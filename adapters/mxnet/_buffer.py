@@ -13,9 +13,10 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from mpcore.mxnet._subclass import plain_type, subclass
+from mpcore.mxnet._subclass import HANDLE, plain_type, subclass, watcher
 
-_FLAG, _HANDLE = NDArray._fresh_grad, NDArray.handle
+_FLAG = NDArray._fresh_grad
+_ALIASES = ("detach", "as_np_ndarray", "as_nd_ndarray", "__getitem__")  # Their results may share the memory.
 
 
 class Source(Protocol):
@@ -63,19 +64,19 @@ class Buffer:
             self._written, self.array = self.array, self.array.copy()
             self._written[:] = 0
             spare = self.array.detach()
-            spare.handle, self._shown.handle = _HANDLE.__get__(self._shown), spare.handle
+            spare.handle, self._shown.handle = HANDLE.__get__(self._shown), spare.handle
 
     def note(self) -> None:
         """Take note of the passes since the last call."""
         if not _FLAG.fget(self._weight):
             return
-        _FLAG.fset(self._weight, False)
         found = ((source, divisor) for source in self.sources if (divisor := source.divisor()))
         origin, divisor = next(found, (None, 1.0))
         if not self._adds or ((self.origins - {origin} or self.overflowed()) and self._was_cleared()):
             self.origins, self._finite = set(), None
         self.origins.add(origin)
         self.is_fresh, self.divisor = True, divisor
+        _FLAG.fset(self._weight, False)  # Last, so that the next call makes up for one that Ctrl-C cut short.
 
     def look(self, *, check: bool = True) -> None:
         """Bring the gradient to the scale at which it is shown, and `check` it before an edit can hide an overflow."""
@@ -127,13 +128,9 @@ class Buffer:
     def _watch(self) -> None:
         weight, shown, plain = self._weight, self._shown, plain_type(type(self._weight))
 
-        def handle(array: NDArray) -> Any:
+        def on_use(handle: Any) -> Any:
             self.look()
-            return _HANDLE.__get__(array)
-
-        def release(array: NDArray) -> None:  # Freeing a view is no look.
-            array.__class__ = plain_type(type(array))
-            array.__del__()
+            return handle
 
         def is_fresh(array: NDArray) -> bool:
             self.catch_up()
@@ -148,7 +145,7 @@ class Buffer:
         # A view has the class of its array, and a gradient of its own.
         grad = property(lambda array: shown if array is weight else plain.grad.fget(array))
         subclass(weight, grad=grad, _fresh_grad=property(is_fresh, set_fresh))
-        subclass(shown, handle=property(handle, _HANDLE.__set__), __del__=release, _mpcore=self)
+        watcher(on_use, _ALIASES, _mpcore=self)(shown)
 
 
 def note_passes(parameters: Iterable[Parameter]) -> None:

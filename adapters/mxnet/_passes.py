@@ -1,10 +1,13 @@
 """A trainer's backward passes: which of them went through its loss scale, and the refusal of those that did not."""
 
+import ctypes
+import gc
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import partial, partialmethod
+from types import SimpleNamespace
 from typing import Any
 
 import mxnet as mx
@@ -16,26 +19,44 @@ from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, scale_settings
 from mpcore.mxnet._buffer import Buffer
 from mpcore.mxnet._modules import parameter_names, walk
-from mpcore.mxnet._subclass import subclass
+from mpcore.mxnet._subclass import HANDLE, watcher
 from mpcore.mxnet._tensors import classic, is_half
 
 _LOCK = threading.RLock()  # Each context's passes may run in a thread of their own.
 _OUTPUT_LAYER = re.compile(r'"op": "(SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss)"')
+_OPERATORS = ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "neg", "getitem")
+_LOSS_METHODS = (*(f"__{name}__" for name in _OPERATORS), "mean", "sum", "reshape", "astype", "as_in_context")
 _ONE_TRAINER = "Put all the parameters that one loss trains into one wrapped trainer, with their rates in `lr_mult`."
 
 
 class Passes:
-    """Each scaled loss has a zero added to it, whose flag then tells, with no wait, that a pass came through."""
+    """Each scaled loss has a zero added to it, whose flag then tells, with no wait, that a pass came through.
+
+    Flags do not count passes. So they are collected before and after each pass from a scaled loss.
+    """
 
     def __init__(self, net: Block, held: Sequence[Parameter], policy: Policy) -> None:
         self._net, self._held, self._policy = net, set(held), policy
-        self._parameters = list(dict.fromkeys([*held, *parameter_names(net)]))  # A loss reaches the others too.
+        self._parameters = dict.fromkeys([*held, *parameter_names(net)])  # And any others that a loss has reached.
+        self._variables: set[str] = set()  # Their names in a recorded graph.
+        self._input_counts = {0}  # How many other variables, such as inputs, the losses so far had.
         self.scales = not scale_settings(policy).min_scale == scale_settings(policy).max_scale == 1
         self._probes: dict[tuple[Any, ...], tuple[NDArray, float]] = {}
         self._buffers: dict[Parameter, tuple[Any, list[Buffer]]] = {}
         self._shows_true_scale = self._can_unscale()
         self._awaits_pass = False  # `scale` was called, and no pass has come through it since.
         self._stepped = self._graph_is_checked = False
+        self._watch = watcher(self._lend, _LOSS_METHODS, backward=partialmethod(_backward, self), _is_scaled=True)
+        for parameter in self._parameters:
+            vars(parameter)["_init_grad"] = partial(_init_grad, parameter)
+            self.prepare(parameter)
+
+    def prepare(self, parameter: Parameter) -> None:
+        """Watch the parameter's gradients before the user can take views of them."""
+        with mx.autograd.pause():
+            for buffer in self.buffers(parameter):
+                if self._shows_true_scale and self.scales and not is_half(parameter):
+                    buffer.keep_apart()
 
     def buffers(self, parameter: Parameter) -> list[Buffer]:
         """Those of the parameter's present gradients, which Gluon replaces whenever it casts, moves or freezes it."""
@@ -43,6 +64,7 @@ class Passes:
         if arrays is not parameter._grad:
             buffers = Buffer.of(parameter)
             self._buffers[parameter] = parameter._grad, buffers
+            self._variables |= _variables(parameter._data or ())
             for buffer in buffers:
                 buffer.sources.insert(0 if parameter in self._held else len(buffer.sources), self)
         return buffers
@@ -76,11 +98,11 @@ class Passes:
         if mx.autograd.is_recording() and (self.scales or self._policy.dtype == "fp16"):
             if self.scales and not self._graph_is_checked:
                 self._check_graph(result)
-            result = mx.nd.add_n(result, self._probe(result, scale))
+            if self.scales and self._find_parameters(result):
+                self.begin(scale)
+            result = mx.nd.add_n(self._probe(result, scale), result)  # First, so that a pass flags it first.
         result = result if plain is loss else result.as_np_ndarray()
-        if self.scales:
-            subclass(result, _is_scaled=True)
-        return result
+        return self._watch(result) if self.scales else result
 
     def collect(self) -> None:
         with _LOCK:
@@ -126,6 +148,29 @@ class Passes:
     def _all(self) -> Iterable[Buffer]:
         return (buffer for parameter in self._parameters for buffer in self.buffers(parameter))
 
+    def _lend(self, handle: Any) -> Any:
+        """A scaled loss's handle. `autograd.backward` asks for it before its pass, and lets go of it after."""
+        self.collect()
+        (memory := _Lent(handle)).on_return = lambda: self.collect() if self.divisor() else None
+        return ctypes.c_void_p.from_buffer(memory)
+
+    def _find_parameters(self, loss: NDArray) -> bool:
+        """Take in the parameters outside the net that `loss` reaches, and return whether there are any.
+
+        A graph only names its variables, so they are sought among all objects. Inputs, which are new at each step,
+        cost one search.
+        """
+        unknown = _variables([loss]) - self._variables
+        if len(unknown) in self._input_counts:
+            return False
+        every = (x for x in gc.get_objects() if issubclass(type(x), Parameter) and vars(x).get("_grad"))
+        found = [parameter for parameter in every if not unknown.isdisjoint(_variables(parameter._data))]
+        with _LOCK:
+            self._parameters = self._parameters | dict.fromkeys(found)
+            self.collect()
+            self._input_counts.add(len(unknown - self._variables))
+        return bool(found)
+
     def _can_unscale(self) -> bool:
         """An fp16 gradient would lose its small values."""
         return self._policy.master == "param" and not any(is_half(p) for p in self._held if p._grad)
@@ -150,6 +195,36 @@ class Passes:
                     "Use a loss of gluon.loss in its place, or pass Policy('fp16', loss_scale=None)."
                 )
         self._graph_is_checked = True
+
+
+class _Lent(bytearray):
+    on_return: Callable[[], object]
+
+    def __del__(self) -> None:
+        self.on_return()
+
+
+def _backward(loss: NDArray, passes: Passes, *args: Any, **options: Any) -> None:
+    """A scaled loss's own `backward`. It lends no handle, since Python drops a Ctrl-C that comes in `__del__`."""
+    passes.collect()
+    NDArray.backward(SimpleNamespace(handle=HANDLE.__get__(loss)), *args, **options)
+    passes.collect()
+
+
+def _variables(arrays: Iterable[NDArray]) -> set[str]:
+    """MXNet's names for the arrays with a gradient that these were recorded from, themselves included."""
+    names: set[str] = set()
+    for array in arrays:
+        with suppress(mx.MXNetError):  # It is in no graph.
+            names.update(name for name in mx.autograd.get_symbol(array).list_arguments() if name.startswith("var"))
+    return names
+
+
+def _init_grad(parameter: Parameter) -> None:
+    """Gluon makes new gradients when a shape becomes known, and when `grad_req` or the contexts change."""
+    type(parameter)._init_grad(parameter)
+    if passes := getattr(parameter._trainer, "_passes", None):
+        passes.prepare(parameter)
 
 
 def _check_plain(trainer: Trainer, rescale: float) -> None:

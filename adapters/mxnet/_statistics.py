@@ -49,7 +49,7 @@ def watch(net: Block) -> list[Statistic]:
 
 def forget(parameter: Parameter) -> None:
     """After a load, the values from before it are none to go back to."""
-    if isinstance(statistic := vars(parameter).get("data"), Statistic) and not mx.autograd.is_training():
+    if isinstance(statistic := vars(parameter).get("data"), Statistic):
         statistic.forget()
 
 

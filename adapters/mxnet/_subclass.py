@@ -1,8 +1,12 @@
 """A class of its own for one NDArray, which has no `__dict__` to hold a stand-in."""
 
+from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from mxnet.ndarray import NDArray
+
+HANDLE = NDArray.handle
 
 
 class _Equal(type):
@@ -24,5 +28,36 @@ def plain_type(cls: Any) -> Any:
 
 def subclass(array: NDArray, **members: Any) -> None:
     """Give `array`, and the views that are then made of it, these `members` in the place of any earlier ones."""
-    plain = plain_type(type(array))
-    array.__class__ = _Equal(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **members})
+    array.__class__ = _derive(plain_type(type(array)), members)
+
+
+def watcher(on_use: Callable[[Any], Any], methods: Iterable[str], **members: Any) -> Callable[[Any], Any]:
+    """A function that has an array's handle go through `on_use`, as every use of the array asks for it.
+
+    The array also gets the `members`. Its views are watched too, and so are the results of its `methods`.
+    """
+
+    def watching(method: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **keywords: watch(method(*args, **keywords))
+
+    @cache
+    def watched(plain: type) -> type:
+        handle = property(lambda array: on_use(HANDLE.__get__(array)), HANDLE.__set__)
+        passing_on = {name: watching(getattr(plain, name)) for name in methods}
+        return _derive(plain, {"handle": handle, "__del__": _free, **passing_on, **members})
+
+    def watch(array: Any) -> Any:
+        if isinstance(array, NDArray):
+            array.__class__ = watched(plain_type(type(array)))
+        return array
+
+    return watch
+
+
+def _derive(plain: type, members: dict[str, Any]) -> type:
+    return _Equal(plain.__name__, (plain,), {"__slots__": (), "__module__": plain.__module__, **members})
+
+
+def _free(array: NDArray) -> None:
+    array.__class__ = plain_type(type(array))  # Freeing an array is no use of it.
+    array.__del__()

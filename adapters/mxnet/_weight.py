@@ -149,11 +149,14 @@ class Weight:
 
     def _set_data(self, data: Any) -> None:
         type(self.parameter).set_data(self.parameter, self._fitted(data))
+        if not mx.autograd.is_training():  # Else it is no load: a user's norm is updating its statistics.
+            _statistics.forget(self.parameter)
         self._was_given(data)
 
     def _load_init(self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current") -> None:
         given = data if cast_dtype and dtype_source == "saved" else self._fitted(data)
         type(self.parameter)._load_init(self.parameter, given, ctx, cast_dtype, dtype_source)
+        _statistics.forget(self.parameter)
         self._was_given(data)
 
     def _initialize(self) -> None:
@@ -181,7 +184,6 @@ class Weight:
         return data.astype(np.float32) if narrower else data
 
     def _was_given(self, data: Any) -> None:
-        _statistics.forget(self.parameter)
         if self._is_wider(data):
             self._offer(data)
         with mx.autograd.pause():

@@ -93,6 +93,30 @@ def test_clipping_by_hand_gives_the_clipped_step(hybridize, look, grad_req):
     assert_as_in_fp32(script, grad_req=grad_req)
 
 
+ALIASES = {
+    "detach": lambda array: array.detach(),
+    "numpy": lambda array: array.as_np_ndarray(),
+    "there and back": lambda array: array.as_np_ndarray()[1:].as_nd_ndarray().detach(),
+    "reshape": lambda array: array.reshape(-1),
+    "part of a row": lambda array: array[1, 1:3],
+}
+
+
+@pytest.mark.parametrize("alias", ALIASES)
+@pytest.mark.parametrize("grad_req", ["write", "add", "add after wrap"])
+def test_a_view_of_a_gradient_that_was_kept_has_its_true_size(grad_req, alias):
+    def script(program):
+        program.all.setattr("grad_req", grad_req.split()[0])
+        kept, seen = ALIASES[alias](program.net[0].weight.grad()), []
+        for _ in range(2):
+            program.backward()
+            seen.append(kept.asnumpy())
+            program.trainer.step(1)
+        return np.array(seen)
+
+    assert_as_in_fp32(script, grad_req="add" if grad_req == "add" else "write")
+
+
 @EITHER_REQUEST
 def test_gradients_have_their_true_size_at_every_look(grad_req):
     def script(program):
@@ -222,6 +246,84 @@ def test_a_loss_that_was_not_scaled_is_refused_before_the_step(hybridize, slip, 
     assert program.trainer.stats.steps == stats.steps + 1
 
 
+PASSES = {
+    "method": lambda loss: loss.backward(),
+    "function": lambda loss: autograd.backward([loss]),
+    "arithmetic": lambda loss: (nd.ones(1) + loss.mean() / 2).backward(),
+}
+
+
+@pytest.mark.parametrize(("master", "grad_req"), [("param", "write"), ("param", "add"), ("copy", "add")])
+@pytest.mark.parametrize("how", PASSES)
+@pytest.mark.parametrize("bare_first", [False, True], ids=["bare last", "bare first"])
+def test_a_bare_pass_right_beside_a_scaled_one_is_refused(bare_first, how, master, grad_req):
+    program = Program(policy(master), grad_req=grad_req)
+    before = program.weights()
+    with autograd.record():
+        scaled = program.scale(program.net[1](nd.array(X)).square().mean())
+        passes = [lambda: PASSES[how](scaled), program.net[0].weight.data().square().sum().backward]
+        for each in reversed(passes) if bare_first else passes:
+            each()
+    with pytest.raises(mpcore.ConfigError, match=r"'0\.weight' is of a loss that this trainer did not scale"):
+        program.trainer.step(1, ignore_stale_grad=True)
+    np.testing.assert_array_equal(program.weights(), before)
+
+
+@pytest.mark.parametrize("how", PASSES)
+def test_a_bare_pass_that_a_scaled_one_overwrites_does_no_harm(how):
+    def script(program):
+        with autograd.record():
+            scaled = program.scale(loss := program.loss())
+            loss.backward(retain_graph=True)
+            PASSES[how](scaled)
+        program.trainer.step(1)
+
+    assert_as_in_fp32(script)
+
+
+@pytest.mark.parametrize("other", [None, "fp32"], ids=["plain", "wrapped in fp32"])
+def test_a_trainer_of_parameters_outside_the_net_does_not_step_on_a_scaled_loss(other):
+    def script(program):
+        for _ in range(2):  # An input with a gradient is no parameter, and must not hide those that come later.
+            (x := nd.array(X)).attach_grad()
+            with autograd.record():
+                loss = program.scale(program.net(x).square().mean())
+            loss.backward()
+            program.trainer.step(1)
+        (head := nn.Dense(1, in_units=2, weight_initializer="ones")).initialize()
+        second = trainer_for(head)
+        second = mp.wrap(head, second, precision=other) if other else second
+        with autograd.record():
+            loss = program.scale(head(program.net(x)).square().mean())
+        loss.backward()
+        if hasattr(program.trainer, "scale"):
+            with pytest.raises(mpcore.ConfigError, match="into one wrapped trainer"):
+                second.step(1)
+            assert (head.weight.data().asnumpy() == 1).all()
+        return head.weight.grad().asnumpy()
+
+    assert_as_in_fp32(script)
+
+
+@EITHER_REQUEST
+def test_a_plain_critic_with_a_loss_of_its_own_trains_beside_a_wrapped_net(grad_req):
+    def script(program):
+        (critic := nn.Dense(1, in_units=2, weight_initializer="ones")).initialize()
+        critic.collect_params().setattr("grad_req", grad_req)
+        second = trainer_for(critic, lr=0.1)
+        for _ in range(3):
+            for trainer, scale in ((program.trainer, program.scale), (second, lambda loss: loss)):
+                program.all.zero_grad()
+                critic.collect_params().zero_grad()
+                with autograd.record():
+                    loss = scale((critic(program.net(nd.array(X))) - 1).square().mean())
+                loss.backward()
+                trainer.step(1)
+        return np.append(program.moved(), critic.weight.data().asnumpy() - 1)
+
+    assert_as_in_fp32(script, grad_req=grad_req)
+
+
 @pytest.mark.parametrize("hybridize", [False, True], ids=["imperative", "hybridized"])
 def test_an_output_layer_that_ignores_the_scale_is_refused(hybridize):
     program = Program("fp16", nn.HybridLambda(lambda F, x: F.LinearRegressionOutput(x, F.zeros_like(x))))
@@ -306,6 +408,21 @@ def test_finite_statistics_of_a_skipped_step_stay_and_a_load_is_not_undone():
     norm.running_mean.set_data(nd.full(4, 7))
     program.step(X * 1e6)
     assert (norm.running_mean.data().asnumpy() == 7).all()
+
+
+@pytest.mark.parametrize("precision", [policy(), "fp32"], ids=["fp16", "fp32"])
+@pytest.mark.parametrize("training", [False, True], ids=["outside train_mode", "inside"])
+@pytest.mark.parametrize("loader", ["load", "load_parameters"])
+def test_a_bad_batch_does_not_take_statistics_back_past_a_load(loader, training, precision, path):
+    first, second = (Program(precision, nn.BatchNorm(in_channels=4)) for _ in range(2))
+    first.step(X + 5)
+    mp.save(path, first.net, first.trainer) if loader == "load" else first.net.save_parameters(str(path))
+    with autograd.train_mode():
+        second.loss()
+    with autograd.train_mode() if training else autograd.predict_mode():
+        mp.load(path, second.net, second.trainer) if loader == "load" else second.net.load_parameters(str(path))
+    second.step(X * np.inf)
+    np.testing.assert_array_equal(*(each.net[1].running_mean.data().asnumpy() for each in (first, second)))
 
 
 def test_bad_batches_leave_the_good_ones_their_gradients():
