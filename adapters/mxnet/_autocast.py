@@ -13,10 +13,10 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock, nn
 
-from mpcore.mxnet._buffer import note_passes
 from mpcore.mxnet._modules import is_stock, multiplies, own_parameters, standing_in, walk
 from mpcore.mxnet._products import Operators
 from mpcore.mxnet._tensors import converted, is_half, precision, without_halves
+from mpcore.mxnet._watched import note_passes
 from mpcore.mxnet._weight import Weight
 
 

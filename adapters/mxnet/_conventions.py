@@ -23,23 +23,23 @@ def native_rule(dialect: Dialect, attributes: Attributes, lr: Any, wd: Any) -> R
 class _Native(Definition):
     def __init__(self, inner: Definition, negated: tuple[str, ...]) -> None:
         super().__init__(inner.function, inner.slots)
-        self._inner, self._negated = inner, negated
+        self._part, self._negated = inner, negated
         self._added = [key for key in CLIPS if key not in inner.defaults]
         self.function, self.defaults = self._apply, inner.defaults | dict.fromkeys(self._added)
 
     def static(self, key: str, value: Any) -> Any:
-        return super().static(key, value) if key in self._added else self._inner.static(key, value)
+        return super().static(key, value) if key in self._added else self._part.static(key, value)
 
     def _apply(self, w: Symbol, g: Symbol, *slots: Symbol, **options: Any) -> list[Symbol]:
         clips = {key: options.pop(key) for key in self._added}
         if (bound := clips.get("clip_gradient")) is not None:
-            if self._inner in _CLIP_AFTER_DECAY:
+            if self._part in _CLIP_AFTER_DECAY:
                 decay = options["weight_decay"] * w
                 g, options["weight_decay"] = g - decay if options["maximize"] else g + decay, 0
             g = clip(g, -bound, bound)
         flips = [name in self._negated for name in self.slots]
         given = [-slot if flip else slot for slot, flip in zip(slots, flips, strict=True)]
-        w, *results = self._outputs(self._inner.function(w, g, *given, **options))
+        w, *results = self._outputs(self._part.function(w, g, *given, **options))
         if (bound := clips.get("clip_weights")) is not None:
             w = clip(w, -bound, bound)
         steps = zip(slots, given, results, flips, strict=True)

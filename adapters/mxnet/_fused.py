@@ -21,7 +21,7 @@ from mpcore.mxnet import _cuda, _memory, _state
 from mpcore.mxnet._conventions import native_rule
 from mpcore.mxnet._dialects import dialect_of, obstacle
 from mpcore.mxnet._generic import Item
-from mpcore.mxnet._part import Part
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._tensors import PRECISIONS, at_least_fp32, precision
 from mpcore.rules._rule import GRADIENT, Rule
 
@@ -36,11 +36,11 @@ def _thread_count() -> int:
 _THREADS = Threads(_thread_count)
 
 
-def backend(part: Part, contexts: Sequence[mx.Context]) -> str:
+def backend(inner: InnerOptimizer, contexts: Sequence[mx.Context]) -> str:
     """What a step would run on, without compiling anything. Raises Unfusable."""
-    if reason := obstacle(part.optimizer):
+    if reason := obstacle(inner.optimizer):
         raise Unfusable(reason)
-    for name, parameter in zip(part.names, part.parameters, strict=True):
+    for name, parameter in zip(inner.names, inner.parameters, strict=True):
         if parameter.grad_req != "null" and parameter._grad_stype != "default":
             raise Unfusable(f"the gradient of {show(name)} is sparse")
         if parameter.grad_req != "null" and not precision(parameter.dtype):
@@ -56,11 +56,11 @@ class _Batch(NamedTuple):
     positions: list[int]  # Among the step's items.
 
 
-class Fused:
+class FusedUpdater:
     """Its batches last while the same arrays come back. Their addresses are asked for anew at each step."""
 
-    def __init__(self, part: Part, replica: int) -> None:
-        self._part, self._replica = part, replica
+    def __init__(self, inner: InnerOptimizer, replica: int) -> None:
+        self._part, self._replica = inner, replica
         self._items: Sequence[Item] = ()
         self._batches: list[_Batch] = []
         self._known: list[Any] = []  # What the batches were made for.
@@ -68,7 +68,7 @@ class Fused:
         self._states: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fused, (self._part, self._replica)  # A copy of a net takes its trainer along.
+        return FusedUpdater, (self._part, self._replica)  # A copy of a net takes its trainer along.
 
     def prepare(self, items: Sequence[Item]) -> None:
         """Take this step's arrays. Raises Unfusable."""
@@ -138,23 +138,23 @@ class Fused:
         return native_rule(self._dialect, vars(self._part.optimizer), lr, wd)
 
     def _find_slots(self) -> None:
-        part, dialect, items = self._part, self._dialect, self._items
-        states = [part.state(self._replica, item.place, item.wide) for item in items]
+        inner, dialect, items = self._part, self._dialect, self._items
+        states = [inner.state(self._replica, item.place, item.wide) for item in items]
         if self._states and _same(states, self._states):
             return
         wanted, self._slots, self._states = self._batches[0].variant.trace.slots, [], []
         for position, item in enumerate(items):
             slots = _state.slots_of(dialect, states[position])
             if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.
-                fresh = part.optimizer.create_state(item.place, at_least_fp32(item.wide))
+                fresh = inner.optimizer.create_state(item.place, at_least_fp32(item.wide))
                 states[position] = _state.with_slots(dialect, fresh, slots)
-                part.updaters[self._replica].states[item.place] = states[position]
+                inner.updaters[self._replica].states[item.place] = states[position]
                 slots = _state.slots_of(dialect, states[position])
             expected = _describe(item.wide, np.float32)
             for slot in wanted:  # A kernel would write past the end of anything else.
                 if (found := _describe(slots[slot])) != expected:
                     raise ConfigError(
-                        f"Slot {show(slot)} of {show(part.names[item.place])}: expected {expected}, found {found}. "
+                        f"Slot {show(slot)} of {show(inner.names[item.place])}: expected {expected}, found {found}. "
                         "Wrap a new trainer, and then load the states, which checks them."
                     )
             self._slots.append([slots[slot] for slot in wanted])

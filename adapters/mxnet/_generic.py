@@ -8,7 +8,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
-from mpcore.mxnet._part import Part
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._tensors import classic, dithered, widened
 
 
@@ -27,11 +27,11 @@ class Item(NamedTuple):
         return self.weight if self.master is None else self.master
 
 
-class Generic:
+class GenericUpdater:
     """One context's step."""
 
-    def __init__(self, part: Part, replica: int, items: Sequence[Item]) -> None:
-        self._part, self._replica, self._items = part, replica, items
+    def __init__(self, inner: InnerOptimizer, replica: int, items: Sequence[Item]) -> None:
+        self._part, self._replica, self._items = inner, replica, items
 
     def measure(self) -> Array:
         """The sum of the squares of each gradient. MXNet's own norms overflow, and lose small terms."""
@@ -41,30 +41,30 @@ class Generic:
 
     def update(self, unscale: float, steps: int) -> None:
         """`steps` counts the run's applied steps, this one included."""
-        part = self._part
+        inner = self._part
         items = [item._replace(master=widened(item.weight)) if item.dithers else item for item in self._items]
         for item in items:
             if item.master is not None and not item.dithers:
-                part.weights[item.place].value(self._replica).copyto(item.master)
-            part.state(self._replica, item.place, item.wide)
+                inner.weights[item.place].value(self._replica).copyto(item.master)
+            inner.state(self._replica, item.place, item.wide)
         if items:
             gradients = [widened(item.gradient) * unscale for item in items]
-            part.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
+            inner.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
         for item in items:
             if item.dithers:
-                dithered(item.wide, part.names[item.place], steps).copyto(item.weight)
+                dithered(item.wide, inner.names[item.place], steps).copyto(item.weight)
             elif item.master is not None:
                 item.master.copyto(item.weight)
 
     def broadcast(self) -> None:
         """Give the other contexts this one's weights, masters and states."""
-        part, source = self._part, self._part.updaters[self._replica]
-        for replica, updater in enumerate(part.updaters):
+        inner, source = self._part, self._part.updaters[self._replica]
+        for replica, updater in enumerate(inner.updaters):
             if updater is source:
                 continue
             updater.states, updater.states_synced = dict(source.states), dict.fromkeys(source.states, False)
             for item in self._items:
-                weight = part.weights[item.place]
+                weight = inner.weights[item.place]
                 item.weight.copyto(classic(weight.parameter._data[replica]))
                 if item.master is not None:
                     item.master.copyto(weight.masters[replica])

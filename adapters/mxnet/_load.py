@@ -21,9 +21,9 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.mxnet import _rescue
 from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names, shape_of
-from mpcore.mxnet._part import Part
-from mpcore.mxnet._plan import Plan
+from mpcore.mxnet._pending_load import PendingLoad
 from mpcore.mxnet._save import FRAMEWORK
 from mpcore.mxnet._tensors import check_range, fetch
 from mpcore.mxnet._weight import Weight
@@ -54,46 +54,46 @@ def load(
     guide = Guide.of(strict, rename, layout)
     with sources.about(path, "load"), mx.autograd.pause():
         names = parameter_names(checked_net(net))
-        part = None if trainer is None else Part.of(trainer, names)
-        if part:
-            names = {p: [name] for p, name in zip(part.parameters, part.names, strict=True)} | names
+        inner = None if trainer is None else InnerOptimizer.of(trainer, names)
+        if inner:
+            names = {p: [name] for p, name in zip(inner.parameters, inner.names, strict=True)} | names
         guide.check_layout(name for each in names.values() for name in each)
-        with sources.loading(path, _describe(names, part, guide)) as contents:
+        with sources.loading(path, _describe(names, inner, guide)) as contents:
             saved = contents.weights | contents.buffers
-            if not part:  # Parameters outside the net come and go with their trainer.
+            if not inner:  # Parameters outside the net come and go with their trainer.
                 saved = {name: entry for name, entry in saved.items() if not is_outside(name)}
             fit = _fit(saved, net, names, guide, contents.framework)
-            plan = _plan(contents, part, fit, guide.strict) if part else None
+            plan = _plan(contents, inner, fit, guide.strict) if inner else None
             extra = resolve(untagged(contents.extra), _array)
-            held = dict(zip(part.parameters, part.weights, strict=True)) if part else {}
+            held = dict(zip(inner.parameters, inner.weights, strict=True)) if inner else {}
             weights = {name: held.get(p) or Weight.of(p) for p, (name, *_) in names.items() if name in fit.tensors}
             for name, weight in weights.items():
                 if weight.is_rounded:
                     check_range(name, fit.tensors[name].numpy(), CheckpointError)
 
-            if part:
-                part.take_masters()
+            if inner:
+                inner.take_masters()
             for name, weight in weights.items():
                 weight.assign(fetch(fit.tensors[name]))
                 if weight.is_half:  # A later `wrap` will need its master.
                     weight.attach()
-            if trainer is not None and part and plan:
-                plan.carry_out(trainer._contexts)
-                if not part.is_wrapped:
-                    part.hand_back(trainer)
+            if trainer is not None and inner and plan:
+                plan.commit(trainer._contexts)
+                if not inner.is_wrapped:
+                    inner.hand_back(trainer)
             return extra
 
 
-def load_states(path: container.PathLike, part: Part, net: Block, contexts: Sequence[mx.Context]) -> None:
+def load_states(path: container.PathLike, inner: InnerOptimizer, net: Block, contexts: Sequence[mx.Context]) -> None:
     """Load all but the weights themselves, which the masters then only refine."""
     with container.about(path, "load"), mx.autograd.pause():
         if (kind := mxnet_files.kind(path)) == "params":
             raise CheckpointError("expected states, found MXNet's own .params file. Give it to `net.load_parameters`.")
         if kind == "states":
-            plan, masters = _rescue.plan(mxnet_files.read_states(path), part)
+            plan, masters = _rescue.plan(mxnet_files.read_states(path), inner)
         else:
             with sources.loading(path) as contents:
-                aliases, held = parameter_names(net), dict(zip(part.parameters, part.names, strict=True))
+                aliases, held = parameter_names(net), dict(zip(inner.parameters, inner.names, strict=True))
                 names = {p: aliases.get(p, [name]) for p, name in held.items() if not is_buffer(p)}
                 listed = {name for each in contents.optimizers for group in each.groups for name in group.names}
                 saved = {name: entry for name, entry in contents.weights.items() if name in listed or not listed}
@@ -101,29 +101,29 @@ def load_states(path: container.PathLike, part: Part, net: Block, contexts: Sequ
                     fit = _fit(saved, net, names, Guide.of(strict=bool(listed)), contents.framework)
                 except CheckpointError as error:
                     raise CheckpointError(f"{error} {_NO_OPTIONS}") from None
-                plan = _plan(contents, part, fit, strict=True)
-                for name, weight in zip(part.names, part.weights, strict=True):
+                plan = _plan(contents, inner, fit, strict=True)
+                for name, weight in zip(inner.names, inner.weights, strict=True):
                     if name in fit.tensors and weight.parameter._data is None:  # The first batch must agree.
                         weight.saved_shape = fit.tensors[name].shape
                 with container.malformed("manifest"):
                     rounded = set(contents.native.get("rounded", ()))
                 masters = {
                     place: fetch(fit.tensors[name]) if weight.is_half or fit.sources[name][0] in rounded else None
-                    for place, (name, weight) in enumerate(zip(part.names, part.weights, strict=True))
+                    for place, (name, weight) in enumerate(zip(inner.names, inner.weights, strict=True))
                     if name in fit.tensors
                 }
-        plan.carry_out(contexts)
+        plan.commit(contexts)
         for place, master in masters.items():
-            part.weights[place].restore(None if master is None else master.astype(np.float32, copy=False))
-            part.weights[place].refine()
+            inner.weights[place].restore(None if master is None else master.astype(np.float32, copy=False))
+            inner.weights[place].reconcile()
 
 
-def _describe(names: Mapping[Parameter, Sequence[str]], part: Part | None, guide: Guide) -> Live:
+def _describe(names: Mapping[Parameter, Sequence[str]], inner: InnerOptimizer | None, guide: Guide) -> Live:
     """For the readers of old files, whose lists have no names."""
     optimizers: tuple[tuple[LiveGroup, ...], ...] = ()
-    if part:
-        rule = dialect.definition.name if (dialect := dialect_of(part.optimizer)) else None
-        optimizers = ((LiveGroup(tuple(part.names), type(part.optimizer).__name__, rule),),)
+    if inner:
+        rule = dialect.definition.name if (dialect := dialect_of(inner.optimizer)) else None
+        optimizers = ((LiveGroup(tuple(inner.names), type(inner.optimizer).__name__, rule),),)
     return Live(
         FRAMEWORK,
         shapes={each[0]: tuple(max(n, 0) for n in shape_of(p) or ()) for p, each in names.items()},
@@ -159,39 +159,41 @@ def _array(stored: Stored) -> Any:
     return fetch(stored) if stored.dtype in _DTYPES else stored.numpy()
 
 
-def _plan(contents: schema.Contents, part: Part, fit: Fit, strict: bool) -> Plan:
+def _plan(contents: schema.Contents, inner: InnerOptimizer, fit: Fit, strict: bool) -> PendingLoad:
     if len(contents.optimizers) != 1:
         raise CheckpointError(
             f"expected the state of one trainer, found that of {len(contents.optimizers)}. "
             "Load without a trainer to take the weights alone."
         )
-    saved, plan = fit.optimizer(contents.optimizers[0]), Plan(part)
-    places = {name: k for k, name in enumerate(part.names) if name in fit.tensors and not is_buffer(part.parameters[k])}
+    saved, plan = fit.optimizer(contents.optimizers[0]), PendingLoad(inner)
+    places = {
+        name: k for k, name in enumerate(inner.names) if name in fit.tensors and not is_buffer(inner.parameters[k])
+    }
     listed = {name for group in saved.groups for name in group.names}
     with container.malformed("manifest"):
         if contents.framework == FRAMEWORK:
-            _check_order(saved.native.get("order"), part)
+            _check_order(saved.native.get("order"), inner)
             _take_hyperparameters(plan, saved, places, listed, strict)
         else:
-            saved = _converted(part, saved, places, contents.framework, strict)
+            saved = _converted(inner, saved, places, contents.framework, strict)
             plan.set_steps(conventions.steps(saved))
         for name in sorted(listed & places.keys()):
             plan.set_state(places[name], saved.state.get(name), fit.tensors[name].shape)
-    wrapped = part.progress if part.is_wrapped else None
+    wrapped = inner.progress if inner.is_wrapped else None
     plan.progress = saved.progress.under(wrapped.policy) if wrapped else saved.progress
     return plan
 
 
-def _check_order(order: list[str] | None, part: Part) -> None:
-    if order and order != part.names and sorted(order) == sorted(part.names):
+def _check_order(order: list[str] | None, inner: InnerOptimizer) -> None:
+    if order and order != inner.names and sorted(order) == sorted(inner.names):
         raise CheckpointError(
-            f"{type(part.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
+            f"{type(inner.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
             f"in another order. Pass gluon.Trainer a list of them in that order: {listing(order, 1000)}."
         )
 
 
 def _take_hyperparameters(
-    plan: Plan, saved: schema.Optimizer, places: Mapping[str, int], listed: set[str], strict: bool
+    plan: PendingLoad, saved: schema.Optimizer, places: Mapping[str, int], listed: set[str], strict: bool
 ) -> None:
     missing, unused = sorted(places.keys() - listed), sorted(listed - places.keys())
     if strict and (missing or unused):
@@ -208,17 +210,17 @@ def _take_hyperparameters(
 
 
 def _converted(
-    part: Part, saved: schema.Optimizer, places: Mapping[str, int], framework: str, strict: bool
+    inner: InnerOptimizer, saved: schema.Optimizer, places: Mapping[str, int], framework: str, strict: bool
 ) -> schema.Optimizer:
     """Another framework's state, as the live optimizer would have kept it."""
-    optimizer, dialect = part.optimizer, dialect_of(part.optimizer)
+    optimizer, dialect = inner.optimizer, dialect_of(inner.optimizer)
     scheduler = optimizer.lr_scheduler  # Asking one advances it, so a copy is asked.
     rate = float(optimizer.lr if scheduler is None else copy.deepcopy(scheduler)(conventions.steps(saved) + 1))
     targets = {}
     for name, place in places.items():
-        parameter = part.parameters[place]
+        parameter = inner.parameters[place]
         lr, wd = rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
         rule = dialect.rule(vars(optimizer), lr, wd) if dialect else None
         targets[name] = conventions.Target.of(type(optimizer).__name__, rule, () if scheduler is None else ("lr",))
-    frozen = {name for name, p in zip(part.names, part.parameters, strict=True) if p.grad_req == "null"}
+    frozen = {name for name, p in zip(inner.names, inner.parameters, strict=True) if p.grad_req == "null"}
     return conventions.convert(saved, (framework, FRAMEWORK), targets, frozen=frozen, strict=strict)

@@ -1,10 +1,16 @@
 """The names in nets that were pickled when activations were fp16. They run as they did until a `wrap` or a `cast`."""
 
+import sys
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from mxnet.gluon import Block, Parameter
 
-from mpcore.mxnet import _autocast, _gradient
+from mpcore.mxnet import _autocast
+from mpcore.mxnet._accumulator import Accumulator
+from mpcore.mxnet._engine import Route
+from mpcore.mxnet._fused import FusedUpdater
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._tensors import converted, is_half
 
 
@@ -32,5 +38,16 @@ class _Watched(list[Any]):
     """A parameter's gradients, between two micro-batches."""
 
 
-vars(_autocast).update(_Cast=_Cast, _Widths=_Widths)
-vars(_gradient).update(_Watched=_Watched)
+_MOVED = {
+    "_autocast._Cast": _Cast,
+    "_autocast._Widths": _Widths,
+    "_fused.Fused": FusedUpdater,
+    "_gradient.Gradient": Accumulator,
+    "_gradient._Watched": _Watched,
+    "_part.Part": InnerOptimizer,
+    "_step.Route": Route,
+}
+
+for _path, _value in _MOVED.items():
+    _module, _, _name = f"mpcore.mxnet.{_path}".rpartition(".")
+    setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _value)

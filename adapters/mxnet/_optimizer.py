@@ -14,14 +14,14 @@ from mpcore._lazy import LazyMapping
 from mpcore._stats import Progress, Stats
 from mpcore.checkpoint.container import PathLike
 from mpcore.mxnet import _load, _save, _statistics
-from mpcore.mxnet._buffer import Buffer
+from mpcore.mxnet._accumulator import Accumulator
+from mpcore.mxnet._engine import Route
 from mpcore.mxnet._generic import Item
-from mpcore.mxnet._gradient import Gradient
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import is_buffer
-from mpcore.mxnet._part import Part
-from mpcore.mxnet._passes import Passes
-from mpcore.mxnet._step import Route
 from mpcore.mxnet._tensors import classic
+from mpcore.mxnet._true_scale import TrueScale
+from mpcore.mxnet._watched import WatchedGradient
 from mpcore.mxnet._weight import Weight
 
 SCALED_TWICE = (
@@ -29,7 +29,7 @@ SCALED_TWICE = (
     "drop `amp.init_trainer`, and use `trainer.scale(loss)` in the place of `amp.scale_loss`."
 )
 
-_NOT_CARRIED = ("_passes", "_gradients", "_statistics", "_check_and_rescale_grad")
+_NOT_CARRIED = ("_true_scale", "_accumulators", "_statistics", "_check_and_rescale_grad")
 
 
 class _Stale(ConfigError, UserWarning):
@@ -42,21 +42,21 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     `step`, `allreduce_grads` and `update` are Gluon's own, and end in the methods below.
     """
 
-    def __init__(self, net: Block, trainer: Trainer, part: Part, route: Route) -> None:
-        if earlier := vars(trainer).get("_passes"):
+    def __init__(self, net: Block, trainer: Trainer, inner: InnerOptimizer, route: Route) -> None:
+        if earlier := vars(trainer).get("_true_scale"):
             earlier.release()
         self.__dict__ = {key: value for key, value in vars(trainer).items() if key not in _NOT_CARRIED}
         self._contexts: list[mx.Context] = trainer._contexts
-        self._net, self._part, self._route = net, part, route
-        part.is_wrapped = True
-        self._updaters = part.updaters
+        self._net, self._part, self._route = net, inner, route
+        inner.is_wrapped = True
+        self._updaters = inner.updaters
         self._kvstore_params = trainer._kvstore_params | {"update_on_kvstore": False}
         self._reset_kvstore()
         self._reduced = False  # Since the latest backward pass.
-        for parameter in part.parameters:
+        for parameter in inner.parameters:
             parameter._set_trainer(self)
-        self._passes.collect()  # Both start to watch here. In an unpickled trainer they do when first needed.
-        _statistics.settle(self._statistics)
+        self._true_scale.collect()  # Both start to watch here. In an unpickled trainer they do when first needed.
+        _statistics.mend(self._statistics)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of a net takes its trainer along, which then watches the copy's arrays."""
@@ -65,13 +65,13 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     def scale(self, loss: Any) -> Any:
         """`loss` in fp32, times the loss scale. Call it under `autograd.record`. Containers of losses work too."""
         scale = self._progress.scaler.scale
-        self._passes.begin(scale)
+        self._true_scale.begin(scale)
         scaled = self._scaled(loss)
         copies = slice(0 if self._kvstore.rank else 1, None) if self._reduced and self._kvstore else None
         self._reduced = False
         with mx.autograd.pause():
-            for gradient in self._gradients:
-                gradient.before_backward(self._passes.shown_scale(scale), copies)
+            for accumulator in self._accumulators:
+                accumulator.before_backward(self._true_scale.shown_scale(scale), copies)
         return scaled
 
     @property
@@ -94,9 +94,9 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             for buffer in buffers:
                 buffer.look()
                 buffer.spoil(buffer.array)
-            scale = self._passes.common_scale(buffers, self._progress.scaler.scale)
-            named = zip(self._part.names, self._gradients, strict=True)
-            return _Exposed({name: gradient for name, gradient in named if gradient.parameter._grad}, scale)
+            scale = self._true_scale.common_scale(buffers, self._progress.scaler.scale)
+            named = zip(self._part.names, self._accumulators, strict=True)
+            return _Exposed({name: accumulator for name, accumulator in named if accumulator.parameter._grad}, scale)
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Reduce the gradients, and update the weights or skip if any is not finite; then adjust the scale."""
@@ -128,22 +128,22 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         return self._part.progress
 
     @cached_property
-    def _passes(self) -> Passes:
-        return Passes(self._net, self._params, self._progress.policy)
+    def _true_scale(self) -> TrueScale:
+        return TrueScale(self._net, self._params, self._progress.policy)
 
     @cached_property
-    def _gradients(self) -> list[Gradient]:
-        return list(map(Gradient, self._params))
+    def _accumulators(self) -> list[Accumulator]:
+        return list(map(Accumulator, self._params))
 
     @cached_property
     def _statistics(self) -> list[_statistics.Statistic]:
         return _statistics.watch(self._net)
 
-    def _checked_buffers(self) -> list[Buffer]:
+    def _checked_buffers(self) -> list[WatchedGradient]:
         """The gradients of all parameters and contexts. Refuses those of a loss that this trainer did not scale."""
-        self._passes.collect()
+        self._true_scale.collect()
         named = zip(self._part.names, self._params, strict=True)
-        return [self._passes.checked(name, buffer) for name, p in named for buffer in self._passes.buffers(p)]
+        return [self._true_scale.checked(name, buffer) for name, p in named for buffer in self._true_scale.gradients(p)]
 
     def _scaled(self, loss: Any) -> Any:
         if type(loss) in (list, tuple):
@@ -152,10 +152,10 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             return {key: self._scaled(value) for key, value in loss.items()}
         if not isinstance(loss, NDArray):
             raise ConfigError(f"scale: expected an NDArray, found {show(type(loss))}.")
-        return self._passes.scaled(loss, self._progress.scaler.scale)
+        return self._true_scale.scaled(loss, self._progress.scaler.scale)
 
     def _allreduce_grads(self) -> None:
-        if self._reduced and any(gradient.exposed is not None for gradient in self._gradients):
+        if self._reduced and any(accumulator.exposed is not None for accumulator in self._accumulators):
             return
         self._follow_contexts()
         # Others reduce the parameters' own arrays, so each context's sum is rounded, once.
@@ -165,10 +165,10 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
                 for buffer in buffers:
                     buffer.look(check=False)
                     buffer.spoil(buffer.array)
-                for gradient in self._gradients:
-                    gradient.forget()
+                for accumulator in self._accumulators:
+                    accumulator.forget()
                     if self._kvstore:
-                        gradient.drop_stale()
+                        accumulator.drop_stale()
                 super()._allreduce_grads()
             for buffer in buffers:
                 buffer.divisor = 1.0  # Another context's overflow has come, so the next look must check.
@@ -178,27 +178,27 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         self._follow_contexts()
         buffers, progress = self._checked_buffers(), self._progress
         with mx.autograd.pause():
-            scale = self._passes.common_scale(
+            scale = self._true_scale.common_scale(
                 [b for b in buffers if b.is_fresh or self._kvstore], progress.scaler.scale
             )
             replicas = self._items(ignore_stale_grad, scale)
             self._part.progress = self._route.step(progress, self._contexts, replicas, scale, bool(self._kvstore))
-            _statistics.settle(self._statistics)
+            _statistics.mend(self._statistics)
         for buffer in buffers:
             buffer.clear()
-        for gradient in self._gradients:
-            gradient.forget()
-        self._passes.end()
+        for accumulator in self._accumulators:
+            accumulator.forget()
+        self._true_scale.end()
         self._reduced = False
         self._progress.raise_if_stalled()
 
     def _items(self, ignore_stale: bool, scale: float) -> list[list[Item]]:
         replicas: list[list[Item]] = [[] for _ in self._contexts]
-        for place, (weight, gradient) in enumerate(zip(self._part.weights, self._gradients, strict=True)):
+        for place, (weight, accumulator) in enumerate(zip(self._part.weights, self._accumulators, strict=True)):
             if weight.parameter.grad_req == "null" or (ignore_stale and weight.parameter._deferred_init):
                 continue
-            weight.follow()
-            buffers, values = self._passes.buffers(weight.parameter), gradient.values(scale)
+            weight.match_parameter()
+            buffers, values = self._true_scale.gradients(weight.parameter), accumulator.values(scale)
             for replica, (items, buffer, value) in enumerate(zip(replicas, buffers, values, strict=True)):
                 array = weight.parameter._data[replica]
                 if buffer.is_fresh or (ignore_stale and self._kvstore and any(each.is_fresh for each in buffers)):
@@ -230,14 +230,14 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
 class _Exposed(dict[str, NDArray]):
     """Assigning an entry edits it in place, which is what counts. Only that takes the place of an overflow."""
 
-    def __init__(self, gradients: Mapping[str, Gradient], scale: float) -> None:
-        super().__init__({name: gradient.expose(scale) for name, gradient in gradients.items()})
-        self._gradients = gradients
+    def __init__(self, gradients: Mapping[str, Accumulator], scale: float) -> None:
+        super().__init__({name: accumulator.expose(scale) for name, accumulator in gradients.items()})
+        self._accumulators = gradients
 
     def __setitem__(self, name: str, value: Any) -> None:
         if value is not self[name]:
             self[name][:] = value
-            for buffer in Buffer.of(self._gradients[name].parameter):
+            for buffer in WatchedGradient.of(self._accumulators[name].parameter):
                 buffer.forget_overflow()
 
 

@@ -14,8 +14,8 @@ from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.mxnet import _hyperparameters, _slots
 from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names, shape_of
-from mpcore.mxnet._part import Part
 from mpcore.mxnet._tensors import store
 from mpcore.mxnet._weight import Weight
 
@@ -38,16 +38,16 @@ def write(path: container.PathLike, net: Block, trainer: Trainer | None, extra: 
     """Unless the `whole` net is wanted, it may have parameters outside the trainer that have no values yet."""
     with container.about(path, "save"):
         names = parameter_names(checked_net(net))
-        part = None if trainer is None else Part.of(trainer, names)
-        if not whole and part:
-            held = set(part.parameters)
+        inner = None if trainer is None else InnerOptimizer.of(trainer, names)
+        if not whole and inner:
+            held = set(inner.parameters)
             names = {p: each for p, each in names.items() if p._data is not None or p in held}
         weights = {parameter: Weight.of(parameter) for parameter in names}
-        if part:
-            names = {p: [name] for p, name in zip(part.parameters, part.names, strict=True)} | names
-            weights |= dict(zip(part.parameters, part.weights, strict=True))
-            for index, master in part.found_masters.items():  # On a stand-in, since saving changes nothing.
-                weights[part.parameters[index]] = stand_in = Weight(part.parameters[index])
+        if inner:
+            names = {p: [name] for p, name in zip(inner.parameters, inner.names, strict=True)} | names
+            weights |= dict(zip(inner.parameters, inner.weights, strict=True))
+            for index, master in inner.found_masters.items():  # On a stand-in, since saving changes nothing.
+                weights[inner.parameters[index]] = stand_in = Weight(inner.parameters[index])
                 stand_in.restore(master)
         names = dict(sorted(names.items(), key=lambda item: item[1][0]))  # A trainer's order varies between runs.
         for parameter, (name, *_) in names.items():
@@ -63,7 +63,7 @@ def write(path: container.PathLike, net: Block, trainer: Trainer | None, extra: 
             }
 
         native = {"rounded": [names[p][0] for p in names if weights[p].is_half or weights[p].masters]}
-        optimizers = [_optimizer(part)] if part else []
+        optimizers = [_optimizer(inner)] if inner else []
         contents = schema.Contents(FRAMEWORK, entries(buffers=False), entries(buffers=True), optimizers, extra, native)
         schema.write(path, contents, store)
     schema.warn_of_spoiled(
@@ -82,29 +82,29 @@ def _stored(name: str, weight: Weight) -> Stored:
     return replace(stored, dtype="F32", fetch=lambda: weight.value().asnumpy())
 
 
-def _optimizer(part: Part) -> schema.Optimizer:
-    optimizer, dialect, states = part.optimizer, dialect_of(part.optimizer), part.updaters[0].states
-    places = sorted((k for k, p in enumerate(part.parameters) if not is_buffer(p)), key=part.names.__getitem__)
+def _optimizer(inner: InnerOptimizer) -> schema.Optimizer:
+    optimizer, dialect, states = inner.optimizer, dialect_of(inner.optimizer), inner.updaters[0].states
+    places = sorted((k for k, p in enumerate(inner.parameters) if not is_buffer(p)), key=inner.names.__getitem__)
     saved = {
-        part.names[k]: _slots.canonical(states[k], part.counts.get(k), dialect, shape_of(part.parameters[k]))
+        inner.names[k]: _slots.canonical(states[k], inner.counts.get(k), dialect, shape_of(inner.parameters[k]))
         for k in places
         if k in states
     }
     scheduler = optimizer.lr_scheduler
-    groups = list(_groups(part, {part.names[k]: part.parameters[k] for k in places}))
+    groups = list(_groups(inner, {inner.names[k]: inner.parameters[k] for k in places}))
     native: dict[str, Any] = {
-        "optimizer": vars(_hyperparameters.describe(optimizer, part.built)),
+        "optimizer": vars(_hyperparameters.describe(optimizer, inner.built)),
         "scheduler": None if scheduler is None else vars(_hyperparameters.describe(scheduler)),
-        "last_lr": part.last_lr,
+        "last_lr": inner.last_lr,
     }
-    if not dialect and _hyperparameters.goes_by_position(optimizer, len(part.names)):
-        native["order"] = part.names
-    return schema.Optimizer(part.progress or Progress.start(Policy("fp32")), groups, saved, native)
+    if not dialect and _hyperparameters.goes_by_position(optimizer, len(inner.names)):
+        native["order"] = inner.names
+    return schema.Optimizer(inner.progress or Progress.start(Policy("fp32")), groups, saved, native)
 
 
-def _groups(part: Part, parameters: dict[str, Parameter]) -> Iterator[schema.Group]:
+def _groups(inner: InnerOptimizer, parameters: dict[str, Parameter]) -> Iterator[schema.Group]:
     """Gluon has no groups. Parameters with the same multipliers make one."""
-    optimizer, dialect = part.optimizer, dialect_of(part.optimizer)
+    optimizer, dialect = inner.optimizer, dialect_of(inner.optimizer)
     members: dict[tuple[float, float], list[str]] = {}
     for name, parameter in parameters.items():
         members.setdefault((float(parameter.lr_mult), float(parameter.wd_mult)), []).append(name)
@@ -118,6 +118,6 @@ def _groups(part: Part, parameters: dict[str, Parameter]) -> Iterator[schema.Gro
             optimizer=type(optimizer).__name__,
             rule=rule.name if rule else None,
             options=dict(rule.options) if rule else {},
-            last_lr=None if part.last_lr is None else part.last_lr * lr_mult,
+            last_lr=None if inner.last_lr is None else inner.last_lr * lr_mult,
             native={"lr_mult": lr_mult, "wd_mult": wd_mult},
         )

@@ -53,7 +53,7 @@ def forget(parameter: Parameter) -> None:
         statistic.forget()
 
 
-def settle(statistics: Sequence[Statistic]) -> None:
+def mend(statistics: Sequence[Statistic]) -> None:
     """At a step: if any is no longer finite, all go back to where they were after the last one."""
     spoiled = any(statistic.is_spoiled() for statistic in statistics)
     for statistic in statistics:

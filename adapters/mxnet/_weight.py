@@ -26,7 +26,7 @@ class Weight:
 
     def __init__(self, parameter: Parameter) -> None:
         self.parameter = parameter
-        self.masters: list[NDArray] = []  # After `follow`, one for each context of an fp16 parameter.
+        self.masters: list[NDArray] = []  # After `match_parameter`, one for each context of an fp16 parameter.
         self._followed: object = None  # The parameter's list of arrays, which Gluon replaces whenever they change.
 
     @classmethod
@@ -83,7 +83,7 @@ class Weight:
             return parameter._deferred_init[3] if parameter._deferred_init else None
         return self.value()
 
-    def follow(self) -> None:
+    def match_parameter(self) -> None:
         """Catch up with a parameter that was initialized, loaded, moved or cast."""
         arrays = self.parameter.list_data()
         if arrays is self._followed:
@@ -98,11 +98,11 @@ class Weight:
         elif self.is_half:
             self.masters = [self.value(replica) for replica in range(len(arrays))]
         else:
-            self.refine()
+            self.reconcile()
             self.masters = []
         self._followed = arrays
 
-    def refine(self) -> None:
+    def reconcile(self) -> None:
         """Give an fp32 weight what an fp16 run knew beyond it. The master stays for a later load."""
         if self.masters and not self.is_half:
             for replica, array in enumerate(self.parameter._data or ()):
@@ -187,7 +187,7 @@ class Weight:
         if self._is_wider(data):
             self._offer(data)
         with mx.autograd.pause():
-            self.refine()
+            self.reconcile()
 
     def _is_wider(self, data: Any) -> bool:
         return self.is_half and isinstance(data, NDArray | np.ndarray) and data.dtype in (np.float32, np.float64)

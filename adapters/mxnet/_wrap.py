@@ -10,12 +10,12 @@ from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy, clip_norm_for
 from mpcore._stats import Progress
 from mpcore.kernels.fallback import refusal
+from mpcore.mxnet._casting import Casting
+from mpcore.mxnet._engine import Route
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._optimizer import SCALED_TWICE, MixedTrainer
-from mpcore.mxnet._part import Part
-from mpcore.mxnet._placement import Placement
 from mpcore.mxnet._replaced import current, replace
-from mpcore.mxnet._step import Route
 from mpcore.mxnet._weight import Weight
 
 _Net = TypeVar("_Net", bound=Block)
@@ -42,27 +42,27 @@ def wrap(
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     # All that can be refused is refused before the net changes.
-    placement = Placement(net, policy := as_policy(precision), training=True)
-    part = Part(trainer := current(trainer), placement.names)
+    casting = Casting(net, policy := as_policy(precision), training=True)
+    inner = InnerOptimizer(trainer := current(trainer), casting.names)
     limit = clip_norm_for(clip_norm, policy, trainer._route.clip_norm if isinstance(trainer, MixedTrainer) else None)
-    route = Route(part, limit, None if fused is None else _checks.flag("fused", fused))
+    route = Route(inner, limit, None if fused is None else _checks.flag("fused", fused))
     _check_can_skip(trainer)
-    if len(set(part.parameters)) < len(part.parameters):
+    if len(set(inner.parameters)) < len(inner.parameters):
         raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
     if fused and (path := route.path(trainer._contexts)).startswith("generic: "):
         raise refusal(path.removeprefix("generic: "))
-    weights = [weight for weight in part.weights if not is_buffer(weight.parameter)]
-    placement.check(weights)
-    part.progress = part.progress.under(policy) if part.progress else Progress.start(policy)
+    weights = [weight for weight in inner.weights if not is_buffer(weight.parameter)]
+    casting.check(weights)
+    inner.progress = inner.progress.under(policy) if inner.progress else Progress.start(policy)
 
-    part.take_masters()
+    inner.take_masters()
     for weight in weights:
         weight.use(policy.master)
-    placement.apply(weights)
+    casting.apply(weights)
     for weight in weights:
         weight.attach()
     base: Any = type(trainer)
-    replace(trainer, wrapped := _mixed_type(base)(net, trainer, part, route))
+    replace(trainer, wrapped := _mixed_type(base)(net, trainer, inner, route))
     return wrapped
 
 
@@ -72,9 +72,9 @@ def cast(net: _Net, precision: Any) -> _Net:
     Norms, buffers and what the policy keeps stay in fp32, and so do activations and outputs. The policy's master has
     no say. "fp32" undoes all but the rounding itself.
     """
-    placement = Placement(net, as_policy(precision), training=False)
-    placement.check(weights := list(map(Weight.of, placement.names)))
-    placement.apply(weights)
+    casting = Casting(net, as_policy(precision), training=False)
+    casting.check(weights := list(map(Weight.of, casting.names)))
+    casting.apply(weights)
     return net
 
 

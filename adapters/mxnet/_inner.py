@@ -16,7 +16,7 @@ from mpcore.mxnet._tensors import at_least_fp32, widened
 from mpcore.mxnet._weight import Weight
 
 
-class Part:
+class InnerOptimizer:
     """Each context has an updater of its own, as in Gluon. Its states are those of fp32 parameters, without masters.
 
     A new part shares the trainer's arrays, and changes nothing of it.
@@ -56,10 +56,10 @@ class Part:
         self.unsync()
 
     @classmethod
-    def of(cls, trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> "Part":
-        """A wrapped trainer's own part, under the names that this net gives; else a new one."""
+    def of(cls, trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> "InnerOptimizer":
+        """A wrapped trainer's own, under the names that this net gives; else a new one."""
         new = cls(trainer, names)
-        own: Part = getattr(trainer, "_part", new)
+        own: InnerOptimizer = getattr(trainer, "_part", new)
         if own.names != new.names:
             raise ConfigError("net: expected the one that this trainer was wrapped with, found another.")
         return own

@@ -10,19 +10,19 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.mxnet import _hyperparameters, _objects, _slots, _state
+from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import shape_of
-from mpcore.mxnet._part import Part
 
 
-class Plan:
-    def __init__(self, part: Part) -> None:
-        self._part = part
-        self.optimizer = _state.clone(part.optimizer)  # As it will be.
+class PendingLoad:
+    def __init__(self, inner: InnerOptimizer) -> None:
+        self._part = inner
+        self.optimizer = _state.clone(inner.optimizer)  # As it will be.
         self._attributes: dict[str, Any] = {}
-        self._scheduler = part.optimizer.lr_scheduler
+        self._scheduler = inner.optimizer.lr_scheduler
         self._changes: _hyperparameters.Changes = []
-        self._states, self._counts = dict(part.updaters[0].states), dict(part.counts)
-        self.progress: Progress | None = part.progress
+        self._states, self._counts = dict(inner.updaters[0].states), dict(inner.counts)
+        self.progress: Progress | None = inner.progress
         self.last_lr: float | None = None
 
     def set_hyperparameters(
@@ -50,16 +50,16 @@ class Plan:
             if saved.step is not None:
                 self._counts[place] = saved.step
 
-    def carry_out(self, contexts: Sequence[mx.Context]) -> None:
-        part = self._part
-        vars(part.optimizer).update(self._attributes, lr_scheduler=self._scheduler)
+    def commit(self, contexts: Sequence[mx.Context]) -> None:
+        inner = self._part
+        vars(inner.optimizer).update(self._attributes, lr_scheduler=self._scheduler)
         for each, attributes in self._changes:
             _objects.update(each, attributes)
-        for updater in part.updaters:
+        for updater in inner.updaters:
             updater.states = dict(self._states)
-        part.unsync()
-        part.set_counts(self._counts, contexts)
-        part.progress, part.last_lr = self.progress, self.last_lr
+        inner.unsync()
+        inner.set_counts(self._counts, contexts)
+        inner.progress, inner.last_lr = self.progress, self.last_lr
 
 
 def expected_shape(parameter: Parameter, found: Sequence[int]) -> tuple[int, ...]:

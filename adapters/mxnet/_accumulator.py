@@ -4,11 +4,11 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from mpcore.mxnet._buffer import Buffer
 from mpcore.mxnet._tensors import is_half, rounded, unless_changed, widened
+from mpcore.mxnet._watched import WatchedGradient
 
 
-class Gradient:
+class Accumulator:
     """Under grad_req="add" MXNet sums in the parameter's dtype. So before each further backward pass an fp16 sum
     moves out into fp32. Whoever then looks at the parameter's gradient finds that sum, rounded once; and where they
     change it, as `zero_grad` does, their value counts.
@@ -16,7 +16,7 @@ class Gradient:
 
     def __init__(self, parameter: Parameter) -> None:
         self.parameter = parameter
-        self._drained: list[Buffer] = []  # Those that hold only part of the sum.
+        self._drained: list[WatchedGradient] = []  # Those that hold only part of the sum.
         self.forget()
 
     def forget(self) -> None:
@@ -31,37 +31,37 @@ class Gradient:
             return self.forget()
         if self._drained:
             return self._drain()
-        half, buffers = is_half(parameter), Buffer.of(parameter)
-        if self._sums or copies or (half and any(buffer.is_fresh for buffer in buffers)):
+        half, gradients = is_half(parameter), WatchedGradient.of(parameter)
+        if self._sums or copies or (half and any(gradient.is_fresh for gradient in gradients)):
             sums = list(map(widened, self.values(scale)))
             for total in sums[copies] if copies else ():
                 total[:] = 0
-            self._sums, self._drained = (sums, buffers) if half else ([], [])
+            self._sums, self._drained = (sums, gradients) if half else ([], [])
             self.exposed = None
-            for buffer, total in zip(buffers, sums, strict=True):
-                buffer.array[:], buffer.on_look = (0, self.show) if half else (total, None)
+            for gradient, total in zip(gradients, sums, strict=True):
+                gradient.array[:], gradient.on_look = (0, self.show) if half else (total, None)
 
     def drop_stale(self) -> None:
         """A context that got no batch still holds the last step's sum, which a reduction would count again."""
-        buffers = Buffer.of(self.parameter)
-        if any(buffer.is_fresh for buffer in buffers) and self.parameter.grad_req == "write":
-            for buffer in buffers:
-                if not buffer.is_fresh:
-                    buffer.array[:] = 0
+        gradients = WatchedGradient.of(self.parameter)
+        if any(gradient.is_fresh for gradient in gradients) and self.parameter.grad_req == "write":
+            for gradient in gradients:
+                if not gradient.is_fresh:
+                    gradient.array[:] = 0
 
     def show(self) -> None:
         """Put the whole sum back into the parameter's own arrays."""
         if self._drained:
             self._drain()
-            for buffer, total in zip(self._drained, self._sums, strict=True):
-                total.copyto(buffer.array)
-                buffer.on_look = None
+            for gradient, total in zip(self._drained, self._sums, strict=True):
+                total.copyto(gradient.array)
+                gradient.on_look = None
             self._drained = []
 
     def values(self, scale: float) -> list[NDArray]:
         """The gradient on each context, at the `scale` of the parameter's own arrays: those, or more exact ones."""
         self.show()
-        arrays = [buffer.array for buffer in Buffer.of(self.parameter)]
+        arrays = [gradient.array for gradient in WatchedGradient.of(self.parameter)]
         if not self._sums:
             return arrays
         values = []
@@ -79,6 +79,6 @@ class Gradient:
         return self.exposed
 
     def _drain(self) -> None:
-        for buffer, total in zip(self._drained, self._sums, strict=True):
-            total += widened(buffer.array)
-            buffer.array[:] = 0
+        for gradient, total in zip(self._drained, self._sums, strict=True):
+            total += widened(gradient.array)
+            gradient.array[:] = 0

@@ -25,13 +25,13 @@ class Source(Protocol):
     scales: bool  # Whether it is ever other than 1.
 
     def collect(self) -> None:
-        """Have each of its buffers `note` the passes so far."""
+        """Have each of its gradients `note` the passes so far."""
 
     def divisor(self) -> float | None:
         """What a look divides a gradient by, if a pass that is not yet collected went through this scale."""
 
 
-class Buffer:
+class WatchedGradient:
     def __init__(self, parameter: Parameter, replica: int) -> None:
         self._weight, self._shown = parameter._data[replica], parameter._grad[replica]
         self._adds = parameter.grad_req == "add"
@@ -48,10 +48,10 @@ class Buffer:
         self._watch()
 
     @staticmethod
-    def of(parameter: Parameter) -> "list[Buffer]":
+    def of(parameter: Parameter) -> "list[WatchedGradient]":
         """One for each context. They last as long as Gluon's arrays, and all trainers share them."""
         arrays = parameter._grad or ()
-        return [getattr(array, "_mpcore", None) or Buffer(parameter, k) for k, array in enumerate(arrays)]
+        return [getattr(array, "_mpcore", None) or WatchedGradient(parameter, k) for k, array in enumerate(arrays)]
 
     @property
     def is_apart(self) -> bool:
@@ -115,7 +115,7 @@ class Buffer:
         self.is_fresh, self.origins, self._finite = False, set(), None
 
     def catch_up(self) -> None:
-        """`note` any new pass, together with all the other buffers that it reached."""
+        """`note` any new pass, together with all the other gradients that it reached."""
         if _FLAG.fget(self._weight):
             for source in self.sources:
                 source.collect()
@@ -152,5 +152,5 @@ def note_passes(parameters: Iterable[Parameter]) -> None:
     """Before a forward pass, so that its backward pass is told from the last one even if `scale` is not called."""
     for parameter in parameters:
         for array in parameter._grad or ():
-            if buffer := getattr(array, "_mpcore", None):
-                buffer.catch_up()
+            if gradient := getattr(array, "_mpcore", None):
+                gradient.catch_up()

@@ -17,10 +17,10 @@ from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, scale_settings
-from mpcore.mxnet._buffer import Buffer
 from mpcore.mxnet._modules import parameter_names, walk
 from mpcore.mxnet._subclass import HANDLE, watcher
 from mpcore.mxnet._tensors import classic, is_half
+from mpcore.mxnet._watched import WatchedGradient
 
 _LOCK = threading.RLock()  # Each context's passes may run in a thread of their own.
 _OUTPUT_LAYER = re.compile(r'"op": "(SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss)"')
@@ -29,7 +29,7 @@ _LOSS_METHODS = (*(f"__{name}__" for name in _OPERATORS), "mean", "sum", "reshap
 _ONE_TRAINER = "Put all the parameters that one loss trains into one wrapped trainer, with their rates in `lr_mult`."
 
 
-class Passes:
+class TrueScale:
     """Each scaled loss has a zero added to it, whose flag then tells, with no wait, that a pass came through.
 
     Flags do not count passes. So they are collected before and after each pass from a scaled loss.
@@ -42,7 +42,7 @@ class Passes:
         self._input_counts = {0}  # How many other variables, such as inputs, the losses so far had.
         self.scales = not scale_settings(policy).min_scale == scale_settings(policy).max_scale == 1
         self._probes: dict[tuple[Any, ...], tuple[NDArray, float]] = {}
-        self._buffers: dict[Parameter, tuple[Any, list[Buffer]]] = {}
+        self._gradients: dict[Parameter, tuple[Any, list[WatchedGradient]]] = {}
         self._shows_true_scale = self._can_unscale()
         self._awaits_pass = False  # `scale` was called, and no pass has come through it since.
         self._stepped = self._graph_is_checked = False
@@ -54,26 +54,26 @@ class Passes:
     def prepare(self, parameter: Parameter) -> None:
         """Watch the parameter's gradients before the user can take views of them."""
         with mx.autograd.pause():
-            for buffer in self.buffers(parameter):
+            for gradient in self.gradients(parameter):
                 if self._shows_true_scale and self.scales and not is_half(parameter):
-                    buffer.keep_apart()
+                    gradient.keep_apart()
 
-    def buffers(self, parameter: Parameter) -> list[Buffer]:
+    def gradients(self, parameter: Parameter) -> list[WatchedGradient]:
         """Those of the parameter's present gradients, which Gluon replaces whenever it casts, moves or freezes it."""
-        arrays, buffers = self._buffers.get(parameter, (None, []))
+        arrays, gradients = self._gradients.get(parameter, (None, []))
         if arrays is not parameter._grad:
-            buffers = Buffer.of(parameter)
-            self._buffers[parameter] = parameter._grad, buffers
+            gradients = WatchedGradient.of(parameter)
+            self._gradients[parameter] = parameter._grad, gradients
             self._variables |= _variables(parameter._data or ())
-            for buffer in buffers:
-                buffer.sources.insert(0 if parameter in self._held else len(buffer.sources), self)
-        return buffers
+            for gradient in gradients:
+                gradient.sources.insert(0 if parameter in self._held else len(gradient.sources), self)
+        return gradients
 
     def release(self) -> None:
         """Leave the gradients to the next `wrap`."""
-        for buffer in self._all():
-            buffer.look()
-            buffer.sources.remove(self)
+        for gradient in self._all():
+            gradient.look()
+            gradient.sources.remove(self)
 
     def begin(self, scale: float) -> None:
         """Get ready for passes at this `scale`."""
@@ -82,12 +82,12 @@ class Passes:
             if self._stepped:
                 self._probes = {}
             self._shows_true_scale, self._stepped, self._awaits_pass = self._can_unscale(), False, True
-            for buffer in self._all() if self._shows_true_scale and self.scales else ():
-                buffer.keep_apart()
-                if buffer.is_apart and buffer.divisor not in (None, scale):
-                    buffer.look()
+            for gradient in self._all() if self._shows_true_scale and self.scales else ():
+                gradient.keep_apart()
+                if gradient.is_apart and gradient.divisor not in (None, scale):
+                    gradient.look()
         for trainer in {parameter._trainer for parameter in self._parameters} if self.scales else ():
-            if trainer is not None and not hasattr(trainer, "_passes"):  # Both `step` and `update` begin with this.
+            if trainer is not None and not hasattr(trainer, "_true_scale"):  # Both `step` and `update` begin with this.
                 vars(trainer)["_check_and_rescale_grad"] = partial(_check_plain, trainer)
 
     def scaled(self, loss: NDArray, scale: float) -> NDArray:
@@ -107,17 +107,17 @@ class Passes:
     def collect(self) -> None:
         with _LOCK:
             passed = [probe for probe, _ in self._probes.values() if probe._fresh_grad]
-            for buffer in self._all():
-                buffer.note()
+            for gradient in self._all():
+                gradient.note()
             for probe in passed:
                 probe._fresh_grad = self._awaits_pass = False
 
     def divisor(self) -> float | None:
         return next((divisor for probe, divisor in self._probes.values() if probe._fresh_grad), None)
 
-    def checked(self, name: str, buffer: Buffer) -> Buffer:
+    def checked(self, name: str, gradient: WatchedGradient) -> WatchedGradient:
         """Refuse a gradient that does not have this trainer's scale."""
-        others = buffer.origins - {self}
+        others = gradient.origins - {self}
         if others and any(origin and origin.scales for origin in others):
             raise ConfigError(f"The gradient of {show(name)} is of a loss that another trainer scaled. {_ONE_TRAINER}")
         if others and self.scales:
@@ -125,28 +125,28 @@ class Passes:
                 f"The gradient of {show(name)} is of a loss that this trainer did not scale, so no step was taken. "
                 f"Call `backward` on what `trainer.scale(loss)` returns under `autograd.record`. {_ONE_TRAINER}"
             )
-        return buffer
+        return gradient
 
     def shown_scale(self, scale: float) -> float:
         """What a look finds of the loss `scale`."""
         return 1.0 if self._shows_true_scale else scale
 
-    def common_scale(self, buffers: Sequence[Buffer], scale: float) -> float:
+    def common_scale(self, gradients: Sequence[WatchedGradient], scale: float) -> float:
         """The scale that all these have on return. Where nobody has looked, the update can unscale them in passing."""
         unseen = scale if self._shows_true_scale else 1.0
-        if all(buffer.divisor == unseen and not buffer.is_apart for buffer in buffers):
+        if all(gradient.divisor == unseen and not gradient.is_apart for gradient in gradients):
             return scale
-        for buffer in buffers:
-            buffer.look(check=False)
-        by_hand = self._awaits_pass and not any(buffer.origins for buffer in buffers)  # As from `autograd.grad`.
+        for gradient in gradients:
+            gradient.look(check=False)
+        by_hand = self._awaits_pass and not any(gradient.origins for gradient in gradients)  # As from `autograd.grad`.
         return scale if by_hand else self.shown_scale(scale)
 
     def end(self) -> None:
         """After a step."""
         self._stepped, self._awaits_pass = True, False
 
-    def _all(self) -> Iterable[Buffer]:
-        return (buffer for parameter in self._parameters for buffer in self.buffers(parameter))
+    def _all(self) -> Iterable[WatchedGradient]:
+        return (gradient for parameter in self._parameters for gradient in self.gradients(parameter))
 
     def _lend(self, handle: Any) -> Any:
         """A scaled loss's handle. `autograd.backward` asks for it before its pass, and lets go of it after."""
@@ -204,7 +204,7 @@ class _Lent(bytearray):
         self.on_return()
 
 
-def _backward(loss: NDArray, passes: Passes, *args: Any, **options: Any) -> None:
+def _backward(loss: NDArray, passes: TrueScale, *args: Any, **options: Any) -> None:
     """A scaled loss's own `backward`. It lends no handle, since Python drops a Ctrl-C that comes in `__del__`."""
     passes.collect()
     NDArray.backward(SimpleNamespace(handle=HANDLE.__get__(loss)), *args, **options)
@@ -223,16 +223,16 @@ def _variables(arrays: Iterable[NDArray]) -> set[str]:
 def _init_grad(parameter: Parameter) -> None:
     """Gluon makes new gradients when a shape becomes known, and when `grad_req` or the contexts change."""
     type(parameter)._init_grad(parameter)
-    if passes := getattr(parameter._trainer, "_passes", None):
+    if passes := getattr(parameter._trainer, "_true_scale", None):
         passes.prepare(parameter)
 
 
 def _check_plain(trainer: Trainer, rescale: float) -> None:
     """A trainer that is not wrapped cannot skip a step, so it gets no gradient that a scale may have made infinite."""
     for parameter in trainer._params:
-        for buffer in (array._mpcore for array in parameter._grad or () if hasattr(array, "_mpcore")):
-            buffer.look(check=False)
-            if any(origin and origin.scales for origin in buffer.origins):
+        for gradient in (array._mpcore for array in parameter._grad or () if hasattr(array, "_mpcore")):
+            gradient.look(check=False)
+            if any(origin and origin.scales for origin in gradient.origins):
                 raise ConfigError(
                     f"The gradient of {show(parameter.name)} is of a scaled loss, and this trainer is not wrapped. "
                     f"{_ONE_TRAINER}"

@@ -26,7 +26,7 @@ from mpcore.mxnet._tensors import DTYPES, check_range, is_half, precision
 from mpcore.mxnet._weight import Weight, reduce_exactly
 
 
-class Placement:
+class Casting:
     """What a policy makes of a net's parameters."""
 
     def __init__(self, net: Block, policy: Policy, *, training: bool) -> None:
