@@ -1,6 +1,6 @@
 """Mixed-precision training and inference in MXNet's Gluon."""
 
-from mpcore.mxnet import _import, _old_pickles  # noqa: F401  # `_import` first: the others need it to import MXNet.
+from mpcore.mxnet import _import  # noqa: F401  # First: the others need it to import MXNet.
 from mpcore.mxnet._load import load
 from mpcore.mxnet._rule_optimizer import from_rule
 from mpcore.mxnet._save import save

@@ -1,5 +1,8 @@
 """One parameter's gradient, where it is more than MXNet's own arrays: summed in fp32, or open to edits."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
@@ -17,18 +20,18 @@ class Accumulator:
     def __init__(self, parameter: Parameter) -> None:
         self.parameter = parameter
         self._drained: list[WatchedGradient] = []  # Those that hold only part of the sum.
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self.show()
         self._sums: list[NDArray] = []  # At the scale of the parameter's own arrays, for each context.
-        self.exposed: NDArray | None = None  # Unscaled, and in the user's hands.
+        self.unscaled: NDArray | None = None  # Unscaled, and in the user's hands.
 
     def before_backward(self, scale: float, copies: slice | None) -> None:
         """`copies` are the contexts that a reduction has left with a copy of the sum, which must not count again."""
         parameter = self.parameter
         if parameter.grad_req != "add" or parameter._grad is None or parameter._grad_stype != "default":
-            return self.forget()
+            return self.reset()
         if self._drained:
             return self._drain()
         half, gradients = is_half(parameter), WatchedGradient.of(parameter)
@@ -37,7 +40,7 @@ class Accumulator:
             for total in sums[copies] if copies else ():
                 total[:] = 0
             self._sums, self._drained = (sums, gradients) if half else ([], [])
-            self.exposed = None
+            self.unscaled = None
             for gradient, total in zip(gradients, sums, strict=True):
                 gradient.array[:], gradient.on_look = (0, self.show) if half else (total, None)
 
@@ -66,19 +69,33 @@ class Accumulator:
             return arrays
         values = []
         for array, total in zip(arrays, self._sums, strict=True):
-            exact = total if self.exposed is None else self.exposed.as_in_context(total.context) * scale
+            exact = total if self.unscaled is None else self.unscaled.as_in_context(total.context) * scale
             if array.stype == "default":
                 exact = unless_changed(exact, rounded(total) if array.dtype == np.float16 else total, widened(array))
             values.append(exact)
         return values
 
-    def expose(self, scale: float) -> NDArray:
-        if self.exposed is None:
+    def unscale(self, scale: float) -> NDArray:
+        if self.unscaled is None:
             self._sums = [widened(value) for value in self.values(scale)]
-            self.exposed = self._sums[0] / scale
-        return self.exposed
+            self.unscaled = self._sums[0] / scale
+        return self.unscaled
 
     def _drain(self) -> None:
         for gradient, total in zip(self._drained, self._sums, strict=True):
             total += widened(gradient.array)
             gradient.array[:] = 0
+
+
+class UnscaledGradients(dict[str, NDArray]):
+    """What `gradients()` returns. Assigning an entry edits it in place, and is the only edit that drops an overflow."""
+
+    def __init__(self, accumulators: Mapping[str, Accumulator], scale: float) -> None:
+        super().__init__({name: accumulator.unscale(scale) for name, accumulator in accumulators.items()})
+        self._accumulators = accumulators
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if value is not self[name]:
+            self[name][:] = value
+            for gradient in WatchedGradient.of(self._accumulators[name].parameter):
+                gradient.forget_overflow()

@@ -56,7 +56,7 @@ class Forward:
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         forward = partial(getattr(type(self.block), self.method), self.block)
-        if mx.autograd.is_recording():
+        if self.training and mx.autograd.is_recording():
             note_passes(self._parameters())
         if not self._is_fp16_graph():
             args = without_halves(args)

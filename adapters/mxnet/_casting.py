@@ -8,6 +8,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, Parameter, SymbolBlock
 
+from mpcore._access import Access
 from mpcore._errors import CheckpointError, ConfigError, show
 from mpcore._policy import Policy, kept_paths
 from mpcore.mxnet import _autocast
@@ -23,6 +24,7 @@ from mpcore.mxnet._modules import (
     walk,
 )
 from mpcore.mxnet._tensors import DTYPES, check_range, is_half, precision
+from mpcore.mxnet._training import Training
 from mpcore.mxnet._weight import Weight, reduce_exactly
 
 
@@ -74,14 +76,14 @@ class Casting:
                     reduce_exactly(parameter)
         active = self._policy.dtype == "fp16" or any(map(is_half, self.names))
         _autocast.install(self.net, active=active, training=self._training)
-        if active and is_stock(self.net, "load_parameters"):
+        if (active or self._training) and is_stock(self.net, "load_parameters"):
             vars(self.net)["load_parameters"] = partial(_load_parameters, self.net)
         else:
             vars(self.net).pop("load_parameters", None)
 
 
 def _load_parameters(net: Block, *args: Any, **options: Any) -> None:
-    """Gluon's own, but with every value checked before the first one is set."""
+    """Gluon's own, but with every value checked before the first one is set, and no signal handled in between."""
     loads: list[tuple[Parameter, tuple[Any, ...], dict[str, Any]]] = []
 
     def postpone(parameter: Parameter, *given: Any, **keywords: Any) -> None:
@@ -92,5 +94,6 @@ def _load_parameters(net: Block, *args: Any, **options: Any) -> None:
     names = parameter_names(net)
     with standing_in("_load_init", {parameter: partial(postpone, parameter) for parameter in names}):
         type(net).load_parameters(net, *args, **options)
-    for parameter, given, keywords in loads:
-        parameter._load_init(*given, **keywords)
+    with Training(net).entering(Access.held):
+        for parameter, given, keywords in loads:
+            parameter._load_init(*given, **keywords)

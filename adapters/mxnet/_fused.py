@@ -12,6 +12,7 @@ from mxnet.ndarray import NDArray
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
+from mpcore.checkpoint.foreign.mxnet_runs import slots_of
 from mpcore.checkpoint.moving.mxnet_dialects import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
@@ -60,15 +61,12 @@ class FusedUpdater:
     """Its batches last while the same arrays come back. Their addresses are asked for anew at each step."""
 
     def __init__(self, inner: InnerOptimizer, replica: int) -> None:
-        self._part, self._replica = inner, replica
+        self._inner, self._replica = inner, replica
         self._items: Sequence[Item] = ()
         self._batches: list[_Batch] = []
         self._known: list[Any] = []  # What the batches were made for.
         self._slots: list[list[NDArray]] = []
         self._states: list[Any] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return FusedUpdater, (self._part, self._replica)  # A copy of a net takes its trainer along.
 
     def prepare(self, items: Sequence[Item]) -> None:
         """Take this step's arrays. Raises Unfusable."""
@@ -78,6 +76,8 @@ class FusedUpdater:
         if _same(known, self._known):
             return
         self._known, self._batches, self._states = [], [], []
+        if len({item.weight.context for item in items}) > 1:  # A kernel could not follow another device's addresses.
+            raise Unfusable("only some of the parameters were moved to another context")
         buckets: dict[Variant, list[int]] = {}
         for position, item in enumerate(items):
             master = "stochastic" if item.dithers else "copy"
@@ -91,10 +91,10 @@ class FusedUpdater:
                     self._batches.append(_Batch(variant, _cuda.CudaBatch(variant, sizes, context), positions))
                 else:
                     self._batches.append(_Batch(variant, HostBatch(variant, sizes), positions))
-            self._batches[-1].kernels.keys[:] = [name_key(self._part.names[items[p].place]) for p in positions]
+            self._batches[-1].kernels.keys[:] = [name_key(self._inner.names[items[p].place]) for p in positions]
         self._known = known
 
-    def release(self) -> None:
+    def finish(self) -> None:
         """Let go of the step's gradients."""
         self._items = ()
 
@@ -107,8 +107,8 @@ class FusedUpdater:
             sums[positions] = kernels.measure(_THREADS)
         return sums
 
-    def update(self, unscale: float, run_steps: int) -> None:
-        items, optimizer = self._items, self._part.optimizer
+    def apply(self, unscale: float, run_steps: int) -> None:
+        items, optimizer = self._items, self._inner.optimizer
         if not items:
             return
         self._find_slots()
@@ -125,31 +125,31 @@ class FusedUpdater:
             kernels.addresses[:] = [_memory.addresses(column) for column in zip(*rows, strict=True)]
             own = [x[positions] if x.ndim else x for x in numbers]
             kernels.update(own, unscale * optimizer.rescale_grad, _THREADS, run_steps)
-        # oneDNN has no fp16.
+        # Only fp32 weights need this: oneDNN keeps no copies of fp16 ones.
         _memory.announce_writes([item.weight for item in items if item.master is None and not item.dithers])
 
     @property
     def _dialect(self) -> Dialect:
-        dialect = dialect_of(self._part.optimizer)
+        dialect = dialect_of(self._inner.optimizer)
         assert dialect
         return dialect
 
     def _rule(self, lr: Any, wd: Any) -> Rule:
-        return native_rule(self._dialect, vars(self._part.optimizer), lr, wd)
+        return native_rule(self._dialect, vars(self._inner.optimizer), lr, wd)
 
     def _find_slots(self) -> None:
-        inner, dialect, items = self._part, self._dialect, self._items
+        inner, dialect, items = self._inner, self._dialect, self._items
         states = [inner.state(self._replica, item.place, item.wide) for item in items]
         if self._states and _same(states, self._states):
             return
         wanted, self._slots, self._states = self._batches[0].variant.trace.slots, [], []
         for position, item in enumerate(items):
-            slots = _state.slots_of(dialect, states[position])
+            slots = slots_of(dialect, states[position])
             if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.
                 fresh = inner.optimizer.create_state(item.place, at_least_fp32(item.wide))
                 states[position] = _state.with_slots(dialect, fresh, slots)
                 inner.updaters[self._replica].states[item.place] = states[position]
-                slots = _state.slots_of(dialect, states[position])
+                slots = slots_of(dialect, states[position])
             expected = _describe(item.wide, np.float32)
             for slot in wanted:  # A kernel would write past the end of anything else.
                 if (found := _describe(slots[slot])) != expected:

@@ -31,7 +31,7 @@ class GenericUpdater:
     """One context's step."""
 
     def __init__(self, inner: InnerOptimizer, replica: int, items: Sequence[Item]) -> None:
-        self._part, self._replica, self._items = inner, replica, items
+        self._inner, self._replica, self._items = inner, replica, items
 
     def measure(self) -> Array:
         """The sum of the squares of each gradient. MXNet's own norms overflow, and lose small terms."""
@@ -39,9 +39,9 @@ class GenericUpdater:
         sums = [mx.nd.square(x.astype(np.float64)).sum() if x.size else None for x in values]
         return np.array([0.0 if total is None else total.asnumpy().item() for total in sums])
 
-    def update(self, unscale: float, steps: int) -> None:
+    def apply(self, unscale: float, steps: int) -> None:
         """`steps` counts the run's applied steps, this one included."""
-        inner = self._part
+        inner = self._inner
         items = [item._replace(master=widened(item.weight)) if item.dithers else item for item in self._items]
         for item in items:
             if item.master is not None and not item.dithers:
@@ -58,7 +58,7 @@ class GenericUpdater:
 
     def broadcast(self) -> None:
         """Give the other contexts this one's weights, masters and states."""
-        inner, source = self._part, self._part.updaters[self._replica]
+        inner, source = self._inner, self._inner.updaters[self._replica]
         for replica, updater in enumerate(inner.updaters):
             if updater is source:
                 continue

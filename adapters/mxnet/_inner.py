@@ -10,31 +10,28 @@ from mxnet.ndarray import NDArray
 from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
 from mpcore.checkpoint.moving.names import outside
-from mpcore.mxnet import _state
+from mpcore.mxnet import _objects, _state
+from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._tensors import at_least_fp32, widened
 from mpcore.mxnet._weight import Weight
+from mpcore.rules._rule import Rule
 
 
 class InnerOptimizer:
     """Each context has an updater of its own, as in Gluon. Its states are those of fp32 parameters, without masters.
 
-    A new part shares the trainer's arrays, and changes nothing of it.
+    A new one shares the trainer's arrays, and changes nothing of it.
     """
 
     built: list[str] | None = None  # The paths of the objects that the optimizer held before its first step.
 
-    def __init__(self, trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> None:
-        if not isinstance(trainer, Trainer):
-            raise ConfigError(
-                f"trainer: expected a gluon.Trainer, found {show(type(trainer))}. "
-                "Build one with gluon.Trainer(net.collect_params(), optimizer)."
-            )
+    def __init__(
+        self, trainer: Trainer, names: Mapping[Parameter, Sequence[str]], earlier: "InnerOptimizer | None" = None
+    ) -> None:
+        """`earlier` is the trainer's own, if it is wrapped."""
+        self.names = names_in(trainer, names)
         self.optimizer, self.parameters = trainer._optimizer, list(trainer._params)
-        if not any(parameter in names for parameter in self.parameters):
-            raise ConfigError("The trainer holds none of this net's parameters. Build it from net.collect_params().")
-        others = [parameter for parameter in self.parameters if parameter not in names]
-        self.names = [names[p][0] if p in names else outside(others.index(p)) for p in self.parameters]
         if trainer._contains_sparse_weight:
             name = next(n for n, p in zip(self.names, self.parameters, strict=True) if p._stype != "default")
             raise ConfigError(
@@ -42,27 +39,29 @@ class InnerOptimizer:
                 "Use a dense one with sparse gradients, as nn.Embedding(sparse_grad=True) has."
             )
         self.weights = list(map(Weight.of, self.parameters))
-        self.updaters = [mx.optimizer.get_updater(self.optimizer) for _ in trainer._updaters]
         self.found_masters: dict[int, NDArray] = {}  # Those that MXNet itself kept for a plain trainer.
         sources = _updaters(trainer)
-        self.progress: Progress | None = getattr(sources[0], "mpcore_progress", None)
-        self.last_lr: float | None = None
-        self.is_wrapped = False
-        if earlier := getattr(trainer, "_part", None):
-            self.progress, self.last_lr = earlier.progress, earlier.last_lr
-        for replica, updater in enumerate(self.updaters):
-            for index, state in sources[min(replica, len(sources) - 1)].states.items():
-                updater.states[index] = state if earlier else self._adopt(index, state)
-        self.unsync()
+        self.progress: Progress | None = earlier.progress if earlier else getattr(sources[0], "mpcore_progress", None)
+        self.last_lr: float | None = earlier.last_lr if earlier else None
+        self.updaters: list[Any] = []
+        for replica in range(len(trainer._updaters)):
+            states = sources[min(replica, len(sources) - 1)].states
+            self.updaters.append(self._updater({k: x if earlier else self._adopt(k, x) for k, x in states.items()}))
 
-    @classmethod
-    def of(cls, trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> "InnerOptimizer":
-        """A wrapped trainer's own, under the names that this net gives; else a new one."""
-        new = cls(trainer, names)
-        own: InnerOptimizer = getattr(trainer, "_part", new)
-        if own.names != new.names:
-            raise ConfigError("net: expected the one that this trainer was wrapped with, found another.")
-        return own
+    def rule(self, lr: float, wd: float) -> Rule | None:
+        """The rule that the optimizer is known to equal."""
+        return dialect.rule(vars(self.optimizer), lr, wd) if (dialect := dialect_of(self.optimizer)) else None
+
+    def rate_at(self, count: int) -> float:
+        """Asking a scheduler may advance it, so a copy is asked."""
+        scheduler = self.optimizer.lr_scheduler
+        return float(self.optimizer.lr if scheduler is None else _objects.copied(scheduler)(count))
+
+    def present_rate(self) -> float:
+        scheduler, count = self.optimizer.lr_scheduler, self.optimizer.num_update
+        if scheduler is not None and not count:  # No step asks a scheduler about 0, so it may not know.
+            return float(getattr(scheduler, "base_lr", 0.0))
+        return self.rate_at(count) if scheduler is None or self.last_lr is None else self.last_lr
 
     @property
     def counts(self) -> dict[int, int]:
@@ -75,10 +74,9 @@ class InnerOptimizer:
         self.optimizer._all_index_update_counts = by_device
         self.optimizer._index_update_count = by_device[contexts[0].device_id]
 
-    def unsync(self) -> None:
-        """Have each state copied to its context, in fp32, when it is next used."""
-        for updater in self.updaters:
-            updater.states_synced = dict.fromkeys(updater.states, False)
+    def set_states(self, states: Mapping[int, Any], contexts: int) -> None:
+        """For so many `contexts`. The list of updaters stays the same object, since a wrapped trainer shares it."""
+        self.updaters[:] = [self._updater(states) for _ in range(contexts)]
 
     def state(self, replica: int, index: int, weight: NDArray) -> Any:
         """A parameter's state on the context of its `weight`, made in fp32 if there is none."""
@@ -97,7 +95,7 @@ class InnerOptimizer:
         self.found_masters = {}
 
     def hand_back(self, trainer: Trainer) -> None:
-        """Give a plain trainer this part's state, in MXNet's own layout."""
+        """Give a plain trainer this state, in MXNet's own layout."""
         states = self.updaters[0].states
         if halves := [index for index in states if self.weights[index].is_half]:
             self.optimizer.multi_precision, position = True, _state.master_position(self.optimizer)
@@ -111,7 +109,14 @@ class InnerOptimizer:
             updater.states_synced = dict.fromkeys(states, False)
             updater.mpcore_progress = self.progress  # For a later `wrap`.
 
+    def _updater(self, states: Mapping[int, Any]) -> Any:
+        """One whose states are copied to their context, in fp32, when they are next used."""
+        updater = mx.optimizer.get_updater(self.optimizer)
+        updater.states, updater.states_synced = dict(states), dict.fromkeys(states, False)
+        return updater
+
     def _adopt(self, index: int, state: Any) -> Any:
+        """A plain trainer's state without MXNet's master, which goes to `found_masters`."""
         if not 0 <= index < len(self.parameters):
             raise ConfigError(
                 f"The trainer has {len(self.parameters)} parameters, but a state for number {index}. "
@@ -130,6 +135,19 @@ class InnerOptimizer:
         ):
             self.found_masters[index], state = pair
         return state
+
+
+def names_in(trainer: Trainer, names: Mapping[Parameter, Sequence[str]]) -> list[str]:
+    """Those of the trainer's parameters, in its order, given the `names` of a net's."""
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(
+            f"trainer: expected a gluon.Trainer, found {show(type(trainer))}. "
+            "Build one with gluon.Trainer(net.collect_params(), optimizer)."
+        )
+    others = [parameter for parameter in trainer._params if parameter not in names]
+    if len(others) == len(trainer._params):
+        raise ConfigError("The trainer holds none of this net's parameters. Build it from net.collect_params().")
+    return [names[p][0] if p in names else outside(others.index(p)) for p in trainer._params]
 
 
 def _updaters(trainer: Trainer) -> list[Any]:

@@ -1,32 +1,29 @@
 """Reading a neutral checkpoint into a Gluon run. Everything is checked before anything changes."""
 
-import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block, Parameter, Trainer
+from mxnet.gluon import Block, Trainer
 
-from mpcore._errors import CheckpointError, listing, show
+from mpcore._access import Access
+from mpcore._errors import CheckpointError, listing, warn
 from mpcore.checkpoint import container, schema, sources
-from mpcore.checkpoint.foreign.request import Live, LiveGroup
-from mpcore.checkpoint.moving import conventions, matching
-from mpcore.checkpoint.moving.fitting import Fit
+from mpcore.checkpoint.foreign import mxnet_runs
+from mpcore.checkpoint.loading import plan_load
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
-from mpcore.checkpoint.moving.names import is_outside
 from mpcore.checkpoint.parsers import mxnet_files
-from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
-from mpcore.mxnet import _rescue
-from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet import _state
+from mpcore.mxnet._hyperparameters import unpickled
 from mpcore.mxnet._inner import InnerOptimizer
-from mpcore.mxnet._modules import axes, checked_net, is_buffer, parameter_names, shape_of
+from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._pending_load import PendingLoad
-from mpcore.mxnet._save import FRAMEWORK
-from mpcore.mxnet._tensors import check_range, fetch
-from mpcore.mxnet._weight import Weight
+from mpcore.mxnet._tensors import fetch, store
+from mpcore.mxnet._training import FRAMEWORK, Training
 
 _DTYPES = ("F16", "BF16", "F32", "F64", "I8", "U8", "I32", "I64", "BOOL")
 _NO_OPTIONS = "rename= and strict= are options of mpcore.mxnet.load, which reads this file too, with its weights."
@@ -53,174 +50,97 @@ def load(
     """
     guide = Guide.of(strict, rename, layout)
     with sources.about(path, "load"), mx.autograd.pause():
-        names = parameter_names(checked_net(net))
-        inner = None if trainer is None else InnerOptimizer.of(trainer, names)
-        if inner:
-            names = {p: [name] for p, name in zip(inner.parameters, inner.names, strict=True)} | names
-        guide.check_layout(name for each in names.values() for name in each)
-        with sources.loading(path, _describe(names, inner, guide)) as contents:
-            saved = contents.weights | contents.buffers
-            if not inner:  # Parameters outside the net come and go with their trainer.
-                saved = {name: entry for name, entry in saved.items() if not is_outside(name)}
-            fit = _fit(saved, net, names, guide, contents.framework)
-            plan = _plan(contents, inner, fit, guide.strict) if inner else None
+        training = Training(net, trainer)
+        guide.check_layout(name for each in training.names.values() for name in each)
+        inner, live = training.inner, training.live_tensors(training.names)
+        with sources.loading(path, training.describe(guide.plain_rename)) as contents:
             extra = resolve(untagged(contents.extra), _array)
-            held = dict(zip(inner.parameters, inner.weights, strict=True)) if inner else {}
-            weights = {name: held.get(p) or Weight.of(p) for p, (name, *_) in names.items() if name in fit.tensors}
-            for name, weight in weights.items():
-                if weight.is_rounded:
-                    check_range(name, fit.tensors[name].numpy(), CheckpointError)
-
-            if inner:
-                inner.take_masters()
-            for name, weight in weights.items():
-                weight.assign(fetch(fit.tensors[name]))
-                if weight.is_half:  # A later `wrap` will need its master.
-                    weight.attach()
-            if trainer is not None and inner and plan:
-                plan.commit(trainer._contexts)
-                if not inner.is_wrapped:
-                    inner.hand_back(trainer)
+            plan = plan_load(contents, live, guide, FRAMEWORK, optimizers=int(inner is not None))
+            with training.entering(Access.held):
+                pending = PendingLoad.of(plan, inner, is_wrapped=training.engine is not None) if inner else None
+                _commit(training, pending, weights=plan.tensors)
             return extra
 
 
-def load_states(path: container.PathLike, inner: InnerOptimizer, net: Block, contexts: Sequence[mx.Context]) -> None:
-    """Load all but the weights themselves, which the masters then only refine."""
+def load_states(path: container.PathLike, net: Block, trainer: Trainer) -> None:
+    """Load all but the weights themselves. The file's masters count wherever the weights are their rounding."""
     with container.about(path, "load"), mx.autograd.pause():
-        if (kind := mxnet_files.kind(path)) == "params":
+        training, kind = Training(net, trainer), mxnet_files.kind(path)
+        assert training.inner
+        if kind == "params":
             raise CheckpointError("expected states, found MXNet's own .params file. Give it to `net.load_parameters`.")
         if kind == "states":
-            plan, masters = _rescue.plan(mxnet_files.read_states(path), inner)
-        else:
-            with sources.loading(path) as contents:
-                aliases, held = parameter_names(net), dict(zip(inner.parameters, inner.names, strict=True))
-                names = {p: aliases.get(p, [name]) for p, name in held.items() if not is_buffer(p)}
-                listed = {name for each in contents.optimizers for group in each.groups for name in group.names}
-                saved = {name: entry for name, entry in contents.weights.items() if name in listed or not listed}
-                try:
-                    fit = _fit(saved, net, names, Guide.of(strict=bool(listed)), contents.framework)
-                except CheckpointError as error:
-                    raise CheckpointError(f"{error} {_NO_OPTIONS}") from None
-                plan = _plan(contents, inner, fit, strict=True)
-                for name, weight in zip(inner.names, inner.weights, strict=True):
-                    if name in fit.tensors and weight.parameter._data is None:  # The first batch must agree.
-                        weight.saved_shape = fit.tensors[name].shape
-                with container.malformed("manifest"):
-                    rounded = set(contents.native.get("rounded", ()))
-                masters = {
-                    place: fetch(fit.tensors[name]) if weight.is_half or fit.sources[name][0] in rounded else None
-                    for place, (name, weight) in enumerate(zip(inner.names, inner.weights, strict=True))
-                    if name in fit.tensors
-                }
-        plan.commit(contexts)
-        for place, master in masters.items():
-            inner.weights[place].restore(None if master is None else master.astype(np.float32, copy=False))
-            inner.weights[place].reconcile()
+            with training.entering(Access.held):
+                return _load_mxnets_states(mxnet_files.read_states(path), training, training.inner)
+        with sources.loading(path) as contents, training.entering(Access.held):
+            _load_our_states(contents, training, training.inner)
 
 
-def _describe(names: Mapping[Parameter, Sequence[str]], inner: InnerOptimizer | None, guide: Guide) -> Live:
-    """For the readers of old files, whose lists have no names."""
-    optimizers: tuple[tuple[LiveGroup, ...], ...] = ()
-    if inner:
-        rule = dialect.definition.name if (dialect := dialect_of(inner.optimizer)) else None
-        optimizers = ((LiveGroup(tuple(inner.names), type(inner.optimizer).__name__, rule),),)
-    return Live(
-        FRAMEWORK,
-        shapes={each[0]: tuple(max(n, 0) for n in shape_of(p) or ()) for p, each in names.items()},
-        buffers=frozenset(each[0] for p, each in names.items() if is_buffer(p)),
-        aliases={each[0]: tuple(each[1:]) for each in names.values() if each[1:]},
-        optimizers=optimizers,
-        rename=guide.plain_rename,
-        prefixed={parameter.name: each[0] for parameter, each in names.items()},
-    )
+def _load_our_states(contents: schema.Contents, training: Training, inner: InnerOptimizer) -> None:
+    listed = {name for each in contents.optimizers for group in each.groups for name in group.names}
+    entries = {name: entry for name, entry in contents.weights.items() if name in listed or not listed}
+    live = training.live_tensors(parameter for parameter in inner.parameters if not is_buffer(parameter))
+    try:
+        plan = plan_load(contents, live, Guide.of(strict=bool(listed)), FRAMEWORK, optimizers=1, entries=entries)
+    except CheckpointError as error:
+        raise CheckpointError(f"{error} {_NO_OPTIONS}") from None
+    pending = PendingLoad.of(plan, inner, is_wrapped=True)
+    with container.malformed("manifest"):
+        rounded = set(contents.native.get("rounded", ()))
+    masters = {}
+    for name, weight in zip(inner.names, inner.weights, strict=True):
+        if stored := plan.tensors.get(name):
+            masters[name] = stored if weight.is_half or plan.fit.sources[name][0] in rounded else None
+            weight.saved_shape = stored.shape if weight.parameter._data is None else None
+    _commit(training, pending, masters=masters)
 
 
-def _fit(
-    saved: Mapping[str, schema.Entry],
-    net: Block,
-    names: Mapping[Parameter, Sequence[str]],
-    guide: Guide,
-    framework: str,
-) -> Fit:
-    layout = axes(net)
-    live = [
-        matching.LiveTensor(each, shape_of(p), layout.get(p), deferred=p._data is None) for p, each in names.items()
-    ]
-    fit = Fit(saved, live, guide, (framework, FRAMEWORK))
-    for parameter, (name, *_) in names.items():
-        stored, expected = fit.tensors.get(name), np.dtype(parameter.dtype)
-        if stored and (stored.dtype in ("F16", "BF16", "F32", "F64")) != (expected.kind == "f"):
-            raise CheckpointError(f"{show(name)}: expected {expected}, as in the net, found {stored.dtype}.")
-    return fit
+def _load_mxnets_states(file: mxnet_files.States, training: Training, inner: InnerOptimizer) -> None:
+    """Such a file has no loss scale, so the live one stands."""
+    live, pending = inner.optimizer, PendingLoad(inner)
+    values = {name: store(p._data[0]) for name, p in zip(inner.names, inner.parameters, strict=True) if p._data}
+    with container.malformed("pickle"):
+        saved, weights, masters = mxnet_runs.read_alone(file, training.describe({}), values, _state.nesting(live))
+        if file.optimizer:
+            scheduler = file.scheduler and vars(unpickled(file.scheduler, live.lr_scheduler))
+            native = saved.native | {"optimizer": vars(unpickled(file.optimizer, live)), "scheduler": scheduler}
+            pending.take_hyperparameters(replace(saved, native=native), strict=True)
+        pending.take_states(saved, weights, as_new=True)
+    trained = (name for name, p in zip(inner.names, inner.parameters, strict=True) if p.grad_req != "null")
+    if saved.state and (absent := [name for name in trained if name not in saved.state]):
+        warn(f"The file has no state for {listing(absent)}, so they start afresh.")
+    _commit(training, pending, masters=masters)
+
+
+def _commit(
+    training: Training,
+    pending: PendingLoad | None,
+    *,
+    weights: Mapping[str, Stored] = {},
+    masters: Mapping[str, Stored | None] = {},
+) -> None:
+    """The only part of a load that changes the run. Tensors are streamed in, to spare memory."""
+    inner, trainer = training.inner, training.trainer
+    with training.access.changing(replaces_all=True):
+        training.access.begin()
+        if inner:
+            inner.take_masters()
+        for parameter, (name, *_) in training.names.items():
+            weight = training.weights[parameter]
+            if name in weights:
+                weight.assign(fetch(weights[name]))
+                if weight.is_half:  # A later `wrap` will need its master.
+                    weight.attach()
+            if name in masters:
+                weight.restore(fetch(x).astype(np.float32, copy=False) if (x := masters[name]) else None)
+                weight.reconcile()
+        if pending and inner and trainer:
+            pending.commit(trainer._contexts)
+            if not training.engine:
+                inner.hand_back(trainer)
+        training.access.end()
 
 
 def _array(stored: Stored) -> Any:
     """A tensor of `extra`. One of a dtype that MXNet lacks, such as a JAX key, stays a NumPy array."""
     return fetch(stored) if stored.dtype in _DTYPES else stored.numpy()
-
-
-def _plan(contents: schema.Contents, inner: InnerOptimizer, fit: Fit, strict: bool) -> PendingLoad:
-    if len(contents.optimizers) != 1:
-        raise CheckpointError(
-            f"expected the state of one trainer, found that of {len(contents.optimizers)}. "
-            "Load without a trainer to take the weights alone."
-        )
-    saved, plan = fit.optimizer(contents.optimizers[0]), PendingLoad(inner)
-    places = {
-        name: k for k, name in enumerate(inner.names) if name in fit.tensors and not is_buffer(inner.parameters[k])
-    }
-    listed = {name for group in saved.groups for name in group.names}
-    with container.malformed("manifest"):
-        if contents.framework == FRAMEWORK:
-            _check_order(saved.native.get("order"), inner)
-            _take_hyperparameters(plan, saved, places, listed, strict)
-        else:
-            saved = _converted(inner, saved, places, contents.framework, strict)
-            plan.set_steps(conventions.steps(saved))
-        for name in sorted(listed & places.keys()):
-            plan.set_state(places[name], saved.state.get(name), fit.tensors[name].shape)
-    wrapped = inner.progress if inner.is_wrapped else None
-    plan.progress = saved.progress.under(wrapped.policy) if wrapped else saved.progress
-    return plan
-
-
-def _check_order(order: list[str] | None, inner: InnerOptimizer) -> None:
-    if order and order != inner.names and sorted(order) == sorted(inner.names):
-        raise CheckpointError(
-            f"{type(inner.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
-            f"in another order. Pass gluon.Trainer a list of them in that order: {listing(order, 1000)}."
-        )
-
-
-def _take_hyperparameters(
-    plan: PendingLoad, saved: schema.Optimizer, places: Mapping[str, int], listed: set[str], strict: bool
-) -> None:
-    missing, unused = sorted(places.keys() - listed), sorted(listed - places.keys())
-    if strict and (missing or unused):
-        raise CheckpointError(
-            f"the trainer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
-            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
-        )
-    scheduler, rule = saved.native["scheduler"], saved.groups[0].rule if saved.groups else None
-    try:
-        plan.set_hyperparameters(Pickled(**saved.native["optimizer"]), scheduler and Pickled(**scheduler), rule, strict)
-    except CheckpointError as error:
-        raise CheckpointError(f"{listing(places, 1)}: {error}") from None
-    plan.last_lr = None if saved.native["last_lr"] is None else float(saved.native["last_lr"])
-
-
-def _converted(
-    inner: InnerOptimizer, saved: schema.Optimizer, places: Mapping[str, int], framework: str, strict: bool
-) -> schema.Optimizer:
-    """Another framework's state, as the live optimizer would have kept it."""
-    optimizer, dialect = inner.optimizer, dialect_of(inner.optimizer)
-    scheduler = optimizer.lr_scheduler  # Asking one advances it, so a copy is asked.
-    rate = float(optimizer.lr if scheduler is None else copy.deepcopy(scheduler)(conventions.steps(saved) + 1))
-    targets = {}
-    for name, place in places.items():
-        parameter = inner.parameters[place]
-        lr, wd = rate * parameter.lr_mult, optimizer.wd * parameter.wd_mult
-        rule = dialect.rule(vars(optimizer), lr, wd) if dialect else None
-        targets[name] = conventions.Target.of(type(optimizer).__name__, rule, () if scheduler is None else ("lr",))
-    frozen = {name for name, p in zip(inner.names, inner.parameters, strict=True) if p.grad_req == "null"}
-    return conventions.convert(saved, (framework, FRAMEWORK), targets, frozen=frozen, strict=strict)

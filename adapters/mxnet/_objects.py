@@ -63,6 +63,12 @@ def inside(root: Any, values: Mapping[Any, Any]) -> dict[str, Any]:
     return dict(found[1:])
 
 
+def copied(root: Any) -> Any:
+    """A deep copy that shares what belongs to the program."""
+    values = (x for holder in (root, *inside(root, fields(root)).values()) for x in fields(holder).values())
+    return copy.deepcopy(root, {id(value): value for value in values if isinstance(value, SET_UP)})
+
+
 def is_readable(holder: Any) -> bool:
     """Whether `fields` has all of its state."""
     known = isinstance(holder, (*_CONTAINERS, *_GENERATORS, types.MethodType))

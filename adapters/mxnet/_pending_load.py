@@ -1,70 +1,128 @@
-"""What a trainer is to load, from a file of ours or of MXNet's. Making a plan checks it, and changes nothing."""
+"""What a trainer is to load, from a file of ours or of MXNet's. All is checked before `commit` changes anything."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
+from itertools import count
 from typing import Any
 
-import mxnet as mx
-from mxnet.gluon import Parameter
-
-from mpcore._stats import Progress
-from mpcore.checkpoint import schema
+from mpcore._errors import CheckpointError, listing, show
+from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.foreign.mxnet_runs import arrays_in, signed, slots_of
+from mpcore.checkpoint.loading import Plan
+from mpcore.checkpoint.moving import conventions
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
-from mpcore.mxnet import _hyperparameters, _objects, _slots, _state
+from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.values import resolve
+from mpcore.mxnet import _hyperparameters, _objects, _state
+from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._inner import InnerOptimizer
-from mpcore.mxnet._modules import shape_of
+from mpcore.mxnet._modules import is_buffer
+from mpcore.mxnet._tensors import fetch, store
 
 
 class PendingLoad:
     def __init__(self, inner: InnerOptimizer) -> None:
-        self._part = inner
-        self.optimizer = _state.clone(inner.optimizer)  # As it will be.
-        self._attributes: dict[str, Any] = {}
-        self._scheduler = inner.optimizer.lr_scheduler
-        self._changes: _hyperparameters.Changes = []
+        """It starts as the present state, so that what a file lacks is kept."""
+        self._inner, self._optimizer = inner, _state.clone(inner.optimizer)  # With the attributes that it will have.
+        self._changes: _hyperparameters.Changes = []  # For the objects inside it, and for its scheduler.
         self._states, self._counts = dict(inner.updaters[0].states), dict(inner.counts)
-        self.progress: Progress | None = inner.progress
-        self.last_lr: float | None = None
+        self._progress = inner.progress
+        self._last_lr: float | None = None
 
-    def set_hyperparameters(
-        self, optimizer: Pickled, scheduler: Pickled | None, rule: str | None, strict: bool = True
-    ) -> None:
-        live = self._part.optimizer
-        self._attributes = _hyperparameters.for_optimizer(live, optimizer, rule)
-        self._scheduler, self._changes = _hyperparameters.scheduler_for(live.lr_scheduler, scheduler, strict)
-        if optimizer.name == type(live).__name__:  # A rule that takes a class's place has no objects.
-            self._changes += _hyperparameters.inner_changes(live, optimizer)
-        if self._scheduler is None and self._attributes.get("lr", 0) is None:  # Its scheduler could not be rebuilt.
-            del self._attributes["lr"]
-        vars(self.optimizer).update(self._attributes)
+    @classmethod
+    def of(cls, plan: Plan, inner: InnerOptimizer, *, is_wrapped: bool) -> "PendingLoad":
+        named = zip(inner.names, inner.parameters, strict=True)
+        held = {name: parameter for name, parameter in named if name in plan.tensors and not is_buffer(parameter)}
+        pending, saved = cls(inner), plan.optimizer_of(held.keys())
+        with container.malformed("manifest"):
+            if plan.is_native:
+                _check_order(saved.native.get("order"), inner)
+                pending.take_hyperparameters(saved, strict=plan.guide.strict)
+            else:
+                pending._optimizer.num_update = steps = conventions.steps(saved)
+                rate = inner.rate_at(steps + 1)
+                targets = {name: _target(inner, rate, p) for name, p in held.items()}
+                saved = plan.converted(saved, targets, {name for name, p in held.items() if p.grad_req == "null"})
+            pending.take_states(saved, {name: plan.tensors[name] for name in held})
+        pending._progress = saved.progress
+        if is_wrapped and inner.progress:
+            pending._progress = saved.progress.under(inner.progress.policy)
+        return pending
 
-    def set_steps(self, steps: int) -> None:
-        """The count that the scheduler is asked about."""
-        self._attributes["num_update"] = steps
+    def take_hyperparameters(self, saved: schema.Optimizer, *, strict: bool) -> None:
+        live, native = self._inner.optimizer, saved.native
+        optimizer, scheduler = Pickled(**native["optimizer"]), native["scheduler"] and Pickled(**native["scheduler"])
+        try:
+            attributes = _hyperparameters.for_optimizer(live, optimizer, saved.groups[0].rule if saved.groups else None)
+            scheduler, self._changes = _hyperparameters.scheduler_for(live.lr_scheduler, scheduler, strict)
+            if optimizer.name == type(live).__name__:  # A rule that takes a class's place has no objects.
+                self._changes += _hyperparameters.inner_changes(live, optimizer)
+        except CheckpointError as error:
+            raise CheckpointError(f"{listing(self._inner.names, 1)}: {error}") from None
+        if scheduler is None and attributes.get("lr", 0) is None:  # The rate was that of a scheduler which is lost.
+            del attributes["lr"]
+        vars(self._optimizer).update(attributes, lr_scheduler=scheduler)
+        self._last_lr = None if native["last_lr"] is None else float(native["last_lr"])
 
-    def set_state(self, place: int, saved: schema.State | None, shape: tuple[int, ...]) -> None:
-        self._states.pop(place, None)
-        self._counts.pop(place, None)
-        if saved is not None:
-            template = _state.fresh(self.optimizer, place, shape)
-            self._states[place] = _slots.native(saved, self._part.names[place], self.optimizer, template)
-            if saved.step is not None:
-                self._counts[place] = saved.step
+    def take_states(self, saved: schema.Optimizer, weights: Mapping[str, Stored], *, as_new: bool = False) -> None:
+        """Those of `weights`. With `as_new`, each must have the same arrays as a new state."""
+        listed = weights.keys() & {name for group in saved.groups for name in group.names}
+        for name, place in sorted((name, k) for k, name in enumerate(self._inner.names) if name in listed):
+            self._states.pop(place, None)
+            self._counts.pop(place, None)
+            if state := saved.state.get(name):
+                template = _state.fresh(self._optimizer, place, weights[name].shape)
+                if as_new:
+                    _check_arrays(name, state, template)
+                self._states[place] = self._native_state(name, state, template)
+                self._counts |= {} if state.step is None else {place: state.step}
 
-    def commit(self, contexts: Sequence[mx.Context]) -> None:
-        inner = self._part
-        vars(inner.optimizer).update(self._attributes, lr_scheduler=self._scheduler)
+    def commit(self, contexts: list[Any]) -> None:
+        inner = self._inner
+        vars(inner.optimizer).update(vars(self._optimizer))
         for each, attributes in self._changes:
             _objects.update(each, attributes)
-        for updater in inner.updaters:
-            updater.states = dict(self._states)
-        inner.unsync()
+        inner.set_states(self._states, len(inner.updaters))
         inner.set_counts(self._counts, contexts)
-        inner.progress, inner.last_lr = self.progress, self.last_lr
+        inner.progress, inner.last_lr = self._progress, self._last_lr
+
+    def _native_state(self, name: str, saved: schema.State, template: Any) -> Any:
+        """`saved` on the CPU, in the types of `template`, which is a new state."""
+        dialect, slots = dialect_of(self._optimizer), saved.slots
+        if not dialect:
+            numbers = count()
+            state = _state.mapped(lambda leaf: slots.get(f"state{next(numbers)}", leaf), saved.native["layout"])
+            return _state.poured(template, resolve(state, fetch))
+        expected = list(slots_of(dialect, template))
+        if "layout" in saved.native and len(slots) == len(expected):  # A class that is now written as a rule.
+            slots = dict(zip(expected, slots.values(), strict=True))
+        if not slots.keys() <= set(dialect.slots):
+            raise CheckpointError(
+                f"{show(name)}: expected the slots {listing(expected)}, found {listing(slots)}. "
+                "Build the optimizer as it was saved."
+            )
+        return _state.with_slots(dialect, template, resolve(signed(slots, dialect), fetch))
 
 
-def expected_shape(parameter: Parameter, found: Sequence[int]) -> tuple[int, ...]:
-    """The parameter's shape, with what is still deferred of it taken from the shape that was `found`."""
-    shape = shape_of(parameter)
-    if parameter._data is not None or (shape is not None and len(shape) != len(found)):
-        return tuple(shape)
-    return tuple(found) if shape is None else tuple(n if n > 0 else m for n, m in zip(shape, found, strict=True))
+def _check_arrays(name: str, saved: schema.State, template: Any) -> None:
+    nests = _state.mapped(store, _state.plain(template)), [saved.slots, saved.native]
+    expected, found = (sorted(array.shape for array in arrays_in(nest)) for nest in nests)
+    if expected != found:
+        raise CheckpointError(
+            f"{show(name)}: expected a state with arrays of the shapes {expected}, found {show(found)}. "
+            "Build the net, the trainer and its optimizer as they were saved."
+        )
+
+
+def _check_order(order: list[str] | None, inner: InnerOptimizer) -> None:
+    if order and order != inner.names and sorted(order) == sorted(inner.names):
+        raise CheckpointError(
+            f"{type(inner.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
+            f"in another order. Pass gluon.Trainer a list of them in that order: {listing(order, 1000)}."
+        )
+
+
+def _target(inner: InnerOptimizer, rate: float, parameter: Any) -> conventions.Target:
+    """How the live optimizer would update `parameter`, for converting another framework's state."""
+    scheduled = () if inner.optimizer.lr_scheduler is None else ("lr",)
+    rule = inner.rule(rate * parameter.lr_mult, inner.optimizer.wd * parameter.wd_mult)
+    return conventions.Target.of(type(inner.optimizer).__name__, rule, scheduled)

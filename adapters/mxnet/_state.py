@@ -9,13 +9,13 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
+from mpcore.checkpoint.foreign.mxnet_runs import Nesting
 from mpcore.checkpoint.moving.mxnet_dialects import Dialect
-from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 
 def _is_object(value: Any) -> bool:
-    return hasattr(value, "__dict__") and not isinstance(value, NDArray | Stored | Inert) and not callable(value)
+    return hasattr(value, "__dict__") and not isinstance(value, NDArray | Stored) and not callable(value)
 
 
 def mapped(function: Callable[[Any], Any], state: Any) -> Any:
@@ -60,8 +60,8 @@ def poured(template: Any, state: Any) -> Any:
 
 
 def outline(state: Any) -> Any:
-    """The nesting of `state` and the shapes of its arrays, to compare and to show."""
-    return mapped(lambda leaf: f"array{leaf.shape}" if isinstance(leaf, NDArray | Stored) else None, plain(state))
+    """The nesting of `state` and the shapes of its arrays, for comparing."""
+    return mapped(lambda leaf: f"array{leaf.shape}" if isinstance(leaf, NDArray) else None, plain(state))
 
 
 def on_context(state: Any, context: mx.Context) -> Any:
@@ -77,7 +77,7 @@ def on_context(state: Any, context: mx.Context) -> Any:
 
 def fresh(optimizer: Optimizer, index: int, shape: tuple[int, ...]) -> Any:
     """The state with which `optimizer` would start an fp32 parameter."""
-    return optimizer.create_state_multi_precision(index, mx.nd.zeros(shape, mx.cpu()))
+    return clone(optimizer).create_state_multi_precision(index, mx.nd.zeros(shape, mx.cpu()))
 
 
 def master_position(optimizer: Optimizer) -> int:
@@ -91,16 +91,16 @@ def master_position(optimizer: Optimizer) -> int:
     return int(holds == [False, True])
 
 
+def nesting(optimizer: Optimizer) -> Nesting:
+    arrays = sum(isinstance(leaf, NDArray) for leaf in leaves(fresh(optimizer, 0, (2, 2))))
+    return Nesting(arrays, master_position(optimizer))
+
+
 def without_master(state: Any, position: int, shape: tuple[int, ...]) -> tuple[Any, Any] | None:
     """The master and the rest, if `state` is laid out as such a pair."""
     if isinstance(state, tuple | list) and len(state) == 2 and getattr(state[position], "shape", None) == shape:
         return state[position], state[1 - position]
     return None
-
-
-def slots_of(dialect: Dialect, state: Any) -> dict[str, Any]:
-    arrays = state if isinstance(state, tuple | list) else (state,)
-    return {slot: array for slot, array in zip(dialect.slots, arrays, strict=False) if array is not None}
 
 
 def with_slots(dialect: Dialect, template: Any, slots: dict[str, Any]) -> Any:

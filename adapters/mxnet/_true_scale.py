@@ -30,9 +30,10 @@ _ONE_TRAINER = "Put all the parameters that one loss trains into one wrapped tra
 
 
 class TrueScale:
-    """Each scaled loss has a zero added to it, whose flag then tells, with no wait, that a pass came through.
+    """A probe is added to each scaled loss: a zero with a gradient. A backward pass flags it and the weights alike, so
+    the weights that are flagged together with a probe have scaled gradients. Reading flags does not wait for MXNet.
 
-    Flags do not count passes. So they are collected before and after each pass from a scaled loss.
+    Flags do not count passes, so they are collected before and after each pass from a scaled loss.
     """
 
     def __init__(self, net: Block, held: Sequence[Parameter], policy: Policy) -> None:
@@ -59,7 +60,7 @@ class TrueScale:
                     gradient.keep_apart()
 
     def gradients(self, parameter: Parameter) -> list[WatchedGradient]:
-        """Those of the parameter's present gradients, which Gluon replaces whenever it casts, moves or freezes it."""
+        """One for each context. Gluon replaces the arrays whenever it casts, moves or freezes the parameter."""
         arrays, gradients = self._gradients.get(parameter, (None, []))
         if arrays is not parameter._grad:
             gradients = WatchedGradient.of(parameter)
@@ -87,10 +88,16 @@ class TrueScale:
                 if gradient.is_apart and gradient.divisor not in (None, scale):
                     gradient.look()
         for trainer in {parameter._trainer for parameter in self._parameters} if self.scales else ():
-            if trainer is not None and not hasattr(trainer, "_true_scale"):  # Both `step` and `update` begin with this.
+            if trainer is not None and not hasattr(trainer, "mpcore_engine"):  # `step` and `update` both call this.
                 vars(trainer)["_check_and_rescale_grad"] = partial(_check_plain, trainer)
 
-    def scaled(self, loss: NDArray, scale: float) -> NDArray:
+    def scaled(self, loss: Any, scale: float) -> Any:
+        if type(loss) in (list, tuple):
+            return type(loss)(self.scaled(each, scale) for each in loss)
+        if isinstance(loss, dict):
+            return {key: self.scaled(value, scale) for key, value in loss.items()}
+        if not isinstance(loss, NDArray):
+            raise ConfigError(f"scale: expected an NDArray, found {show(type(loss))}.")
         if hasattr(loss, "_is_scaled"):
             raise ConfigError(f"scale: this loss is scaled already. {_ONE_TRAINER}")
         plain = classic(loss)
@@ -115,8 +122,12 @@ class TrueScale:
     def divisor(self) -> float | None:
         return next((divisor for probe, divisor in self._probes.values() if probe._fresh_grad), None)
 
-    def checked(self, name: str, gradient: WatchedGradient) -> WatchedGradient:
-        """Refuse a gradient that does not have this trainer's scale."""
+    def checked(self, named: Iterable[tuple[str, Parameter]]) -> list[WatchedGradient]:
+        """The gradients of these parameters on all contexts. Refuses any that does not have this trainer's scale."""
+        self.collect()
+        return [self._checked(name, gradient) for name, parameter in named for gradient in self.gradients(parameter)]
+
+    def _checked(self, name: str, gradient: WatchedGradient) -> WatchedGradient:
         others = gradient.origins - {self}
         if others and any(origin and origin.scales for origin in others):
             raise ConfigError(f"The gradient of {show(name)} is of a loss that another trainer scaled. {_ONE_TRAINER}")
@@ -128,11 +139,11 @@ class TrueScale:
         return gradient
 
     def shown_scale(self, scale: float) -> float:
-        """What a look finds of the loss `scale`."""
+        """The scale of a gradient after a look."""
         return 1.0 if self._shows_true_scale else scale
 
     def common_scale(self, gradients: Sequence[WatchedGradient], scale: float) -> float:
-        """The scale that all these have on return. Where nobody has looked, the update can unscale them in passing."""
+        """Bring `gradients` to one scale, and return it. If none had a look they stay scaled, which saves a pass."""
         unseen = scale if self._shows_true_scale else 1.0
         if all(gradient.divisor == unseen and not gradient.is_apart for gradient in gradients):
             return scale
@@ -172,7 +183,7 @@ class TrueScale:
         return bool(found)
 
     def _can_unscale(self) -> bool:
-        """An fp16 gradient would lose its small values."""
+        """Not beside fp16 gradients, whose small values would vanish."""
         return self._policy.master == "param" and not any(is_half(p) for p in self._held if p._grad)
 
     def _probe(self, like: NDArray, scale: float) -> NDArray:
@@ -204,11 +215,11 @@ class _Lent(bytearray):
         self.on_return()
 
 
-def _backward(loss: NDArray, passes: TrueScale, *args: Any, **options: Any) -> None:
+def _backward(loss: NDArray, true_scale: TrueScale, *args: Any, **options: Any) -> None:
     """A scaled loss's own `backward`. It lends no handle, since Python drops a Ctrl-C that comes in `__del__`."""
-    passes.collect()
+    true_scale.collect()
     NDArray.backward(SimpleNamespace(handle=HANDLE.__get__(loss)), *args, **options)
-    passes.collect()
+    true_scale.collect()
 
 
 def _variables(arrays: Iterable[NDArray]) -> set[str]:
@@ -223,14 +234,14 @@ def _variables(arrays: Iterable[NDArray]) -> set[str]:
 def _init_grad(parameter: Parameter) -> None:
     """Gluon makes new gradients when a shape becomes known, and when `grad_req` or the contexts change."""
     type(parameter)._init_grad(parameter)
-    if passes := getattr(parameter._trainer, "_true_scale", None):
-        passes.prepare(parameter)
+    if engine := getattr(parameter._trainer, "mpcore_engine", None):
+        engine.true_scale.prepare(parameter)
 
 
 def _check_plain(trainer: Trainer, rescale: float) -> None:
     """A trainer that is not wrapped cannot skip a step, so it gets no gradient that a scale may have made infinite."""
     for parameter in trainer._params:
-        for gradient in (array._mpcore for array in parameter._grad or () if hasattr(array, "_mpcore")):
+        for gradient in WatchedGradient.of(parameter):
             gradient.look(check=False)
             if any(origin and origin.scales for origin in gradient.origins):
                 raise ConfigError(

@@ -1,8 +1,8 @@
 """One parameter's gradient on one context, as backward passes leave it and as the user finds it.
 
 MXNet has no hook for the end of a backward pass. But a pass sets a flag on each weight that it reaches, and every use
-of an array asks for its `handle`. So these two arrays get a class of their own, and what was due after the pass is done
-at the first look: through `Parameter.grad`, through the weight's `grad`, or through an array that the user kept.
+of an array asks for its `handle`. So the weight and its gradient each get a class of their own. A "look" is any use of
+the gradient's array or of a view of it, and the first one after a pass unscales and checks the gradient.
 """
 
 from collections.abc import Callable, Iterable
@@ -37,11 +37,11 @@ class WatchedGradient:
         self._adds = parameter.grad_req == "add"
         self.array: NDArray = NDArray.detach(self._shown)  # The same memory. Using it is no look.
         self.sources: list[Source] = []  # Those of the trainers that hold the parameter come first.
-        self.origins: set[Source | None] = set()  # Of the passes in the gradient. None went through no known scale.
+        self.origins: set[Source | None] = set()  # The scales that its passes went through. None is a bare pass.
         self.is_fresh = False
-        self.divisor: float | None = None  # Until the first look.
+        self.divisor: float | None = None  # What the next look divides by. None if no pass is waiting for one.
         self.on_look: Callable[[], None] | None = None
-        self._finite: NDArray | None = None  # As it was before any edit.
+        self._finite: NDArray | None = None  # Whether it was finite at the first look, before any edit.
         self._written: NDArray | None = None  # Where passes add, if that is not `array`.
         if NDArray.grad.fget(self._weight) is None:  # A copied or unpickled net has lost the link.
             mx.autograd.mark_variables(self._weight, self._shown, parameter.grad_req)
@@ -58,7 +58,7 @@ class WatchedGradient:
         return self._written is not None
 
     def keep_apart(self) -> None:
-        """Let passes add to other memory than the user sees, since a sum at true scale can take no scaled term."""
+        """Under grad_req="add", show the user a separate array: MXNet would add scaled terms to an unscaled sum."""
         if self._adds and not self.is_apart and self.array.stype == "default":
             self.look()
             self._written, self.array = self.array, self.array.copy()
@@ -122,7 +122,7 @@ class WatchedGradient:
             self.note()
 
     def _was_cleared(self) -> bool:
-        """Whether `zero_grad` dropped the earlier passes. Where the new one is in the same sum, a look must do."""
+        """Whether `zero_grad` dropped the earlier passes. Without a separate array, any look is taken for that."""
         return self.divisor is None and not (self.is_apart and self.array.asnumpy().any())
 
     def _watch(self) -> None:
@@ -151,6 +151,5 @@ class WatchedGradient:
 def note_passes(parameters: Iterable[Parameter]) -> None:
     """Before a forward pass, so that its backward pass is told from the last one even if `scale` is not called."""
     for parameter in parameters:
-        for array in parameter._grad or ():
-            if gradient := getattr(array, "_mpcore", None):
-                gradient.catch_up()
+        for gradient in WatchedGradient.of(parameter):
+            gradient.catch_up()

@@ -6,16 +6,18 @@ from typing import Any, TypeVar
 from mxnet.gluon import Block, Trainer
 
 from mpcore import _checks
+from mpcore._access import Access
 from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy, clip_norm_for
 from mpcore._stats import Progress
 from mpcore.kernels.fallback import refusal
 from mpcore.mxnet._casting import Casting
-from mpcore.mxnet._engine import Route
+from mpcore.mxnet._engine import Engine, engine_of
 from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._optimizer import SCALED_TWICE, MixedTrainer
 from mpcore.mxnet._replaced import current, replace
+from mpcore.mxnet._training import Training
 from mpcore.mxnet._weight import Weight
 
 _Net = TypeVar("_Net", bound=Block)
@@ -41,28 +43,30 @@ def wrap(
             None takes the policy's, or else that of an earlier wrap; `math.inf` turns clipping off.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
-    # All that can be refused is refused before the net changes.
     casting = Casting(net, policy := as_policy(precision), training=True)
-    inner = InnerOptimizer(trainer := current(trainer), casting.names)
-    limit = clip_norm_for(clip_norm, policy, trainer._route.clip_norm if isinstance(trainer, MixedTrainer) else None)
-    route = Route(inner, limit, None if fused is None else _checks.flag("fused", fused))
-    _check_can_skip(trainer)
-    if len(set(inner.parameters)) < len(inner.parameters):
-        raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
-    if fused and (path := route.path(trainer._contexts)).startswith("generic: "):
-        raise refusal(path.removeprefix("generic: "))
-    weights = [weight for weight in inner.weights if not is_buffer(weight.parameter)]
-    casting.check(weights)
-    inner.progress = inner.progress.under(policy) if inner.progress else Progress.start(policy)
+    earlier = engine_of(trainer := current(trainer))
+    with (earlier.access if earlier else Access()).changing():
+        # All that can be refused is refused before the net changes.
+        inner = InnerOptimizer(trainer, casting.names, earlier.inner if earlier else None)
+        limit = clip_norm_for(clip_norm, policy, earlier.clip_norm if earlier else None)
+        engine = Engine(net, inner, limit, None if fused is None else _checks.flag("fused", fused))
+        _check_can_skip(trainer)
+        if len(set(inner.parameters)) < len(inner.parameters):
+            raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
+        if fused and (path := engine.path(trainer._contexts)).startswith("generic: "):
+            raise refusal(path.removeprefix("generic: "))
+        weights = [weight for weight in inner.weights if not is_buffer(weight.parameter)]
+        casting.check(weights)
+        inner.progress = inner.progress.under(policy) if inner.progress else Progress.start(policy)
 
-    inner.take_masters()
-    for weight in weights:
-        weight.use(policy.master)
-    casting.apply(weights)
-    for weight in weights:
-        weight.attach()
-    base: Any = type(trainer)
-    replace(trainer, wrapped := _mixed_type(base)(net, trainer, inner, route))
+        inner.take_masters()
+        for weight in weights:
+            weight.use(policy.master)
+            weight.attach()
+        casting.apply(weights)
+        engine.take_over(earlier)
+        base: Any = type(trainer)
+        replace(trainer, wrapped := _mixed_type(base)(trainer, engine))
     return wrapped
 
 
@@ -73,8 +77,9 @@ def cast(net: _Net, precision: Any) -> _Net:
     no say. "fp32" undoes all but the rounding itself.
     """
     casting = Casting(net, as_policy(precision), training=False)
-    casting.check(weights := list(map(Weight.of, casting.names)))
-    casting.apply(weights)
+    with Training(net).entering(Access.held):
+        casting.check(weights := list(map(Weight.of, casting.names)))
+        casting.apply(weights)
     return net
 
 

@@ -42,7 +42,7 @@ class Torch:
         self.opt = mpcore.torch.wrap(self.net, self.opt, precision=precision) if precision else self.opt
 
     def step(self, gradients):
-        scale = self.stats.scale if hasattr(self.opt, "stats") else 1
+        scale = self.opt.scale(torch.ones(())).item() if hasattr(self.opt, "scale") else 1
         for name, parameter in self.net.named_parameters():
             parameter.grad = torch.tensor(gradients[name] * scale).to(parameter.dtype)
         self.opt.step()

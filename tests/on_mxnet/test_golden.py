@@ -68,6 +68,11 @@ def test_a_pickled_run_opens_whole_and_goes_on(path):
     assert_goes_on(net, mp.wrap(net, trainer, precision="fp16"))
 
 
+def test_a_pickled_trainer_keeps_its_clipping():
+    net, trainer = pickle.loads(GOLDEN["run"])
+    assert mp.wrap(net, trainer, precision="fp16").mpcore_engine.clip_norm == 1.0
+
+
 def test_a_pickled_net_that_was_cast_runs():
     net = pickle.loads(GOLDEN["cast"])
     for _ in range(2):
@@ -80,5 +85,6 @@ def test_a_run_under_the_default_can_be_pickled():
     net, trainer = build()
     mp.load(STATES, net, trainer)
     wrapped = mp.wrap(net, trainer, precision="fp16", clip_norm=1.0)
+    assert_goes_on(*pickle.loads(pickle.dumps((net, wrapped))))
     net, trainer, _ = pickle.loads(pickle.dumps((net, trainer, wrapped)))
     assert_goes_on(net, mp.wrap(net, trainer, precision="fp16"))

@@ -309,7 +309,7 @@ def test_a_load_of_a_weight_beyond_fp16_changes_nothing(master, path, tmp_path):
     mp.wrap(net, trainer_for(net), precision=policy(master)) if master else mp.cast(net, "fp16")
     before, loads = values(net), [lambda: mp.load(path, net), lambda: net.load_parameters(params, cast_dtype=True)]
     for load in loads + [lambda: net[1].bias.set_data(nd.array([1e5]))] * bool(master):
-        with pytest.raises(mpcore.Error, match="beyond its range"):
+        with pytest.raises(mpcore.Error, match=r"beyond (its|fp16's) range"):
             load()
         assert values(net) == before
 

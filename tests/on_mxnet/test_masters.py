@@ -21,8 +21,8 @@ def test_adam_keeps_two_fp32_moments_and_no_master(backend, path):
     run.step(random_arrays(SHAPES, 1))
     run.save(path)
     run.load(path)
-    part, parameter = run.trainer._part, run.net.w
-    held = [parameter.data(), parameter.grad(), *part.weights[0].masters, *_state.leaves(part.updaters[0].states)]
+    inner, parameter = run.trainer.mpcore_engine.inner, run.net.w
+    held = [parameter.data(), parameter.grad(), *inner.weights[0].masters, *_state.leaves(inner.updaters[0].states)]
     assert sum(np.dtype(x.dtype).itemsize for x in held) == 12
 
 

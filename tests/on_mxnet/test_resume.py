@@ -245,10 +245,11 @@ def test_masters_put_states_of_another_order_right(path):
         (lambda: (DATA / "s_lamb.states").read_bytes(), "expected the state of 'Adam'.* 'LAMB'"),
         (
             lambda: pickle.dumps({0: (nd.ones((3, 2)),) * 2}),
-            r"'a': expected a state like .*\(2, 3\).* found .*\(3, 2\)",
+            r"state 0 has the shape \(3, 2\), and 'a' has \(2, 3\)",
         ),
+        (lambda: pickle.dumps(({0: nd.ones((2, 3))}, mx.optimizer.Adam())), "'a': expected a state with arrays of"),
         (lambda: pickle.dumps({2: None}), "at most 2 parameters"),
-        (lambda: pickle.dumps(({}, mx.optimizer.Adam(beta1="x"))), "'beta1': expected a number"),
+        (lambda: pickle.dumps(({}, mx.optimizer.Adam(beta1="x"))), "beta1: expected a number.* 'x'"),
         (lambda: pickle.dumps(({}, mx.optimizer.Adam(beta1=2))), "beta1: expected a number from 0"),
     ],
 )
@@ -309,14 +310,48 @@ def test_an_optimizers_collections_and_inner_schedulers_go_back(path):
     np.testing.assert_equal(*ends)
 
 
-def test_states_left_by_position_are_named_when_the_others_moved(path):
-    plain = plain_run("adam", weights=START | {"c": np.ones(2)})
-    plain.net.c.cast("float32")
-    plain.step(STEPS[0] | {"c": [1, 1]})
+@pytest.mark.parametrize("sizes", [(2, 3), (2, 2)], ids=["distinct", "equal"])
+def test_states_without_masters_go_by_shape_when_the_order_has_changed(sizes, path):
+    others = {name: np.full(size, k + 1.0) for k, (name, size) in enumerate(zip("cd", sizes, strict=True))}
+    plain = plain_run("adam", weights=START | others)
+    for parameter in (plain.net.c, plain.net.d):
+        parameter.cast("float32")
+    plain.step(STEPS[0] | others)
     plain.trainer.save_states(str(path))
-    run = start({name: plain.weights()[name] for name in "bac"}, "adam")
-    with pytest.warns(UserWarning, match="another order.* 'c'"):
+    run = start({name: plain.weights()[name] for name in "badc"}, "adam")
+    if sizes == (2, 2):
+        with pytest.raises(mpcore.CheckpointError, match="leaves 2 of 4 open"):
+            run.trainer.load_states(path)
+    else:
         run.trainer.load_states(path)
+        run.save(path)
+        np.testing.assert_allclose(mpcore.Checkpoint.read(path).slots["d"]["m"], 0.2, rtol=1e-5)
+
+
+class LAMB(mx.optimizer.Optimizer):
+    """A user's class with the name of one of MXNet's, and one array that has another shape than its weight."""
+
+    def create_state(self, index, weight):
+        return nd.zeros(weight.shape[0])
+
+    def update(self, index, weight, grad, state):
+        state += grad.square().sum(axis=1)
+        weight -= 0.1 * grad / state.sqrt().reshape(-1, 1)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_a_users_states_are_told_from_masters_before_the_weights_are_loaded(dtype, path):
+    (net := Weights(START)).cast(dtype)
+    plain = Run(net, trainer_for(net, LAMB(multi_precision=True)))
+    train(plain, STEPS[:2])
+    plain.trainer.save_states(str(path))
+    run = Driver("generic").start(random_arrays(SHAPES, 9), LAMB(), precision="fp32")
+    run.trainer.load_states(path)
+    for name, values in plain.weights().items():
+        getattr(run.net, name).set_data(nd.array(values))
+    for each in (plain, run):
+        train(each, [{name: np.ones(shape) for name, shape in SHAPES.items()}])
+    np.testing.assert_equal({name: x.astype(dtype) for name, x in run.weights().items()}, plain.weights())
 
 
 def test_a_state_that_only_code_could_rebuild_is_refused(path):
@@ -325,7 +360,7 @@ def test_a_state_that_only_code_could_rebuild_is_refused(path):
             return np.zeros(2)
 
     path.write_bytes(pickle.dumps({0: np.ones(2)}))
-    with pytest.raises(mpcore.CheckpointError, match=r"'a': expected arrays of MXNet's.* found <numpy"):
+    with pytest.raises(mpcore.CheckpointError, match=r"expected arrays and plain values.* found <numpy"):
         Driver("generic").start(START, Noting()).trainer.load_states(path)
 
 

@@ -3,6 +3,7 @@
 import copy
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from mpcore.mxnet._optimizer import MixedTrainer
 from tests.contract import INF, fixed
 from tests.on_mxnet.driver import MASTERS, Driver, Run, Weights, policy, trainer_for
 from tests.test_docs import code_of
+from tests.test_imports import files_of, private_names
 from tests.test_package import assert_pinned, members
 
 ROOT = Path(__file__).parents[2]
@@ -39,6 +41,16 @@ def python(*arguments):
 
 def test_the_surface_is_pinned():
     assert_pinned("mpcore.mxnet", members(MixedTrainer))
+
+
+def test_no_module_uses_anothers_private_members():
+    """Those of MXNet are allowed: it has no other way in, and will not change again."""
+    folder = Path(mx.__file__).parent
+    sources = [*folder.glob("gluon/**/*.py"), *folder.glob("optimizer/*.py"), *folder.glob("ndarray/ndarray.py")]
+    theirs = {name for file in sources for name in re.findall(r"\b_\w+", file.read_text(encoding="utf-8"))}
+    found = {file.name: private_names(file) for file in files_of("mxnet")}
+    assert "_data" in found["_weight.py"]
+    assert not {f"{file}: {name}" for file, names in found.items() for name in names - theirs}
 
 
 def test_wrap_gives_a_trainer_and_patches_nothing():

@@ -3,15 +3,17 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from mpcore._errors import CheckpointError, listing
+import numpy as np
+
+from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
 from mpcore.checkpoint.foreign.model import Model
 from mpcore.checkpoint.foreign.naming import OWN_ORDER, UNNAMED, Naming, Order, Place
-from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.foreign.request import Live, Request
 from mpcore.checkpoint.foreign.torch_optimizers import UNKNOWN
 from mpcore.checkpoint.moving import names
 from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS, Dialect
@@ -43,17 +45,63 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     optimizers = []
     if states and request.wants_state:
         trainer = _Trainer(states[0], tensors, request)
-        optimizers.append(trainer.optimizer({bare[name]: now[name] for name in saved}))
+        found = trainer.names({bare[name]: now[name] for name in saved})
+        precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype == "F16")
+        tensors.take_masters(trainer.masters(found), request)
+        tensors.note_lost_masters(trainer.maybe_trained, request)
+        under_amp = states[0].optimizer and "old_update_multi_precision" in states[0].optimizer.attributes
+        optimizers.append(trainer.optimizer(found, "fp16" if under_amp else precision))
     return schema.Contents(FRAMEWORK, *tensors.split(), optimizers, None, {"rounded": rounded}), None
 
 
+class Nesting(NamedTuple):
+    """What a live optimizer shows of its states, which tells a master from a slot even where no values do."""
+
+    arrays: int  # In the state of an fp32 parameter.
+    master_position: int  # In the pair that it keeps for an fp16 one.
+
+
+def read_alone(
+    saved: States, live: Live, values: Mapping[str, Stored | None], nesting: Nesting
+) -> tuple[schema.Optimizer, dict[str, Stored], dict[str, Stored]]:
+    """A `.states` file for a live trainer, whose `values` take the place of the `.params` file, as far as it has any.
+
+    Returns the optimizer, the weights, which are good for their shapes alone, and the masters.
+    """
+    held, request = live.optimizers[0][0].names, Request(live)
+    if (size := max(saved.states, default=-1) + 1) > len(held):
+        raise CheckpointError(
+            f"expected states for at most {len(held)} parameters, found one for number {show(size)}. "
+            "Build the net and the trainer as they were saved."
+        )
+    entries = {
+        name: schema.Entry(values.get(name) or _deferred(live.shapes[name], _shape(saved.states.get(index))))
+        for index, name in enumerate(held)
+    }
+    trainer = _Trainer(saved, tensors := Model(FRAMEWORK, entries, set(live.buffers)), request, nesting)
+    optimizer = trainer.optimizer(found := trainer.names({}), None)
+    if doubts := [note.text for note in request.notes if note.kind != "exact"]:
+        warn(" ".join(doubts))
+    return optimizer, tensors.weights, trainer.masters(found)
+
+
+def _deferred(known: tuple[int, ...], found: tuple[int, ...] | None) -> Stored:
+    """A weight without values, whose open sizes are those `found` in its state. No master rounds to its dtype."""
+    found = found if found and len(known) in (0, len(found)) else (1,) * (len(known) or 1)
+    shape = tuple(n or m for n, m in zip(known or found, found, strict=True))
+    return Stored("U8", shape, lambda: np.zeros(shape, np.uint8))
+
+
 class _Trainer:
-    def __init__(self, saved: States, tensors: Model, request: Request) -> None:
-        self._saved, self._model, self._request = saved, tensors, request
+    def __init__(self, saved: States, tensors: Model, request: Request, nesting: Nesting | None = None) -> None:
+        self._saved, self._model, self._request, self._nesting = saved, tensors, request, nesting
         self._live = request.live_in(FRAMEWORK)
         self._pickled = saved.optimizer or self._stand_in()
-        self._dialect = DIALECTS.get(self._pickled.name)
+        is_users_class = self._live and not self._live.optimizers[0][0].rule  # It may have the name of one of MXNet's.
+        self._dialect = None if is_users_class else DIALECTS.get(self._pickled.name)
         self._rounding = evidence.Weights(tensors.weights)
+        self._split = {index: self._split_master(state) for index, state in saved.states.items()}
+        self.maybe_trained: set[str] = set()
 
     def _stand_in(self) -> Pickled:
         request = self._request
@@ -69,15 +117,16 @@ class _Trainer:
             )
         return Pickled(name or UNKNOWN, {"options": {}} if name == "RuleOptimizer" else {})
 
-    def optimizer(self, spelled: Mapping[str, str]) -> schema.Optimizer:
-        """`spelled` has the model's name for each name in the `.params` file."""
-        saved, tensors, request = self._saved, self._model, self._request
-        split = {index: self._split(state) for index, state in saved.states.items()}
+    def names(self, spelled: Mapping[str, str]) -> dict[int, str]:
+        """The weight that each state belongs to. `spelled` has the model's name for each one in the `.params` file."""
+        tensors, request, split = self._model, self._request, self._split
         orders = list(self._orders(spelled))
         if (size := max(split, default=-1) + 1) > _MAX_PARAMETERS:
             raise ValueError(f"expected at most {_MAX_PARAMETERS:,} parameters")
         # Running statistics have a place in the trainer, but no state, so only the places with state need names.
-        places = [Place(0, _shape(master, state), master, state is not None) for master, state in split.values()]
+        # A live optimizer of the user's own may keep arrays of any shape, so there only masters show one.
+        telling = self._dialect or not self._nesting
+        places = [Place(0, _shape((x, rest if telling else None)), x, rest is not None) for x, rest in split.values()]
         if 0 < len(given := request.hints.order) < size:
             raise CheckpointError(
                 f"--order: expected at least {size} names, with the running statistics, found {len(given)}."
@@ -90,14 +139,19 @@ class _Trainer:
         self._note_doubt([name for index, name in found.items() if not split[index][0]], spelled)
         for name, others in naming.ties.items():
             tensors.tie(name, others)
-        precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype == "F16")
-        tensors.take_masters({found[k]: master for k, (master, _) in split.items() if master}, request)
-        tensors.note_lost_masters(naming.maybe_trained, request)
-        states = {
-            found[k]: self._state(state, saved.counts.get(k), _shape(*split[k])) for k, (_, state) in split.items()
-        }
-        under_amp = "old_update_multi_precision" in self._pickled.attributes
-        progress = scalers.absent("fp16" if under_amp else precision, request)
+        self.maybe_trained = naming.maybe_trained
+        return found
+
+    def masters(self, found: Mapping[int, str]) -> dict[str, Stored]:
+        return {found[index]: master for index, (master, _) in self._split.items() if master}
+
+    def optimizer(self, found: Mapping[int, str], precision: str | None) -> schema.Optimizer:
+        saved, weights, states = self._saved, self._model.weights, {}
+        for index, (master, state) in self._split.items():
+            shape = weights[found[index]].shape if found[index] in weights else _shape((master, state))
+            self._check(state, shape)
+            states[found[index]] = state_of(state, saved.counts.get(index), self._dialect, shape)
+        progress = scalers.absent(precision, self._request)
         last_lr = self._last_lr()
         native: dict[str, Any] = {
             "optimizer": _plain(self._pickled),
@@ -111,7 +165,7 @@ class _Trainer:
     def _orders(self, spelled: Mapping[str, str]) -> Iterator[Order]:
         first = {alias: name for name, x in self._model.entries.items() for alias in (name, *x.aliases)}
         known = {name: first[now] for name, now in spelled.items()}
-        if (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
+        if known and (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
             yield Order([known.get(numbered.get(k)) for k in range(len(numbered))], "the names in the file")
         if gluon_names.is_prefixed(list(spelled)) and (not self._live or gluon_names.is_sorted(self._live)):
             order = [known[name] for name in sorted(spelled)]
@@ -141,8 +195,8 @@ class _Trainer:
                 "that this process made before. If the run's order differed, pass gluon.Trainer a list in that order.",
             )
 
-    def _split(self, state: Any) -> tuple[Stored | None, Any]:
-        """The master, if there is one, and the rest. For a user's class, only the values tell one from a slot."""
+    def _split_master(self, state: Any) -> tuple[Stored | None, Any]:
+        """The master, if there is one, and the rest. For a user's class, its nesting or else the values tell."""
         if objects := [leaf for leaf in _leaves(state) if isinstance(leaf, Inert)]:
             raise CheckpointError(
                 f"expected arrays and plain values as the states, found {listing(objects)}, which only running the "
@@ -150,6 +204,10 @@ class _Trainer:
             )
         if not isinstance(state, tuple) or len(state) != 2:
             return None, state
+        if self._nesting and not self._dialect:
+            master, rest = state[self._nesting.master_position], state[1 - self._nesting.master_position]
+            has_master = isinstance(master, Stored) and len(arrays_in(state)) > self._nesting.arrays
+            return (master, rest) if has_master else (None, state)
         dialect, may_have = self._dialect, self._pickled.attributes.get("multi_precision", True)
         for position in (int(dialect.master_last),) if dialect else (0, 1) if may_have else ():
             master, rest = state[position], state[1 - position]
@@ -164,17 +222,11 @@ class _Trainer:
                 return master, rest
         return None, state
 
-    def _state(self, state: Any, step: int | None, shape: tuple[int, ...] | None) -> schema.State:
-        if dialect := self._dialect:
-            arrays = state if isinstance(state, tuple) else (state,)
-            slots = {slot: x for slot, x in zip(dialect.slots, arrays, strict=False) if x is not None}
-            if len(arrays) > len(dialect.slots) or any(
-                not isinstance(x, Stored) or x.shape != shape or x.dtype not in evidence.FLOATS for x in slots.values()
-            ):
-                raise ValueError(f"expected the state of {self._pickled.name}, for a parameter of shape {shape}")
-            return schema.State(step, signed(slots, dialect))
-        slots = {f"state{k}": x for k, x in enumerate(_leaves(state)) if isinstance(x, Stored) and x.shape == shape}
-        return schema.State(step, slots, {"layout": resolve(state, lambda x: None if x.shape == shape else x)})
+    def _check(self, state: Any, shape: tuple[int, ...] | None) -> None:
+        slots = state if isinstance(state, tuple) else (state,)
+        fit = (x is None or (isinstance(x, Stored) and x.shape == shape and x.dtype in evidence.FLOATS) for x in slots)
+        if self._dialect and (len(slots) > len(self._dialect.slots) or not all(fit)):
+            raise ValueError(f"expected the state of {self._pickled.name}, for a parameter of shape {shape}")
 
     def _last_lr(self) -> float | None:
         """MXNet's own schedulers keep the rate that they last gave as `base_lr`, once their warm-up is over."""
@@ -217,9 +269,25 @@ def _leaves(state: Any) -> list[Any]:
     return [state] if children is None else [leaf for child in children for leaf in _leaves(child)]
 
 
-def _shape(master: Stored | None, state: Any) -> tuple[int, ...] | None:
-    arrays = [leaf for leaf in _leaves((master, state)) if isinstance(leaf, Stored)]
-    return max(arrays, key=lambda x: x.nbytes).shape if arrays else None
+def arrays_in(state: Any) -> list[Stored]:
+    return [leaf for leaf in _leaves(state) if isinstance(leaf, Stored)]
+
+
+def _shape(state: Any) -> tuple[int, ...] | None:
+    return max(arrays, key=lambda x: x.nbytes).shape if (arrays := arrays_in(state)) else None
+
+
+def slots_of(dialect: Dialect, state: Any) -> dict[str, Any]:
+    arrays = state if isinstance(state, tuple | list) else (state,)
+    return {slot: array for slot, array in zip(dialect.slots, arrays, strict=False) if array is not None}
+
+
+def state_of(state: Any, step: int | None, dialect: Dialect | None, shape: tuple[int, ...] | None) -> schema.State:
+    """MXNet's nest as a checkpoint holds it. Without a dialect, the slots are numbered and the rest keeps its place."""
+    if dialect:
+        return schema.State(step, signed(slots_of(dialect, state), dialect))
+    numbered = {f"state{k}": x for k, x in enumerate(_leaves(state)) if isinstance(x, Stored) and x.shape == shape}
+    return schema.State(step, numbered, {"layout": resolve(state, lambda x: None if x.shape == shape else x)})
 
 
 def _plain(pickled: Pickled | None) -> dict[str, Any] | None:
