@@ -1,6 +1,7 @@
 """Small operations on NDArrays, and their way to and from a checkpoint."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from operator import is_
 from typing import Any
 
@@ -18,6 +19,7 @@ PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
 _ROUNDS_TO_INFINITY = 65520
 
 
+@cache
 def precision(dtype: Any) -> str | None:
     """The name, "fp16" or "fp32", or else None, for any of the ways in which MXNet holds a dtype."""
     return None if dtype is None else PRECISIONS.get(np.dtype(dtype).type)

@@ -83,7 +83,8 @@ class TrueScale:
             if self._stepped:
                 self._probes = {}
             self._shows_true_scale, self._stepped, self._awaits_pass = self._can_unscale(), False, True
-            for gradient in self._all() if self._shows_true_scale and self.scales else ():
+            adding = [p for p in self._parameters if p.grad_req == "add" and self._shows_true_scale and self.scales]
+            for gradient in (gradient for parameter in adding for gradient in self.gradients(parameter)):
                 gradient.keep_apart()
                 if gradient.is_apart and gradient.divisor not in (None, scale):
                     gradient.look()

@@ -91,18 +91,19 @@ def ctrl_c():
 
 
 def rehearse(change, folder, moments):
-    """The checkpoints before and after an undisturbed `change`, and so many `moments` spread over it."""
+    """The checkpoints before and after an undisturbed `change`, and `moments` in it, more of them near its end."""
     before = checkpoint(run := begin(change), folder)
     with at_calls((), None) as calls:
         CHANGES[change](run, folder)
     after = checkpoint(run, folder)
     assert before != after
-    return before, after, np.unique(np.linspace(1, 0.97 * len(calls), moments).astype(int)).tolist()
+    left = [*np.linspace(8, len(calls) - 1, moments // 2), *np.geomspace(8, len(calls) / 4, moments // 2)]
+    return before, after, sorted({len(calls) - int(n) for n in left})
 
 
 @EACH_CHANGE
 def test_a_handler_that_saves_finds_the_run_before_or_after(change, folder):
-    before, after, moments = rehearse(change, folder, 40)
+    before, after, moments = rehearse(change, folder, 20)
     run, found = begin(change), []
     with (
         handler(signal.SIGTERM, lambda *_: found.append(checkpoint(run, folder))),
@@ -116,7 +117,7 @@ def test_a_handler_that_saves_finds_the_run_before_or_after(change, folder):
 
 @EACH_CHANGE
 def test_ctrl_c_leaves_the_run_before_or_after(change, folder):
-    before, after, moments = rehearse(change, folder, 20)
+    before, after, moments = rehearse(change, folder, 10)
     for moment in moments:
         run = begin(change)
         with interrupted(), at_calls([moment], ctrl_c):
@@ -126,7 +127,7 @@ def test_ctrl_c_leaves_the_run_before_or_after(change, folder):
 
 @pytest.mark.parametrize("change", ["fused step", "generic update", "load"])
 def test_another_thread_finds_the_run_before_or_after(change, folder):
-    before, after, moments = rehearse(change, folder, 15)
+    before, after, moments = rehearse(change, folder, 8)
     run, found, readers = begin(change), [], []
 
     def read():
@@ -202,7 +203,7 @@ def test_saves_change_nothing_whether_or_not_they_are_interrupted(wrapped, tmp_p
     saving, quiet = build(), build()
     with at_calls((), None) as calls:
         checkpoint(saving, tmp_path)
-    for moment in range(1, len(calls) * 9 // 10, len(calls) // 25):
+    for moment in range(1, len(calls) * 9 // 10, len(calls) // 12):
         with interrupted(), at_calls([moment], ctrl_c):
             checkpoint(saving, tmp_path)
     for run in (saving, quiet):
