@@ -49,11 +49,11 @@ def watch(net: Block) -> list[Statistic]:
 
 def forget(parameter: Parameter) -> None:
     """After a load, the values from before it are none to go back to."""
-    if isinstance(statistic := vars(parameter).get("data"), Statistic) and not mx.autograd.is_training():
+    if isinstance(statistic := vars(parameter).get("data"), Statistic):
         statistic.forget()
 
 
-def settle(statistics: Sequence[Statistic]) -> None:
+def mend(statistics: Sequence[Statistic]) -> None:
     """At a step: if any is no longer finite, all go back to where they were after the last one."""
     spoiled = any(statistic.is_spoiled() for statistic in statistics)
     for statistic in statistics:

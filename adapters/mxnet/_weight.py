@@ -26,7 +26,7 @@ class Weight:
 
     def __init__(self, parameter: Parameter) -> None:
         self.parameter = parameter
-        self.masters: list[NDArray] = []  # After `follow`, one for each context of an fp16 parameter.
+        self.masters: list[NDArray] = []  # After `match_parameter`, one for each context of an fp16 parameter.
         self._followed: object = None  # The parameter's list of arrays, which Gluon replaces whenever they change.
 
     @classmethod
@@ -83,7 +83,7 @@ class Weight:
             return parameter._deferred_init[3] if parameter._deferred_init else None
         return self.value()
 
-    def follow(self) -> None:
+    def match_parameter(self) -> None:
         """Catch up with a parameter that was initialized, loaded, moved or cast."""
         arrays = self.parameter.list_data()
         if arrays is self._followed:
@@ -98,11 +98,11 @@ class Weight:
         elif self.is_half:
             self.masters = [self.value(replica) for replica in range(len(arrays))]
         else:
-            self.refine()
+            self.reconcile()
             self.masters = []
         self._followed = arrays
 
-    def refine(self) -> None:
+    def reconcile(self) -> None:
         """Give an fp32 weight what an fp16 run knew beyond it. The master stays for a later load."""
         if self.masters and not self.is_half:
             for replica, array in enumerate(self.parameter._data or ()):
@@ -149,11 +149,14 @@ class Weight:
 
     def _set_data(self, data: Any) -> None:
         type(self.parameter).set_data(self.parameter, self._fitted(data))
+        if not mx.autograd.is_training():  # Else it is no load: a user's norm is updating its statistics.
+            _statistics.forget(self.parameter)
         self._was_given(data)
 
     def _load_init(self, data: NDArray, ctx: Any, cast_dtype: bool = False, dtype_source: str = "current") -> None:
         given = data if cast_dtype and dtype_source == "saved" else self._fitted(data)
         type(self.parameter)._load_init(self.parameter, given, ctx, cast_dtype, dtype_source)
+        _statistics.forget(self.parameter)
         self._was_given(data)
 
     def _initialize(self) -> None:
@@ -181,11 +184,10 @@ class Weight:
         return data.astype(np.float32) if narrower else data
 
     def _was_given(self, data: Any) -> None:
-        _statistics.forget(self.parameter)
         if self._is_wider(data):
             self._offer(data)
         with mx.autograd.pause():
-            self.refine()
+            self.reconcile()
 
     def _is_wider(self, data: Any) -> bool:
         return self.is_half and isinstance(data, NDArray | np.ndarray) and data.dtype in (np.float32, np.float64)

@@ -1,0 +1,128 @@
+"""What a trainer is to load, from a file of ours or of MXNet's. All is checked before `commit` changes anything."""
+
+from collections.abc import Mapping
+from itertools import count
+from typing import Any
+
+from mpcore._errors import CheckpointError, listing, show
+from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.foreign.mxnet_runs import arrays_in, signed, slots_of
+from mpcore.checkpoint.loading import Plan
+from mpcore.checkpoint.moving import conventions
+from mpcore.checkpoint.parsers.mxnet_files import Pickled
+from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.values import resolve
+from mpcore.mxnet import _hyperparameters, _objects, _state
+from mpcore.mxnet._dialects import dialect_of
+from mpcore.mxnet._inner import InnerOptimizer
+from mpcore.mxnet._modules import is_buffer
+from mpcore.mxnet._tensors import fetch, store
+
+
+class PendingLoad:
+    def __init__(self, inner: InnerOptimizer) -> None:
+        """It starts as the present state, so that what a file lacks is kept."""
+        self._inner, self._optimizer = inner, _state.clone(inner.optimizer)  # With the attributes that it will have.
+        self._changes: _hyperparameters.Changes = []  # For the objects inside it, and for its scheduler.
+        self._states, self._counts = dict(inner.updaters[0].states), dict(inner.counts)
+        self._progress = inner.progress
+        self._last_lr: float | None = None
+
+    @classmethod
+    def of(cls, plan: Plan, inner: InnerOptimizer, *, is_wrapped: bool) -> "PendingLoad":
+        named = zip(inner.names, inner.parameters, strict=True)
+        held = {name: parameter for name, parameter in named if name in plan.tensors and not is_buffer(parameter)}
+        pending, saved = cls(inner), plan.optimizer_of(held.keys())
+        with container.malformed("manifest"):
+            if plan.is_native:
+                _check_order(saved.native.get("order"), inner)
+                pending.take_hyperparameters(saved, strict=plan.guide.strict)
+            else:
+                pending._optimizer.num_update = steps = conventions.steps(saved)
+                rate = inner.rate_at(steps + 1)
+                targets = {name: _target(inner, rate, p) for name, p in held.items()}
+                saved = plan.converted(saved, targets, {name for name, p in held.items() if p.grad_req == "null"})
+            pending.take_states(saved, {name: plan.tensors[name] for name in held})
+        pending._progress = saved.progress
+        if is_wrapped and inner.progress:
+            pending._progress = saved.progress.under(inner.progress.policy)
+        return pending
+
+    def take_hyperparameters(self, saved: schema.Optimizer, *, strict: bool) -> None:
+        live, native = self._inner.optimizer, saved.native
+        optimizer, scheduler = Pickled(**native["optimizer"]), native["scheduler"] and Pickled(**native["scheduler"])
+        try:
+            attributes = _hyperparameters.for_optimizer(live, optimizer, saved.groups[0].rule if saved.groups else None)
+            scheduler, self._changes = _hyperparameters.scheduler_for(live.lr_scheduler, scheduler, strict)
+            if optimizer.name == type(live).__name__:  # A rule that takes a class's place has no objects.
+                self._changes += _hyperparameters.inner_changes(live, optimizer)
+        except CheckpointError as error:
+            raise CheckpointError(f"{listing(self._inner.names, 1)}: {error}") from None
+        if scheduler is None and attributes.get("lr", 0) is None:  # The rate was that of a scheduler which is lost.
+            del attributes["lr"]
+        vars(self._optimizer).update(attributes, lr_scheduler=scheduler)
+        self._last_lr = None if native["last_lr"] is None else float(native["last_lr"])
+
+    def take_states(self, saved: schema.Optimizer, weights: Mapping[str, Stored], *, as_new: bool = False) -> None:
+        """Those of `weights`. With `as_new`, each must have the same arrays as a new state."""
+        listed = weights.keys() & {name for group in saved.groups for name in group.names}
+        for name, place in sorted((name, k) for k, name in enumerate(self._inner.names) if name in listed):
+            self._states.pop(place, None)
+            self._counts.pop(place, None)
+            if state := saved.state.get(name):
+                template = _state.fresh(self._optimizer, place, weights[name].shape)
+                if as_new:
+                    _check_arrays(name, state, template)
+                self._states[place] = self._native_state(name, state, template)
+                self._counts |= {} if state.step is None else {place: state.step}
+
+    def commit(self, contexts: list[Any]) -> None:
+        inner = self._inner
+        vars(inner.optimizer).update(vars(self._optimizer))
+        for each, attributes in self._changes:
+            _objects.update(each, attributes)
+        inner.set_states(self._states, len(inner.updaters))
+        inner.set_counts(self._counts, contexts)
+        inner.progress, inner.last_lr = self._progress, self._last_lr
+
+    def _native_state(self, name: str, saved: schema.State, template: Any) -> Any:
+        """`saved` on the CPU, in the types of `template`, which is a new state."""
+        dialect, slots = dialect_of(self._optimizer), saved.slots
+        if not dialect:
+            numbers = count()
+            state = _state.mapped(lambda leaf: slots.get(f"state{next(numbers)}", leaf), saved.native["layout"])
+            return _state.poured(template, resolve(state, fetch))
+        expected = list(slots_of(dialect, template))
+        if "layout" in saved.native and len(slots) == len(expected):  # A class that is now written as a rule.
+            slots = dict(zip(expected, slots.values(), strict=True))
+        if not slots.keys() <= set(dialect.slots):
+            raise CheckpointError(
+                f"{show(name)}: expected the slots {listing(expected)}, found {listing(slots)}. "
+                "Build the optimizer as it was saved."
+            )
+        return _state.with_slots(dialect, template, resolve(signed(slots, dialect), fetch))
+
+
+def _check_arrays(name: str, saved: schema.State, template: Any) -> None:
+    nests = _state.mapped(store, _state.plain(template)), [saved.slots, saved.native]
+    expected, found = (sorted(array.shape for array in arrays_in(nest)) for nest in nests)
+    if expected != found:
+        raise CheckpointError(
+            f"{show(name)}: expected a state with arrays of the shapes {expected}, found {show(found)}. "
+            "Build the net, the trainer and its optimizer as they were saved."
+        )
+
+
+def _check_order(order: list[str] | None, inner: InnerOptimizer) -> None:
+    if order and order != inner.names and sorted(order) == sorted(inner.names):
+        raise CheckpointError(
+            f"{type(inner.optimizer).__name__} keeps an attribute by the parameters' positions, and the run had them "
+            f"in another order. Pass gluon.Trainer a list of them in that order: {listing(order, 1000)}."
+        )
+
+
+def _target(inner: InnerOptimizer, rate: float, parameter: Any) -> conventions.Target:
+    """How the live optimizer would update `parameter`, for converting another framework's state."""
+    scheduled = () if inner.optimizer.lr_scheduler is None else ("lr",)
+    rule = inner.rule(rate * parameter.lr_mult, inner.optimizer.wd * parameter.wd_mult)
+    return conventions.Target.of(type(inner.optimizer).__name__, rule, scheduled)
