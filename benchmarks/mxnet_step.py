@@ -49,7 +49,7 @@ def stepper(
     def step() -> None:
         if master:
             with autograd.record():
-                scaled = trainer.scale(loss)
+                scaled = nd.identity(trainer.scale(loss))  # So that the flags below count as part of its pass.
             scaled.backward()
         for weight in weights:
             nd.NDArray._fresh_grad.fset(weight, True)  # As a backward pass through the net would.
