@@ -57,5 +57,5 @@ _LIBRARIES = ("mpcore", "torch", "jax", "mxnet", "contextlib")
 def beyond_fp16(names: Iterable[str], kind: type[Error]) -> Error:
     return kind(
         f"{listing(names)}: values beyond fp16's range of 65504 would become infinite. "
-        "Name these in Policy(keep_fp32=...), or use bf16."
+        "Name these in Policy(keep_fp32=...), or use bf16 in PyTorch or JAX."
     )

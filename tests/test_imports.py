@@ -10,13 +10,14 @@ ROOT = Path(__file__).parents[1]
 FRAMEWORKS = {"torch": {"torch"}, "jax": {"jax", "optax", "flax"}, "mxnet": {"mxnet"}}
 
 # What each part may import, beside itself. "values" are the modules at the top of the package.
-_CORE = {"values", "rules", "kernels", "checkpoint"}
+_CORE = {"values", "rules", "dialects", "kernels", "checkpoint"}
 ALLOWED = {
     "values": set(),
     "rules": {"values"},
+    "dialects": {"values", "rules"},
     "config": {"values", "checkpoint"},  # For writing a file atomically.
     "kernels": {"values", "rules"},
-    "checkpoint": {"values", "rules"},
+    "checkpoint": {"values", "rules", "dialects"},
     **dict.fromkeys(FRAMEWORKS, _CORE),
     "cli": _CORE | {"config"},
 }

@@ -4,7 +4,7 @@ from functools import cache
 from typing import Any
 
 from mpcore import rules
-from mpcore.checkpoint.moving.mxnet_dialects import Attributes, Dialect
+from mpcore.dialects.mxnet_optimizers import Attributes, Dialect
 from mpcore.rules._rule import Definition, Rule
 from mpcore.rules._symbols import Symbol, clip
 

@@ -6,7 +6,7 @@ import mxnet as mx
 from mxnet.optimizer import Optimizer
 
 from mpcore._errors import show
-from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS, Dialect
+from mpcore.dialects.mxnet_optimizers import DIALECTS, Dialect
 from mpcore.mxnet._conventions import CLIPS
 from mpcore.mxnet._rule_optimizer import RuleOptimizer
 

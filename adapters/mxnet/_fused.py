@@ -13,7 +13,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
 from mpcore.checkpoint.foreign.mxnet_runs import slots_of
-from mpcore.checkpoint.moving.mxnet_dialects import Dialect
+from mpcore.dialects.mxnet_optimizers import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant

@@ -10,10 +10,10 @@ from mxnet.lr_scheduler import LRScheduler
 from mxnet.optimizer import Optimizer
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
-from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
 from mpcore.checkpoint.parsers.inert_pickle import MAX_VALUES, Inert, Unfolder
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.values import resolve
+from mpcore.dialects.mxnet_optimizers import DIALECTS
 from mpcore.mxnet import _objects
 from mpcore.mxnet._conventions import CLIPS
 from mpcore.mxnet._dialects import dialect_of

@@ -9,7 +9,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, show
-from mpcore.checkpoint.moving.mxnet_dialects import Dialect
+from mpcore.dialects.mxnet_optimizers import Dialect
 from mpcore.kernels import reference
 from mpcore.kernels.plan import Variant
 from mpcore.mxnet._conventions import native_rule

@@ -10,8 +10,8 @@ from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from mpcore.checkpoint.foreign.mxnet_runs import Nesting
-from mpcore.checkpoint.moving.mxnet_dialects import Dialect
 from mpcore.checkpoint.tensor import Stored
+from mpcore.dialects.mxnet_optimizers import Dialect
 
 
 def _is_object(value: Any) -> bool:

@@ -11,7 +11,7 @@ from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.export import carrying, renaming, to_flax, to_mxnet, to_torch
+from mpcore.checkpoint.export import optimizer_state, renaming, to_flax, to_mxnet, to_torch
 from mpcore.checkpoint.export.output import Output
 from mpcore.checkpoint.foreign import detection, evidence
 from mpcore.checkpoint.foreign.request import Hints, Note, Request
@@ -66,10 +66,10 @@ def convert(
                     contents = renaming.renamed(contents, writer.FRAMEWORK if writer else None, guide, request)
                 if writer and writer is not to_torch and contents.optimizers[1:]:
                     raise CheckpointError(
-                        f"{to} resumes one optimizer from a file, and this has several. {carrying.ALONE}"
+                        f"{to} resumes one optimizer from a file, and this has several. {optimizer_state.ALONE}"
                     )
                 if writer and not all(saved.groups for saved in contents.optimizers):
-                    raise CheckpointError(f"its optimizer has no parameters. {carrying.ALONE}")
+                    raise CheckpointError(f"its optimizer has no parameters. {optimizer_state.ALONE}")
                 outputs = writer.outputs(_in_fp32(contents), request) if writer else []
         # Tensors are read as they are written, so an error here may be about either file.
         with sources.about(source, "convert"), _writing(paths):

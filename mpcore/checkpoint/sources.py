@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.foreign import detection, runs, settling
+from mpcore.checkpoint.foreign import detection, fill_gaps, runs
 from mpcore.checkpoint.foreign.request import Hints, Live, Note, Request
 
 Source: TypeAlias = PathLike | Sequence[PathLike]  # A file or a folder, or several that make one run.
@@ -64,9 +64,9 @@ def opened(
         else:
             files = [file for path in paths for file in detection.parse(path, request)]
             contents, verify = runs.read(files, request), partial(detection.verify, files)
-            name = contents.native[settling.IMPORTED]
-        if live and settling.IMPORTED in contents.native:
-            contents = settling.settled(contents, live, request)
+            name = contents.native[fill_gaps.IMPORTED]
+        if live and fill_gaps.IMPORTED in contents.native:
+            contents = fill_gaps.filled(contents, live, request)
         yield Found(contents, name, tuple(request.notes), verify)
 
 

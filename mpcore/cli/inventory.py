@@ -7,7 +7,7 @@ import numpy as np
 
 from mpcore._dtypes import Array, widen
 from mpcore._errors import show
-from mpcore.checkpoint.foreign.settling import IMPORTED
+from mpcore.checkpoint.foreign.fill_gaps import IMPORTED
 from mpcore.checkpoint.schema import Contents
 from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 

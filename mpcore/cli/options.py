@@ -6,7 +6,7 @@ from typer import Option
 
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Hints
-from mpcore.config import document
+from mpcore.config.syntax import document
 
 _OLD = "Where an old file does not say"
 _MAX_ORDER = 20_000_000  # Bytes: some 200,000 names.

@@ -7,9 +7,10 @@ from pathlib import Path
 from mpcore._errors import ConfigError, show, show_path
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy
-from mpcore.config import deepspeed, document
+from mpcore.config import deepspeed
 from mpcore.config.reading import Notes, agree
 from mpcore.config.section import Section
+from mpcore.config.syntax import document
 
 
 def recognises(root: Section) -> bool:

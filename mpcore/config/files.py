@@ -6,9 +6,10 @@ from mpcore._dtypes import precision_name
 from mpcore._errors import ConfigError, listing, show, show_path, warn
 from mpcore._policy import Policy
 from mpcore.checkpoint.atomic import replacing
-from mpcore.config import accelerate, deepspeed, document, native, signposts
+from mpcore.config import accelerate, deepspeed, native, unsupported
 from mpcore.config.reading import Notes, Reading
 from mpcore.config.section import Section
+from mpcore.config.syntax import document
 
 _MAX_WARNED = 20
 
@@ -17,7 +18,7 @@ def read(path: str | os.PathLike[str], precision: object = None) -> Reading:
     asked, notes = None if precision is None else precision_name(precision), Notes()
     with document.about(path, "load") as file:
         found = document.read(file)
-        signposts.refuse_fairseq_and_megatron(found)
+        unsupported.refuse_fairseq_and_megatron(found)
         root = Section(found)
         if "dtype" not in root and accelerate.recognises(root):
             return Reading("accelerate", accelerate.read(root, asked, notes, file.parent), notes)

@@ -32,7 +32,7 @@ _FORMS = {
     "where": "{0} != 0.0f ? {1} : {2}",
     "load": "widen({0}[i])",
     "store": "store({0} + i, {1})",
-    "settle": "settle({0}, {1}[i])",
+    "reconcile": "reconcile({0}, {1}[i])",
     "dither": "store({0} + i, dither({1}, counter + i))",
 }
 _TERMS = {"sum_abs": "(double)fabsf({0})", "sum_squares": "(double){0} * (double){0}"}
@@ -49,7 +49,9 @@ inline __device__ fp16 narrow(float x) { fp16 y; asm("cvt.rn.f16.f32 %0, %1;" : 
 inline __device__ float widen(fp32 x) { return x; }
 inline __device__ void store(fp32 *at, float x) { *at = x; }
 inline __device__ void store(fp16 *at, float x) { *at = narrow(x); }
-inline __device__ float settle(float master, fp16 weight) { return narrow(master) == weight ? master : widen(weight); }
+inline __device__ float reconcile(float master, fp16 weight) {
+  return narrow(master) == weight ? master : widen(weight);
+}
 """
 
 _DITHER = f"""

@@ -67,7 +67,7 @@ class Lanes:
     def store(self, pointer: Any, x: Any, dtype: str) -> None:
         self._store(pointer, x if dtype == "fp32" else self._narrow(x, dtype))
 
-    def settle(self, master: Any, pointer: Any, dtype: str) -> Any:
+    def reconcile(self, master: Any, pointer: Any, dtype: str) -> Any:
         weight = self.load(pointer, dtype)
         if dtype == "bf16":
             rounded = self._int("and_", self._nearest_bf16(master), -0x10000)
@@ -85,7 +85,7 @@ class Lanes:
             rest = b.sext(self._load(kept, I16), tie.type)
             total = self._joined(b.add(rest, b.zext(b.icmp_signed("==", rest, tie), tie.type)), grad)
         else:
-            total = self.settle(self.load(kept, "fp32"), grad, dtype)
+            total = self.reconcile(self.load(kept, "fp32"), grad, dtype)
         total = b.fadd(total, self.load(incoming, dtype))
         self.store(grad, total, dtype)
         if compact:

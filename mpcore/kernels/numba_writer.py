@@ -18,7 +18,7 @@ _FORMS = {
     "where": "v.where({0}, {1}, {2})",
     "load": "v.load({0}, '{dtype}')",
     "store": "v.store({0}, {1}, '{dtype}')",
-    "settle": "v.settle({0}, {1}, '{dtype}')",
+    "reconcile": "v.reconcile({0}, {1}, '{dtype}')",
     "join": "v.join({0}, {1})",
     "split": "v.split({0}, {1}, {2})",
     "dither": "v.dither({0}, {1}, counter, '{dtype}')",

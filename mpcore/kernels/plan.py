@@ -120,7 +120,7 @@ def statements(graph: Graph, indices: Sequence[int], forms: Mapping[str, str]) -
 def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iterator[str]:
     """Print the work on one element or block, up to the sums, which are each language's own.
 
-    Beside the ops, `forms` has "load" and "store", and for the master policies "settle", "join", "split" and
+    Beside the ops, `forms` has "load" and "store", and for the master policies "reconcile", "join", "split" and
     "dither". Pointers are called `p<column>`, and the scalar `x3` is `sx3` once rounded.
     """
     ops, dtypes, weight = sweep.graph.ops, variant.dtypes, f"p{variant.rounded}"
@@ -133,7 +133,7 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
             return load(variant.rounded or WEIGHT)
         if variant.master == "split":
             return forms["join"].format(f"p{WEIGHT}", weight)
-        return forms["settle"].format(load(WEIGHT), weight, dtype=variant.weight)
+        return forms["reconcile"].format(load(WEIGHT), weight, dtype=variant.weight)
 
     for column in sorted(ops[index].column for index in sweep.body if ops[index].kind == "element"):
         value = load_master() if column == WEIGHT else load(column)

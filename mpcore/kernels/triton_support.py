@@ -60,7 +60,7 @@ def narrow_bf16(x: tl.tensor) -> tl.tensor:
 
 
 @jit
-def settle(master: tl.tensor, rounded: tl.tensor, weight: tl.tensor) -> tl.tensor:
+def reconcile(master: tl.tensor, rounded: tl.tensor, weight: tl.tensor) -> tl.tensor:
     return tl.where(rounded.to(tl.uint32, bitcast=True) == weight.to(tl.uint32, bitcast=True), master, weight)
 
 
@@ -138,13 +138,13 @@ def accumulate(
     inside = at < size
     old, new, rest = tl.load(grad + at, inside), tl.load(incoming + at, inside), tl.load(kept + at, inside)
     if is_fp16:
-        total = settle(rest, widen_fp16(narrow_fp16(rest)), widen_fp16(old)) + widen_fp16(new)
+        total = reconcile(rest, widen_fp16(narrow_fp16(rest)), widen_fp16(old)) + widen_fp16(new)
         tl.store(grad + at, narrow_fp16(total), inside)
     else:
         if compact:
             total = join(rest.to(tl.int32) + (rest == _TIE).to(tl.int32), old)
         else:
-            total = settle(rest, widen_bf16(narrow_bf16(rest)), widen_bf16(old))
+            total = reconcile(rest, widen_bf16(narrow_bf16(rest)), widen_bf16(old))
         total += widen_bf16(new)
         tl.store(grad + at, narrow_bf16(total).to(tl.int16), inside)
     if compact:

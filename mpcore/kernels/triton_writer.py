@@ -38,7 +38,7 @@ _WIDE = _SHARED | {
     "spread": "tl.broadcast_to(s{0}, [WIDTH])",
     "load": "support.widen_{dtype}(support.load({0}, MASK))",
     "store": "tl.store({0}, support.narrow_{dtype}({1}), mask=MASK)",
-    "settle": "support.settle({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
+    "reconcile": "support.reconcile({0}, support.widen_{dtype}(support.narrow_{dtype}({0})), "
     "support.widen_{dtype}(support.load({1}, MASK)))",
     "join": "support.join(support.load({0}, MASK), support.load({1}, MASK))",
     "split": "support.split({0}, {1}, {2}, MASK)",

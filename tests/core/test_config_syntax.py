@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mpcore import ConfigError, LossScale, Policy
-from mpcore.config import files, loose_json, loose_yaml
+from mpcore.config import files
+from mpcore.config.syntax import loose_json, loose_yaml
 
 EXPECTED = Policy("fp16", keep_fp32=["*.bias"], loss_scale=LossScale(init_scale=1024, consecutive=True))
 CLEAN = {

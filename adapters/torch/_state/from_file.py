@@ -13,9 +13,9 @@ from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving import matching
 from mpcore.checkpoint.moving.conventions import Target
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
-from mpcore.checkpoint.moving.torch_dialects import IMPLEMENTATION_KEYS
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
+from mpcore.dialects.torch_optimizers import IMPLEMENTATION_KEYS
 from mpcore.torch._base.tensors import revive
 from mpcore.torch._state import native, rng
 from mpcore.torch._state.pending_load import PendingLoad

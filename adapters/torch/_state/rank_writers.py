@@ -16,7 +16,7 @@ from torch import Tensor, distributed
 
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError
-from mpcore.checkpoint import container, schema, turns
+from mpcore.checkpoint import container, file_lock, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged, resolve
 from mpcore.torch._base import shards
@@ -71,7 +71,7 @@ def write_replica(path: container.PathLike, contents: schema.Contents, parameter
     rank, ticket, own = distributed.get_rank(), secrets.token_hex(8), contents.native.get("rng")
     occasion = _occasion(path, contents, parameters)
     board = _Board()
-    with board.offering(f"offer/{rank}", (occasion, ticket, own)), turns.turn(path), ExitStack() as closing:
+    with board.offering(f"offer/{rank}", (occasion, ticket, own)), file_lock.turn(path), ExitStack() as closing:
         author, tickets, generators = rank, {}, {}
         written = board.read(_identity(path))
         if written and written[0] == occasion and written[2].get(rank, ticket) == ticket:

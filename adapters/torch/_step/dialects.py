@@ -3,7 +3,7 @@
 from torch import optim
 
 from mpcore._errors import listing
-from mpcore.checkpoint.moving.torch_dialects import DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.dialects.torch_optimizers import DIALECTS, IMPLEMENTATION_KEYS, Dialect
 from mpcore.torch._base import internals
 from mpcore.torch._step.guard import Guard
 from mpcore.torch._step.rule_optimizer import RuleOptimizer

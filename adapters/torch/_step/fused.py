@@ -18,7 +18,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import ConfigError, show
 from mpcore._loss_scale import LossScale
 from mpcore._rounding import name_key
-from mpcore.checkpoint.moving.torch_dialects import Dialect
+from mpcore.dialects.torch_optimizers import Dialect
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.plan import Variant, passes
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule

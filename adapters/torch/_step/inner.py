@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.moving.names import outside
-from mpcore.checkpoint.moving.torch_dialects import Dialect
+from mpcore.dialects.torch_optimizers import Dialect
 from mpcore.rules._rule import Rule
 from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import Ranks

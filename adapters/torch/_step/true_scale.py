@@ -119,7 +119,7 @@ class TrueScale:
         elif reached:
             self._since = _Since.NOTHING
 
-    def settle(self) -> None:
+    def make_true(self) -> None:
         """Make every fp32 gradient true, or refuse. For the step, and whoever else reads them."""
         if self._pass:
             self._pass.end()
@@ -150,7 +150,7 @@ class TrueScale:
         return self._stepped_on.stand()
 
     def check(self) -> None:
-        """Before the settled gradients are handed out to be edited or assigned. An edit could hide an overflow."""
+        """Before the true gradients are handed out to be edited or assigned. An edit could hide an overflow."""
         if self._since is _Since.NOTHING:
             self._since = _Since.CLEARED
         self._unscale(self.parameters, 1.0)

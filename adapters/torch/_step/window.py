@@ -32,7 +32,7 @@ class Window:
     def collect(self, scale: Scale) -> tuple[Sequence[Gradients], bool]:
         """Each optimizer's gradients, and whether they are scaled: beside 16-bit ones, the others are too."""
         self._shown.check()
-        lists, is_scaled = self._settle(scale)
+        lists, is_scaled = self._true_gradients(scale)
         for inner, gradients in zip(self._inners, lists, strict=True):
             for place, grad in enumerate(gradients) if is_scaled else ():
                 if grad is not None and grad.dtype not in HALF:
@@ -44,7 +44,7 @@ class Window:
 
     def by_name(self, scale: Scale) -> GradientsByName:
         """The same mapping for as long as its gradients stand, so that all edits add up."""
-        self._settle(scale)
+        self._true_gradients(scale)
         self.true_scale.check()
         weights = {name: w for inner in self._inners for name, w in zip(inner.names, inner.weights, strict=True)}
         halves = {name: weight.accumulator for name, weight in weights.items() if weight.parameter.dtype in HALF}
@@ -72,12 +72,12 @@ class Window:
                     weight.accumulator.reset()
         self._let_go()
 
-    def _settle(self, scale: Scale) -> tuple[list[list[Tensor | None]], bool]:
+    def _true_gradients(self, scale: Scale) -> tuple[list[list[Tensor | None]], bool]:
         """Make the fp32 gradients true, or refuse a loss that was not scaled. Also returns whether any are scaled."""
         halves = [weight for inner in self._inners for weight in inner.halves] if self.true_scale.scales else ()
         if not any(map(_is_fresh, halves)) and any(map(_trains, halves)):
             self.true_scale.assume_scaled(scale)
-        self.true_scale.settle()
+        self.true_scale.make_true()
         lists = [inner.gradients() for inner in self._inners]
         dtypes = (grad.dtype for gradients in lists for grad in gradients if grad is not None)
         return lists, self.true_scale.scales and (any(map(_trains, halves)) or any(map(HALF.__contains__, dtypes)))

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from mpcore._errors import CheckpointError, listing
 from mpcore._scaler import Clip
 from mpcore._signals import signals_held
-from mpcore.checkpoint.moving.torch_dialects import Dialect
+from mpcore.dialects.torch_optimizers import Dialect
 from mpcore.rules._rule import Definition, Rule
 from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import widened

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from mpcore._policy import Policy
 from mpcore._scaler import Clip
-from mpcore.checkpoint.moving.torch_dialects import Dialect
+from mpcore.dialects.torch_optimizers import Dialect
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._state import state_dict

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.export import carrying
+from mpcore.checkpoint.export import optimizer_state
 from mpcore.checkpoint.export.output import Output, Part
 from mpcore.checkpoint.foreign import flax_runs, model
 from mpcore.checkpoint.foreign.request import Request
@@ -66,10 +66,10 @@ def _opt_state(saved: Optimizer, contents: Contents, request: Request) -> Any:
     if len(kinds) > 1 or rule not in _CHAINS:
         found = listing(sorted(str(name) for name, _ in kinds))
         raise CheckpointError(
-            f"expected one of Optax's optimizers, {listing(_CHAINS, 9)}, found {found}. {carrying.ALONE}"
+            f"expected one of Optax's optimizers, {listing(_CHAINS, 9)}, found {found}. {optimizer_state.ALONE}"
         )
     scheduled = request.hints.scheduled or (framework == FRAMEWORK and _was_scheduled(saved, rule))
-    states = carrying.converted(saved, (framework, FRAMEWORK), _target, request).state
+    states = optimizer_state.converted(saved, (framework, FRAMEWORK), _target, request).state
     if frozen := [name for name in contents.weights if slots and name not in states]:
         request.note("approximate", f"{listing(frozen)} had no state, and get zeros. Mask them if they are frozen.")
     count = {"count": from_numpy(np.array(steps, np.int32))}
@@ -106,7 +106,7 @@ def _opt_state(saved: Optimizer, contents: Contents, request: Request) -> Any:
 def _with_rule(saved: Optimizer, group: Group, framework: str, request: Request) -> Group:
     """Optax's state needs no hyperparameters, so its own needs only a name."""
     if group.rule or framework != FRAMEWORK:
-        return carrying.with_rule(group, framework, request)
+        return optimizer_state.with_rule(group, framework, request)
     family = group.optimizer.removesuffix(HOLDS_RATE).replace(conventions.UNKNOWN_FAMILY, "sgd")
     if family == "adam" and request.hints.rule not in ("adam", "adamw", "lamb"):
         raise CheckpointError("the file does not say which optimizer this is. Pass --optimizer adam, adamw or lamb.")

@@ -7,17 +7,17 @@ from itertools import count
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.export import carrying
+from mpcore.checkpoint.export import optimizer_state
 from mpcore.checkpoint.export.output import Output, Part, Raw, named, pickled
-from mpcore.checkpoint.foreign import gluon_names, mxnet_runs, settling
+from mpcore.checkpoint.foreign import fill_gaps, gluon_names, mxnet_runs
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import conventions, names
 from mpcore.checkpoint.moving.conventions import Target
-from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS
 from mpcore.checkpoint.parsers import mxnet_files
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, zeros
+from mpcore.dialects.mxnet_optimizers import DIALECTS
 
 FRAMEWORK = "mxnet"
 SUFFIXES = (".params", ".states")
@@ -44,7 +44,7 @@ _DEVICES = 16  # MXNet counts updates under the number of each device.
 def outputs(contents: Contents, request: Request) -> list[Output]:
     entries = contents.weights | contents.buffers
     keeps_order = contents.framework == "torch" or (
-        contents.framework != "jax" and settling.IMPORTED in contents.native
+        contents.framework != "jax" and fill_gaps.IMPORTED in contents.native
     )
     shapes = {
         name: entries[name].tensor.shape for name in (entries if keeps_order else sorted(entries, key=names.natural))
@@ -52,7 +52,7 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
     embeddings = [name for name, entry in entries.items() if entry.axes and "index" in entry.axes]
     usual = gluon_names.usual_order(shapes, embeddings)
     known = _trainer_order(contents, usual)
-    order = carrying.in_order(known or usual, request)
+    order = optimizer_state.in_order(known or usual, request)
     arrays = {name: entries[name].tensor for name in order}
     params = _params(arrays | {alias: entry.tensor for entry in entries.values() for alias in entry.aliases})
     if contents.extra is not None:
@@ -62,7 +62,7 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
     if known or request.hints.order:
         request.note("exact", f"Gluon matches state by position. It is in the trainer's order: {listing(order)}.")
     else:
-        lone = names.unbiased(shapes) if settling.IMPORTED in contents.native and contents.framework != "jax" else []
+        lone = names.unbiased(shapes) if fill_gaps.IMPORTED in contents.native and contents.framework != "jax" else []
         request.note(
             "approximate",
             f"Gluon matches state by position. It is in the order of the .params file: {listing(order)}. That is the "
@@ -115,12 +115,14 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
             f"it its hyperparameters, and begin_num_update={conventions.steps(saved)}.",
         )
         return {places[name]: _nested(state) for name, state in saved.state.items()}
-    saved = replace(saved, groups=[carrying.with_rule(group, contents.framework, request) for group in saved.groups])
+    saved = replace(
+        saved, groups=[optimizer_state.with_rule(group, contents.framework, request) for group in saved.groups]
+    )
     (name, first), *others = described = [_optimizer(group, request) for group in saved.groups]
     scaled = ("lr", "wd")
     if any(x != name or any(first[key] != other[key] for key in other if key not in scaled) for x, other in others):
         raise CheckpointError(
-            f"a trainer has one optimizer, but the groups differ in more than lr and wd. {carrying.ALONE}"
+            f"a trainer has one optimizer, but the groups differ in more than lr and wd. {optimizer_state.ALONE}"
         )
     own = saved.native if contents.framework == FRAMEWORK else {"optimizer": {"attributes": {}}, "scheduler": None}
     kept = {
@@ -141,7 +143,7 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
         values = _optimizer(group, request)[1]
         return Target.of(name, DIALECTS[name].rule(values, values["lr"], values["wd"]))
 
-    saved = carrying.converted(saved, (contents.framework, FRAMEWORK), target, request)
+    saved = optimizer_state.converted(saved, (contents.framework, FRAMEWORK), target, request)
     counts = {places[each]: int(state.step or 0) for each, state in saved.state.items()}
     attributes |= {"lr_scheduler": scheduler, "num_update": conventions.steps(saved), "_index_update_count": counts}
     attributes |= {"aggregate_num": _AGGREGATED.get(name, 0), "idx2name": dict(enumerate(order))}
@@ -153,11 +155,11 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
 def _optimizer(group: Group, request: Request) -> tuple[str, dict[str, Any]]:
     options = group.options
     if group.rule not in _CLASSES:
-        raise CheckpointError(f"MXNet has no optimizer for the rule {show(group.rule)}. {carrying.ALONE}")
+        raise CheckpointError(f"MXNet has no optimizer for the rule {show(group.rule)}. {optimizer_state.ALONE}")
     if group.rule == "adamw" and options["weight_decay"] and request.hints.rule != "adam":
         raise CheckpointError(
             "MXNet has no AdamW. Pass --optimizer adam to go on with Adam, whose weight decay differs. "
-            f"mpcore.mxnet.load with from_rule(rules.adamw(...)) is exact. {carrying.ALONE}"
+            f"mpcore.mxnet.load with from_rule(rules.adamw(...)) is exact. {optimizer_state.ALONE}"
         )
     name = "NAG" if options.get("nesterov") else _CLASSES[group.rule]
     values = {key: options[option] for key, option in _OPTIONS[name].items()}

@@ -9,18 +9,18 @@ import numpy as np
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore._policy import scale_settings
-from mpcore.checkpoint.export import carrying
+from mpcore.checkpoint.export import optimizer_state
 from mpcore.checkpoint.export.output import Output, Part, Raw, instructions, named, pickled
-from mpcore.checkpoint.foreign import settling
+from mpcore.checkpoint.foreign import fill_gaps
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import names
 from mpcore.checkpoint.moving.conventions import Target
-from mpcore.checkpoint.moving.torch_dialects import DECOUPLED, DIALECTS
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.parsers.torch_files import STORAGES
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, from_numpy
 from mpcore.checkpoint.values import untagged
+from mpcore.dialects.torch_optimizers import DECOUPLED, DIALECTS
 
 FRAMEWORK = "torch"
 SUFFIXES = ("",)
@@ -32,8 +32,8 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
     is_native = contents.framework == FRAMEWORK
     order = list(contents.weights)
     if not is_native:
-        keeps_order = contents.framework == "mxnet" and settling.IMPORTED in contents.native
-        order = carrying.in_order(order if keeps_order else sorted(order, key=_as_torch_orders), request)
+        keeps_order = contents.framework == "mxnet" and fill_gaps.IMPORTED in contents.native
+        order = optimizer_state.in_order(order if keeps_order else sorted(order, key=_as_torch_orders), request)
     entries = {name: contents.weights[name] for name in order} | contents.buffers
     model: dict[str, Any] = {alias: x.tensor for name, x in entries.items() for alias in (name, *x.aliases)}
     if is_native:
@@ -58,11 +58,13 @@ def _as_torch_orders(name: str) -> Any:
 def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Request) -> dict[str, Any]:
     classes = {group.optimizer for group in saved.groups}
     if len(classes) > 1 and framework == FRAMEWORK:
-        raise CheckpointError(f"expected one optimizer's state, found {listing(sorted(classes))}. {carrying.ALONE}")
-    undecided = any(map(settling.is_undecided, saved.groups))
+        raise CheckpointError(
+            f"expected one optimizer's state, found {listing(sorted(classes))}. {optimizer_state.ALONE}"
+        )
+    undecided = any(map(fill_gaps.is_undecided, saved.groups))
     if framework != FRAMEWORK or "RuleOptimizer" in classes or (undecided and request.hints.rule):
-        saved = replace(saved, groups=[carrying.with_rule(group, framework, request) for group in saved.groups])
-        saved = carrying.converted(saved, (framework, FRAMEWORK), _target, request)
+        saved = replace(saved, groups=[optimizer_state.with_rule(group, framework, request) for group in saved.groups])
+        saved = optimizer_state.converted(saved, (framework, FRAMEWORK), _target, request)
         groups = [replace(x, optimizer=_CLASSES[x.rule or ""], native=_hyperparameters(x)) for x in saved.groups]
         saved = replace(saved, groups=groups, native=None)
     elif foreign := [x.optimizer for x in saved.groups if x.optimizer.startswith(("Fused", "unknown"))]:
@@ -89,7 +91,7 @@ def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Req
 
 def _hyperparameters(group: Group) -> dict[str, Any]:
     if group.rule not in _CLASSES:
-        raise CheckpointError(f"torch has no optimizer for the rule {show(group.rule)}. {carrying.ALONE}")
+        raise CheckpointError(f"torch has no optimizer for the rule {show(group.rule)}. {optimizer_state.ALONE}")
     dialect = DIALECTS[_CLASSES[group.rule]]
     scheduled = {key: group.native[key] for key in ("initial_lr", "max_lr", "min_lr") if key in group.native}
     decoupled = {DECOUPLED: group.rule == "adamw"} if dialect.adam else {}

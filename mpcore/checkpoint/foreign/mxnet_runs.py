@@ -16,11 +16,11 @@ from mpcore.checkpoint.foreign.naming import OWN_ORDER, UNNAMED, Naming, Order, 
 from mpcore.checkpoint.foreign.request import Live, Request
 from mpcore.checkpoint.foreign.torch_optimizers import UNKNOWN
 from mpcore.checkpoint.moving import names
-from mpcore.checkpoint.moving.mxnet_dialects import DIALECTS, Dialect
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.parsers.mxnet_files import Pickled, States
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
+from mpcore.dialects.mxnet_optimizers import DIALECTS, Dialect
 
 FRAMEWORK = "mxnet"
 _MAX_PARAMETERS, _MAX_EMBEDDINGS = 1_000_000, 8

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint import container, schema
-from mpcore.checkpoint.foreign import detection, evidence, flax_runs, mxnet_runs, settling, torch_runs
+from mpcore.checkpoint.foreign import detection, evidence, fill_gaps, flax_runs, mxnet_runs, torch_runs
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import names
@@ -18,7 +18,7 @@ _READERS = {
 
 
 def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
-    """Its `native` has the format under `settling.IMPORTED`."""
+    """Its `native` has the format under `fill_gaps.IMPORTED`."""
     readers, formats = (
         {_READERS[file.format] for file in files if file.format in _READERS},
         detection.format_name(files),
@@ -32,10 +32,10 @@ def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
         for saved in contents.optimizers:
             evidence.note_lost_moments(request, saved.state)
         optimizers = list(map(evidence.with_wide_slots, contents.optimizers))
-        contents = replace(contents, optimizers=optimizers, native=contents.native | {settling.IMPORTED: name})
+        contents = replace(contents, optimizers=optimizers, native=contents.native | {fill_gaps.IMPORTED: name})
         schema.flatten(contents)  # Whatever cannot be written is refused here, alike for every use.
     if not request.live and any(
-        x.rule is None and settling.is_undecided(x) for each in optimizers for x in each.groups
+        x.rule is None and fill_gaps.is_undecided(x) for each in optimizers for x in each.groups
     ):
         request.note(
             "lost",

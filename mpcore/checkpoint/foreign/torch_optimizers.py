@@ -11,10 +11,10 @@ from mpcore._stats import Progress
 from mpcore.checkpoint.foreign import evidence
 from mpcore.checkpoint.foreign.naming import Place
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
-from mpcore.checkpoint.moving.torch_dialects import DECOUPLED, DIALECTS, Dialect
 from mpcore.checkpoint.parsers.torch_files import PARAMETERS
 from mpcore.checkpoint.schema import Group, State
 from mpcore.checkpoint.tensor import Stored
+from mpcore.dialects.torch_optimizers import DECOUPLED, DIALECTS, Dialect
 
 UNKNOWN, EITHER_ADAM, FUSED_ADAM = "unknown", "Adam or AdamW", "FusedAdam"
 _RECORD, _MASTER = "mpcore", "mpcore_master"  # What a wrapped optimizer adds to its state dict.

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from mpcore._errors import ConfigError, show
-from mpcore.config import limits
+from mpcore.config.syntax import limits
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _PLAIN_TAGS = ("str", "int", "float", "bool", "null", "seq", "map", "python/tuple")

@@ -1,5 +1,6 @@
 """A config file as nested keys and values, in whichever of the three syntaxes it is written."""
 
+import io
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 import yaml
 
 from mpcore._errors import ConfigError, listing, show, show_path
-from mpcore.config import limits, loose_json, loose_toml, loose_yaml
+from mpcore.config.syntax import limits, loose_json, loose_toml, loose_yaml
 
 _SYNTAXES = {".toml": "TOML", ".json": "JSON", ".yaml": "YAML", ".yml": "YAML"}
 _PARSERS = {"TOML": loose_toml.parse, "JSON": loose_json.parse, "YAML": loose_yaml.parse}
@@ -89,9 +90,9 @@ def decode(data: bytes, limit: int = limits.MAX_BYTES) -> str:
     if len(data) > limit:
         raise ConfigError(f"expected at most {limit:,} bytes, found a larger file.")
     # Every key and value that counts is ASCII, globs aside, so a legacy code page can only spoil comments.
-    text = data.decode(json.detect_encoding(data), errors="replace").lstrip("\ufeff").rstrip("\x1a\0")
+    text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), "replace").read()
+    text = text.lstrip("\ufeff").rstrip("\x1a\0")
     if "\0" in text:
         raise ConfigError("expected text, found a binary file.")
-    text = re.sub(r"\r\n?", "\n", text)
     # What was pasted from a web page may bring its code fence, and spaces that do not break.
     return re.sub(r"^```\w*+ *+$", "", text, flags=re.MULTILINE).replace("\xa0", " ")

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpcore._errors import ConfigError, show
-from mpcore.config import limits
+from mpcore.config.syntax import limits
 
 _GAP = re.compile(r"(?:\s++|(?:#|//)[^\n]*+|/\*.*?\*/)*+", re.DOTALL)
 _QUOTED = r"""'''(?s:.*?)'''|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[\u201c\u201d][^\u201c\u201d\n]*+\u201d"""

@@ -1,4 +1,4 @@
-"""How MXNet's optimizers spell the rules. It is here, not in the adapter, so that files convert without MXNet."""
+"""How MXNet's optimizers spell the rules."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -4,7 +4,7 @@ import re
 import tomllib
 from typing import Any
 
-from mpcore.config import limits
+from mpcore.config.syntax import limits
 
 _PROSE = "|".join(
     (

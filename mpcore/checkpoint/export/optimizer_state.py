@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from mpcore._errors import CheckpointError, ConfigError, listing, show
-from mpcore.checkpoint.foreign import settling
+from mpcore.checkpoint.foreign import fill_gaps
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import conventions
 from mpcore.checkpoint.moving.conventions import Target, builtin
@@ -17,7 +17,7 @@ ALONE = "Pass --weights-only to write the weights alone."
 def with_rule(group: Group, framework: str, request: Request) -> Group:
     """`group` with a built-in rule and all its options. What the file lacks of them, `--optimizer` gives."""
     hints = request.hints
-    if group.rule is None and settling.is_undecided(group) and hints.rule not in ("adam", "adamw"):
+    if group.rule is None and fill_gaps.is_undecided(group) and hints.rule not in ("adam", "adamw"):
         raise CheckpointError("the file does not say which Adam it was. Pass --optimizer adam or --optimizer adamw.")
     if not group.rule and framework != "jax" and not group.options:
         raise CheckpointError(

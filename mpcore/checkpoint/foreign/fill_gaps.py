@@ -1,4 +1,4 @@
-"""What an old file leaves open stays open when it is converted. The live run settles it, at each load."""
+"""What an old file leaves open stays open when it is converted. The live run fills those gaps, at each load."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ def is_undecided(group: Group) -> bool:
     return group.optimizer in (EITHER_ADAM, FUSED_ADAM) and bool(group.options)
 
 
-def settled(contents: Contents, live: Live, request: Request) -> Contents:
+def filled(contents: Contents, live: Live, request: Request) -> Contents:
     if contents.framework == live.framework and live.prefixed and not live.rename:
         contents = _renamed(contents, gluon_names.structural([*contents.weights, *contents.buffers], live))
     groups = [group for each in live.optimizers for group in each]
@@ -32,7 +32,7 @@ def settled(contents: Contents, live: Live, request: Request) -> Contents:
     def group(saved: Group) -> Group:
         owner = next((owners[name] for name in saved.names if name in owners), next(iter(groups), None))
         saved = replace(saved, names=tuple(x for x in saved.names if x in weights and x not in constant))
-        return _settled(saved, owner, request, contents.framework == live.framework) if owner else saved
+        return _filled(saved, owner, request, contents.framework == live.framework) if owner else saved
 
     optimizers = [replace(saved, groups=list(map(group, saved.groups))) for saved in contents.optimizers]
     return replace(contents, weights=weights, buffers=buffers, optimizers=optimizers)
@@ -53,7 +53,7 @@ def _renamed(contents: Contents, now: Mapping[str, str]) -> Contents:
     return replace(contents, weights=keyed(contents.weights), buffers=keyed(contents.buffers), optimizers=optimizers)
 
 
-def _settled(saved: Group, live: LiveGroup, request: Request, same_framework: bool) -> Group:
+def _filled(saved: Group, live: LiveGroup, request: Request, same_framework: bool) -> Group:
     if (saved.optimizer, live.optimizer) in _APEX and live.rule:
         return replace(saved, optimizer=live.optimizer, rule=live.rule)
     if is_undecided(saved):

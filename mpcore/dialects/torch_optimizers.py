@@ -1,4 +1,4 @@
-"""How torch's optimizers spell the rules. It is here, not in the adapter, so that files convert without torch."""
+"""How torch's optimizers spell the rules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,0 +1,1 @@
+"""From the bytes of a JSON, TOML or YAML file, as people really type them, to a dict."""
