@@ -1,11 +1,10 @@
 """Opens what earlier releases pickled: each name that such a pickle holds leads to today's class."""
 
-import sys
-from types import ModuleType
 from typing import Any, NamedTuple
 
 from mxnet.gluon import Block, Parameter
 
+from mpcore._old_names import redirect
 from mpcore.mxnet import _autocast
 from mpcore.mxnet._engine import Engine
 from mpcore.mxnet._inner import InnerOptimizer
@@ -66,7 +65,4 @@ _MOVED = {
     "_part.Part": InnerOptimizer,
     "_step.Route": _Fields,
 }
-
-for _path, _value in _MOVED.items():
-    _module, _, _name = f"mpcore.mxnet.{_path}".rpartition(".")
-    setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _value)
+redirect("mpcore.mxnet", _MOVED)

@@ -1,10 +1,9 @@
 """Opens what earlier releases pickled: each name that such a pickle holds leads to today's class."""
 
-import sys
 from functools import cached_property
-from types import ModuleType
 from typing import Any
 
+from mpcore._old_names import redirect
 from mpcore.torch._model.old_hooks import Hooks
 from mpcore.torch._step.rule_optimizer import RuleOptimizer
 from mpcore.torch._trainers.bridge import TrainerBridge
@@ -28,7 +27,4 @@ _MOVED = {
     "_rule_optimizer.RuleOptimizer": RuleOptimizer,
     "_weight._Listener": LoadHook,
 }
-
-for _path, _value in _MOVED.items():
-    _module, _, _name = f"mpcore.torch.{_path}".rpartition(".")
-    setattr(sys.modules.setdefault(_module, ModuleType(_module)), _name, _value)
+redirect("mpcore.torch", _MOVED)

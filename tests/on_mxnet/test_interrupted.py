@@ -14,6 +14,7 @@ import mpcore
 import mpcore.mxnet as mp
 from tests.contract import random_arrays
 from tests.on_mxnet.driver import MASTERS, Driver, Run, Weights, policy, trainer_for
+from tests.signals import handled_by
 
 SHAPES = {"a": (2, 3), "b": (3,)}
 START, GRADIENTS = random_arrays(SHAPES, 0), random_arrays(SHAPES, 1)
@@ -72,17 +73,8 @@ def at_calls(chosen, action):
 
 
 @contextmanager
-def handler(number, function):
-    earlier = signal.signal(number, function)
-    try:
-        yield
-    finally:
-        signal.signal(number, earlier)
-
-
-@contextmanager
 def interrupted():
-    with handler(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
+    with handled_by(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         yield
 
 
@@ -106,7 +98,7 @@ def test_a_handler_that_saves_finds_the_run_before_or_after(change, folder):
     before, after, moments = rehearse(change, folder, 20)
     run, found = begin(change), []
     with (
-        handler(signal.SIGTERM, lambda *_: found.append(checkpoint(run, folder))),
+        handled_by(signal.SIGTERM, lambda *_: found.append(checkpoint(run, folder))),
         at_calls(moments, lambda: signal.raise_signal(signal.SIGTERM)),
     ):
         CHANGES[change](run, folder)

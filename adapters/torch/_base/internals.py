@@ -119,10 +119,6 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
-def is_compiled(function: object) -> bool:
-    return hasattr(function, "_torchdynamo_orig_callable")
-
-
 is_tracing, is_profiling = torch._C._get_tracing_state, torch._C._autograd._profiler_enabled
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
