@@ -10,14 +10,23 @@ from mpcore._signals import signals_held
 
 class Access:
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # Other threads wait for it. Hooks, in the same thread, do not.
+        self.lock = threading.RLock()  # Other threads wait for it. Step hooks, in the same thread, do not.
         self._is_torn = False
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """No other thread and no signal handler sees the run inside this block."""
-        with self.lock, signals_held():
+        with signals_held(), self.lock:  # In this order, since a handler may wait for a thread that saves.
             yield
+
+    @contextmanager
+    def released(self) -> Iterator[None]:
+        """For a closure inside a step. On a GPU, the hooks of its backward pass run in another thread."""
+        self.lock.release()
+        try:
+            yield
+        finally:
+            self.lock.acquire()
 
     @contextmanager
     def changing(self, *, replaces_all: bool = False) -> Iterator[None]:
@@ -41,7 +50,7 @@ class Access:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """For one who needs the whole run, as a save does."""
-        with self.lock:
+        with self.held():
             self._refuse_torn()
             yield
 

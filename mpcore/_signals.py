@@ -16,7 +16,7 @@ class _Held:
     """Takes the place of one handler."""
 
     def __init__(self, handler: Callable[[int, FrameType | None], Any]) -> None:
-        self.handler, self.waiting, self.is_over = handler, list[int](), False
+        self.handler, self.waiting, self.is_over = handler, list[tuple[int, FrameType | None]](), False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C gets through, since the block may hang, as in a collective whose other ranks are gone.
@@ -24,11 +24,11 @@ class _Held:
             self.waiting.clear()
             self.handler(number, frame)
         else:
-            self.waiting.append(number)
+            self.waiting.append((number, frame))
 
     def deliver(self) -> None:
         while self.waiting:
-            self.handler(self.waiting.pop(), None)
+            self.handler(*self.waiting.pop())
 
 
 @contextmanager

@@ -18,9 +18,8 @@ from mpcore.torch._base import internals
 from mpcore.torch._base.modules import checked_model
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._state import dcp
-from mpcore.torch._state.native import RECORD
 from mpcore.torch._state.pending_load import PendingLoad
-from mpcore.torch._state.state_dict import BLANK, pack, unpack
+from mpcore.torch._state.state_dict import pack, unpack
 from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.guard import guard_of
 from mpcore.torch._step.inner import InnerOptimizer
@@ -88,10 +87,7 @@ class MixedOptimizer(Optimizer):
         for hook in internals.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         with self._engine.access.reading():
-            inners, progress = self._engine.current_inners(), self._engine.progress
-            state_dict = pack(inners, progress)
-        if not dcp.make_room(state_dict, inners) and not self._is_primed and not progress.scaler.steps:
-            state_dict["param_groups"][0][RECORD][BLANK] = {}
+            state_dict = pack(self._engine.current_inners(), self._engine.progress, is_primed=self._is_primed)
         for hook in internals.optimizer_hooks(self, "state_dict_post"):
             state_dict = hook(self, state_dict) or state_dict
         return state_dict

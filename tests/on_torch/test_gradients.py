@@ -213,3 +213,22 @@ def test_parameters_without_gradients_are_passed_over_with_no_new_tables(backend
         plain.step()
         torch.testing.assert_close(list(ours), list(theirs))
         assert len(opt.state) == len(plain.state)
+
+
+def test_an_edited_gradient_keeps_nothing_of_its_compact_sum():
+    model = torch.nn.Linear(1, 1, bias=False)
+    opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision=mpcore.Policy("bf16", master="split"))
+    for gradient in (1, 2**-9):
+        opt.scale(model.weight.sum() * gradient).backward()
+    model.weight.grad = torch.ones_like(model.weight)
+    opt.scale(-model.weight.sum()).backward()
+    assert model.weight.grad == 0
+
+
+def test_fp32_gradients_of_a_16_bit_weight_add_up_by_themselves():
+    model = torch.nn.Linear(200, 200, bias=False)
+    opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision=mpcore.Policy("bf16", master="copy"))
+    model.weight.grad_dtype = torch.float32
+    for _ in range(3):
+        opt.scale(model.weight.sum()).backward()
+    assert (model.weight.grad == 3).all()

@@ -128,7 +128,7 @@ def test_a_second_ctrl_c_gets_through_and_the_torn_run_is_refused_until_it_is_lo
     mp.save(path, model, opt)
     with handled_by(signal.SIGINT, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         opt.step()
-    for call in (opt.step, opt.state_dict, lambda: mp.save(path, model)):
+    for call in (opt.step, opt.state_dict, lambda: mp.save(path, model, opt)):
         with pytest.raises(mpcore.CheckpointError, match="half way"):
             call()
     mp.load(path, model, opt)
@@ -207,3 +207,78 @@ def test_no_kernel_writes_where_a_tensor_was(master, move):
         return run.opt.masters()["0.weight"]
 
     torch.testing.assert_close(trained(True), trained(False))
+
+
+def test_a_handler_gets_its_frame_and_may_wait_for_a_thread_that_reads():
+    def handler(_, frame):
+        (thread := threading.Thread(target=run.opt.state_dict, daemon=True)).start()
+        thread.join(5)
+        seen.append((frame.f_lineno > 0, thread.is_alive()))
+
+    run, seen = Run(), []
+    run.inner.register_step_pre_hook(lambda *_: signal.raise_signal(signal.SIGTERM))
+    with handled_by(signal.SIGTERM, handler):
+        run.opt.step()
+    assert seen == [(True, False)]
+
+
+def test_inside_a_search_the_model_may_be_saved_and_another_thread_may_read(path):
+    opt = mp.wrap(model := nn.Linear(2, 1), optim.LBFGS(model.parameters(), max_iter=3), precision="bf16")
+    blocked = []
+
+    def closure():
+        (thread := threading.Thread(target=lambda: opt.stats, daemon=True)).start()  # As a hook does on a GPU.
+        thread.join(5)
+        blocked.append(thread.is_alive())
+        mp.save(path, model)
+        opt.zero_grad()
+        (loss := (model(X) - 3).square().sum()).backward()
+        return loss
+
+    opt.step(closure)
+    assert (len(blocked) > 1, any(blocked)) == (True, False)
+
+
+def test_the_hook_of_a_second_optimizer_finds_the_first_unchanged():
+    model, seen = nn.Linear(2, 2), []
+    first, second = optim.NAdam([model.weight]), optim.NAdam([model.bias])
+    opt = mp.wrap(model, [first, second], precision=fixed(8, master="copy"))
+    second.register_step_pre_hook(lambda *_: seen.append(opt.state_dict()["state"]))
+    opt.scale(model(X).sum()).backward()
+    opt.step()
+    assert (seen, len(opt.state)) == ([{}], 2)
+
+
+@pytest.mark.parametrize("start", ["apex"], indirect=True)
+def test_a_step_may_come_at_any_line_of_another_threads_state_dict(start):
+    def step_elsewhere(run):
+        (thread := threading.Thread(target=run.opt.step)).start()
+        thread.join(0.02)
+        return thread
+
+    (run := start()).opt.step()
+    after = run.values()
+    for run, (thread,) in sweep(start, lambda run: run.opt.state_dict(), step_elsewhere):
+        thread.join()
+        assert run.values() == after
+
+
+def test_a_refused_load_is_undone_where_loaders_work_in_place(path):
+    class Counted(nn.Linear):
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, count):
+            self.count.copy_(count)
+
+    def refuse(*_):
+        raise ValueError("no")
+
+    (model := Counted(2, 2)).count = torch.zeros(())
+    opt = mp.wrap(model, inner := optim.AdamW(model.parameters()), precision="bf16")
+    mp.save(path, model, opt)
+    model.count += 1
+    inner.register_load_state_dict_post_hook(refuse)
+    with pytest.raises(ValueError, match="no"):
+        mp.load(path, model, opt)
+    assert (model.count, opt.state_dict()["state"]) == (1, {})

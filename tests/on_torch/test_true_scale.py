@@ -1,6 +1,7 @@
 """An fp32 `.grad` is at true scale, and a step never takes gradients for what they are not."""
 
 import random
+import threading
 
 import pytest
 import torch
@@ -294,3 +295,23 @@ def test_compiled_autograd_is_refused_under_a_scale():
     loss = run.opt.scale(run.model(a=[1]))
     with torch._dynamo.compiled_autograd._enable(lambda graph: graph), pytest.raises(mpcore.ConfigError, match="bf16"):
         loss.backward()
+
+
+def test_grad_is_true_after_a_backward_pass_that_fails():
+    run = start()
+    run.backward(a=[3])
+    with pytest.raises(torch.OutOfMemoryError):
+        run.opt.scale(Fails.apply(run.model(a=[1]))).backward()
+    assert grads(run.model) == {"a": 3}
+
+
+def test_a_run_in_another_thread_is_no_part_of_a_backward_pass():
+    run, other = start(), mp.wrap(model := nn.Linear(1, 1), optim.SGD(model.parameters()), precision="bf16")
+
+    def step_elsewhere(_):
+        (thread := threading.Thread(target=other.step)).start()
+        thread.join()
+
+    (loss := run.model(a=[3])).register_hook(step_elsewhere)
+    run.opt.scale(loss).backward()
+    assert grads(run.model) == {"a": 3}

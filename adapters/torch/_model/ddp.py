@@ -46,7 +46,7 @@ class Replica:
         self.is_replicated |= is_replicated(parameters)
         _replicas.update(dict.fromkeys(map(id, parameters), self))
 
-    def meet(self) -> None:
+    def sync_ranks(self) -> None:
         if self.pending:
             self.pending.run()
 
@@ -106,7 +106,7 @@ def _check(by_rank: dict[int, str]) -> None:
 
 def _share_masters(ranks: Ranks, weights: list[Weight]) -> None:
     """Loaded values that wait for a step go along as they are, so that the order of loading still cannot matter."""
-    own = [weight.held() for weight in weights]
+    own = [weight.for_replicas() for weight in weights]
     plan = [([None if x is None else x.dtype for x in tensors], dtype) for tensors, dtype in own]
     for weight, (tensors, _), (dtypes, dtype) in zip(weights, own, ranks.hear(plan), strict=True):
         shape = weight.parameter.shape

@@ -11,7 +11,7 @@ from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._state.native import RECORD
 from mpcore.torch._step.engine import Engine
-from mpcore.torch._step.generic import Session, own_step
+from mpcore.torch._step.generic import Session, after_pre_hooks
 from mpcore.torch._step.inner import InnerOptimizer
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -33,7 +33,7 @@ def prime(engine: Engine) -> None:
             if not inner.dialect:
                 with Session(inner, steps=1).running() as session:
                     session.give(inner.gradients(), unscale=1.0)
-                    own_step(inner.optimizer, lambda: None)
+                    after_pre_hooks(inner.optimizer)()
 
 
 def may_read() -> bool:

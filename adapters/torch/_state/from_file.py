@@ -1,5 +1,6 @@
 """What a PyTorch run is to load from a checkpoint. This checks all of it, and changes nothing."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.dialects.torch_optimizers import IMPLEMENTATION_KEYS
-from mpcore.torch._base.tensors import revive
+from mpcore.torch._base.tensors import map_tensors, revive
 from mpcore.torch._state import native, rng
 from mpcore.torch._state.pending_load import PendingLoad
 from mpcore.torch._state.state_dict import Loaded
@@ -52,7 +53,11 @@ def _module_states(
         raise CheckpointError(
             f"expected extra state for {listing(live)}, found it for {listing(saved)}. Pass strict=False to go on."
         )
-    return [(put, now, resolve(saved[name], revive)) for name, (now, put) in live.items() if name in saved]
+    return [
+        (put, copy.deepcopy(map_tensors(Tensor.detach, now)), resolve(saved[name], revive))  # `put` may copy in place.
+        for name, (now, put) in live.items()
+        if name in saved
+    ]
 
 
 def _loaded(plan: Plan, inners: Sequence[InnerOptimizer], found: Mapping[Tensor, str], index: int) -> Loaded:

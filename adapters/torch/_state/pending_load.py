@@ -65,7 +65,7 @@ class PendingLoad:
     @contextmanager
     def _undone_on_error(self, engines: Sequence[Engine]) -> Iterator[None]:
         """PyTorch's loader replaces the state and the groups, so the old ones are intact."""
-        before = [(x.optimizer, x.optimizer.state, x.optimizer.param_groups) for e in engines for x in e.inners]
+        before = [(inner.optimizer, dict(vars(inner.optimizer))) for engine in engines for inner in engine.inners]
         with ExitStack() as stack:
             for engine in self.optimizers:
                 stack.enter_context(engine.access.changing(replaces_all=True))
@@ -75,8 +75,8 @@ class PendingLoad:
             except BaseException:
                 for put, value, _ in self.modules:
                     put(value)
-                for optimizer, state, groups in before:
-                    optimizer.state, optimizer.param_groups = state, groups
+                for optimizer, fields in before:
+                    vars(optimizer).update(fields)
                 for inner in (inner for engine in engines for inner in engine.inners):
                     swap(inner, to_masters=False)
                 raise

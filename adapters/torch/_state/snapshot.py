@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from mpcore._errors import CheckpointError, show
-from mpcore._signals import signals_held
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.torch._base.ranks import Ranks
@@ -34,13 +33,12 @@ class Snapshot:
         self._contents = schema.Contents(FRAMEWORK, weights, buffers, optimizers, extra, own)
 
     def write(self, path: container.PathLike) -> None:
-        if not self._gathering and not self._training.is_replicated:
-            return schema.write(path, self._contents, describe)
-        with signals_held():  # A handler that saved now would wait for ranks that are waiting for this one.
-            if self._gathering:
-                self._gathering.write(path, self._contents)
-            else:
-                write_replica(path, self._contents, self._training.names)
+        if self._gathering:
+            self._gathering.write(path, self._contents)
+        elif self._training.is_replicated:
+            write_replica(path, self._contents, self._training.names)
+        else:
+            schema.write(path, self._contents, describe)
 
     def warn_of_spoiled_buffers(self) -> None:
         schema.warn_of_spoiled([names[0] for x, names in self._training.buffers.items() if not _is_finite(x)])

@@ -44,7 +44,8 @@ class Loaded:
     is_on_disk: bool = False  # Then its tensors are yet to be read.
 
 
-def pack(inners: Sequence[InnerOptimizer], progress: Progress) -> dict[str, Any]:
+def pack(inners: Sequence[InnerOptimizer], progress: Progress, *, is_primed: bool = False) -> dict[str, Any]:
+    """`is_primed` if a distributed checkpoint has had the optimizers make their state."""
     packed: dict[str, Any] = {"state": {}, "param_groups": []}
     offset = 0
     for inner in inners:
@@ -71,6 +72,8 @@ def pack(inners: Sequence[InnerOptimizer], progress: Progress) -> dict[str, Any]
             packed["param_groups"].append(group)
         offset += len(inner.parameters)
     packed["param_groups"][0][RECORD]["progress"] = progress.to_plain()
+    if not dcp.make_room(packed, inners) and not is_primed and not progress.scaler.steps:
+        packed["param_groups"][0][RECORD][BLANK] = {}
     return packed
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, distributed, nn
 
 from mpcore._access import Access
 from mpcore._errors import ConfigError, show
+from mpcore._signals import signals_held
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.checkpoint.moving.names import join, outside
 from mpcore.torch._base.modules import axes, buffer_names, parameter_names, walk
@@ -87,11 +88,11 @@ class Training:
 def entering(
     block: Callable[[Access], AbstractContextManager[None]], model: nn.Module, engines: Sequence[Engine]
 ) -> Iterator[None]:
-    """Be inside that `block` for `engines`, and for any other engine that trains `model`."""
-    others = (weight.access for weight in weights_of(model).values() if weight.access)
-    with ExitStack() as stack:
-        for access in sorted({*others, *(engine.access for engine in engines)}, key=id):  # One order for all threads.
-            stack.enter_context(block(access))
+    """Be inside that `block` for `engines`, and hold any other engine that trains `model`."""
+    own, others = {engine.access for engine in engines}, {weight.access for weight in weights_of(model).values()}
+    with signals_held(), ExitStack() as stack:
+        for access in sorted(filter(None, own | others), key=id):  # One order for all threads.
+            stack.enter_context(block(access) if access in own else access.held())
         yield
 
 

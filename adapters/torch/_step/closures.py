@@ -17,7 +17,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import StalledError
 from mpcore._scaler import Verdict
 from mpcore.torch._base import internals
-from mpcore.torch._step.generic import Session, needs_closure, own_step, post_hooks
+from mpcore.torch._step.generic import Session, after_pre_hooks, needs_closure, post_hooks
 from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._step.scaler import Scaler
 from mpcore.torch._step.updater import Gradients
@@ -55,7 +55,9 @@ def step(
             if is_untouched:  # So the closure may save.
                 access.end()
             while True:
-                loss, judged = closure(), judge()
+                with access.released():
+                    loss = closure()
+                judged = judge()
                 if judged.verdict.finite:
                     break
                 if is_untouched and not searches:
@@ -69,7 +71,8 @@ def step(
         return loss
 
     if not earlier.verdict.finite and not searches:
-        loss = closure()
+        with access.released():
+            loss = closure()
         record()
         return loss
     session, hooks = Session(inner, steps := scaler.read().scaler.steps + 1), post_hooks(inner.optimizer)
@@ -78,7 +81,9 @@ def step(
             versions = list(map(internals.version, session.tensors))
             if earlier.verdict.finite:
                 session.give(earlier.gradients, earlier.verdict.unscale)
-            loss = own_step(inner.optimizer, access.begin, evaluate, **options)
+            own_step = after_pre_hooks(inner.optimizer, evaluate, **options)
+            access.begin()
+            loss = own_step()
     except _Skipped:
         hooks = None
     record()

@@ -95,7 +95,7 @@ class Engine:
                 for weight in inner.weights:
                     weight.access = self.access
             self.forget_tables()
-            self._window.follow(casting.names)
+            self._window.list_parameters(casting.names)
             self._replica.hold(self.parameters)
             ddp.expect(self.model)
             self.has_taken_over = True
@@ -120,7 +120,7 @@ class Engine:
         return [route.path() for route in self._routes]
 
     def stats(self) -> Stats:
-        with self.access.lock:
+        with self.access.held():
             paths = sorted(dict.fromkeys(self.paths()), key=lambda path: not path.startswith("generic"))
             return self.progress.stats("; ".join(paths))
 
@@ -132,13 +132,11 @@ class Engine:
         return inners
 
     def masters(self) -> Mapping[str, Tensor]:
-        lock = self.access.lock
-
         def value(weight: Weight) -> Tensor:
-            with lock:
+            with self.access.held():
                 return weight.value()
 
-        with lock:
+        with self.access.held():
             named = [pair for inner in self.current_inners() for pair in zip(inner.names, inner.weights, strict=True)]
         return LazyMapping(
             {n: w for n, w in named if w.parameter.is_floating_point() or w.parameter.is_complex()}, value
@@ -152,7 +150,7 @@ class Engine:
         for engine in () if torch.compiler.is_compiling() else (self, *also_for):
             engine.clip_now()
             if true_scale.scales and not all(inner.is_current() for inner in engine.inners):
-                engine._window.follow()  # A `sync` could change dtypes under the graph of this loss.
+                engine._window.list_parameters()  # A `sync` could change dtypes under the graph of this loss.
             if engine is not self:
                 engine._window.true_scale.share()
         scale = self._scaler.scale
@@ -221,7 +219,7 @@ class Engine:
             loss = closure()
         with self.access.changing():
             self.sync()
-            self._replica.meet()
+            self._replica.sync_ranks()
             if closure and hands_over:
                 earlier = self._judge(clip, stale=self._window.true_scale.is_stale())
                 judge = partial(self._judge, clip)
@@ -281,9 +279,9 @@ class Engine:
                 updaters.append(route.prepared(gradients, criteria))
                 route.inner.take_loads()
             fused = [each for each in updaters if isinstance(each, FusedUpdater)]
-            batches = [batch for each in fused for batch in each.batches]
-            if len(fused) == len(updaters) and batches and all(batch.on_device for batch in batches):
-                self._update_on_device(fused, criteria, batches[0].device)
+            buckets = [bucket for each in fused for bucket in each.buckets]
+            if len(fused) == len(updaters) and buckets and all(bucket.on_device for bucket in buckets):
+                self._update_on_device(fused, criteria, buckets[0].device)
             else:
                 self._update_on_host(updaters, criteria, options, checked and not criteria.clip)
             self.access.end()
@@ -301,6 +299,8 @@ class Engine:
         if verdict.finite:
             row = partial(self._scaler.row, after, verdict)
             decision = Decision(row, self.access.begin, verdict.unscale, after.scaler.steps, options)
+            for updater in updaters:
+                updater.announce(decision)
             # Users' own optimizers go first, since only they can fail.
             for updater in sorted(updaters, key=lambda each: isinstance(each, FusedUpdater)):
                 updater.apply(decision)

@@ -28,7 +28,7 @@ from mpcore.torch._base.tensors import PRECISIONS, is_plain, laid_out_as, same_l
 from mpcore.torch._step import slots, triton
 from mpcore.torch._step.dialects import obstacle
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.tables import Batch
+from mpcore.torch._step.tables import Bucket
 from mpcore.torch._step.updater import Criteria, Decision, Gradients
 
 _address = Tensor.data_ptr
@@ -45,7 +45,7 @@ class FusedUpdater:
 
     def forget(self) -> None:
         """Drop the tables, and with them every reference to the optimizer's state."""
-        self.batches: list[Batch] = []
+        self.buckets: list[Bucket] = []
         self._shapes: object = None
         self._known_state: list[Any] = []
         self._watched: list[Tensor] = []  # Parameters, masters and slots, which users may move,
@@ -89,30 +89,33 @@ class FusedUpdater:
         self._gradients = present
         table = np.zeros(len(gradients), np.int64)  # The kernels pass over a tensor whose gradient is at 0.
         table[places if len(places) < len(table) else slice(None)] = addresses
-        for batch in self.batches:
-            batch.kernels.addresses[GRADIENT] = table[batch.places]
+        for bucket in self.buckets:
+            bucket.kernels.addresses[GRADIENT] = table[bucket.places]
 
     def measure(self) -> Array:
         sums = np.zeros(len(self._inner.parameters))
-        for batch in self.batches:
-            sums[batch.places] = batch.measure()
+        for bucket in self.buckets:
+            sums[bucket.places] = bucket.measure()
         return sums
 
     def measure_into(self, sums: Tensor) -> None:
         """`measure` on a device, with no wait."""
-        for batch in self.batches:
-            batch.measure_into(sums)
+        for bucket in self.buckets:
+            bucket.measure_into(sums)
+
+    def announce(self, decision: Decision) -> None:
+        """An optimizer with hooks takes the generic path."""
 
     def apply(self, decision: Decision) -> None:
-        """Batches of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
+        """Buckets of shards go pass by pass, side by side, so that a rule's norms cost one collective a pass."""
         decision.begin()
-        running = [(batch.updating(self._numbers, decision), batch) for batch in self.batches]
+        running = [(bucket.updating(self._numbers, decision), bucket) for bucket in self.buckets]
         # The table goes by the rules alone: a rank may lack gradients that the others have, and must still take part.
         for ranks, width in product([self._inner.ranks], self.norms()) if self._inner.ranks else ():
             self._totals = totals = self._totals or Totals(ranks, self._inner.parameters)
             table = torch.zeros(width, len(self._inner.parameters), dtype=torch.float64, device=totals.ranks.device)
             paused = [
-                (next(update, None), batch.index.to(table.device)) for update, batch in running if batch.pieces > 1
+                (next(update, None), bucket.index.to(table.device)) for update, bucket in running if bucket.pieces > 1
             ]
             for sums, index in paused:
                 if sums is not None:
@@ -135,7 +138,7 @@ class FusedUpdater:
 
     def in_use(self) -> object:
         """What a CUDA graph of this step needs kept alive."""
-        return self._totals, *self.batches
+        return self._totals, *self.buckets
 
     def _state(self) -> list[Any]:
         state = self._inner.optimizer.state
@@ -219,7 +222,7 @@ class FusedUpdater:
         if len(set(starts)) < len(starts):
             raise Unfusable("two parameters share their memory")
 
-        buckets: dict[tuple[Variant, torch.device, int], list[int]] = {}
+        places_of: dict[tuple[Variant, torch.device, int], list[int]] = {}
         nbytes = [-1] * len(held)
         for place in listed:
             parameter, gradient = inner.parameters[place], present.get(place)
@@ -229,48 +232,48 @@ class FusedUpdater:
             nbytes[place], kind = held[place].numel() * dtype.itemsize, inner.weights[place].master.kind
             precisions = PRECISIONS[parameter.dtype], PRECISIONS[dtype]
             variant = Variant(traces[group_of[place]], *precisions, kind if kind != "param" else "copy")
-            buckets.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
+            places_of.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
 
-        batches = []
-        for (variant, device, cut), places in buckets.items():
+        buckets = []
+        for (variant, device, cut), places in places_of.items():
             groups, sizes = [group_of[place] for place in places], [held[place].numel() for place in places]
             with building(device):
                 if runs_triton(device):
                     triton.check(variant, self.rules[groups[0]], device)
                     triton.check_decider(self._settings, criteria, device)
-                batches.append(Batch(variant, device, places, groups, sizes, cut))
-        for batch in batches:
-            self._fill(batch, dialect, group_of)
-        self.batches, self._nbytes = batches, nbytes
+                buckets.append(Bucket(variant, device, places, groups, sizes, cut))
+        for bucket in buckets:
+            self._fill(bucket, dialect, group_of)
+        self.buckets, self._nbytes = buckets, nbytes
         self._known_state, self._addresses = self._state(), self._locate()
 
-    def _fill(self, batch: Batch, dialect: Dialect, group_of: Sequence[int]) -> None:
-        """Give the batch its addresses, creating the slots and counts that do not exist yet."""
-        inner, places, addresses = self._inner, batch.places.tolist(), batch.kernels.addresses
-        batch.parameters = parameters = [inner.parameters[place] for place in places]
+    def _fill(self, bucket: Bucket, dialect: Dialect, group_of: Sequence[int]) -> None:
+        """Give the bucket its addresses, creating the slots and counts that do not exist yet."""
+        inner, places, addresses = self._inner, bucket.places.tolist(), bucket.kernels.addresses
+        bucket.parameters = parameters = [inner.parameters[place] for place in places]
         states = [inner.optimizer.state[parameter] for parameter in parameters]
         inner.unstepped |= {parameter for parameter, state in zip(parameters, states, strict=True) if not state}
         # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
         counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
-        batch.counts = slots.gather(counts, batch.device)
-        for state, count in zip(states, batch.counts.unbind(), strict=True):
+        bucket.counts = slots.gather(counts, bucket.device)
+        for state, count in zip(states, bucket.counts.unbind(), strict=True):
             state["step"] = count
 
         stored = [inner.weights[place].master.stored for place in places]
         masters = [local(p) if x is None else x for p, x in zip(parameters, stored, strict=True)]
         addresses[WEIGHT] = list(map(_address, masters))
-        batch.kernels.keys[:] = [name_key(inner.names[place]) for place in places]
-        if batch.variant.rounded is not None:
-            addresses[batch.variant.rounded] = list(map(_address, parameters))
-        batch.held += [local(tensor).detach() for tensor in (*masters, *parameters)]
+        bucket.kernels.keys[:] = [name_key(inner.names[place]) for place in places]
+        if bucket.variant.rounded is not None:
+            addresses[bucket.variant.rounded] = list(map(_address, parameters))
+        bucket.kept_alive += [local(tensor).detach() for tensor in (*masters, *parameters)]
         self._watched[:0] = weights = parameters + [x for x in stored if x is not None]
         self._weights += len(weights)
-        for column, slot in enumerate(batch.variant.trace.slots, FIRST_SLOT):
+        for column, slot in enumerate(bucket.variant.trace.slots, FIRST_SLOT):
             key = dialect.slots[slot]
             slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
             addresses[column] = [_address(local(state[key])) for state in states]
             self._watched += [state[key] for state in states]
-            batch.held += [local(state[key]) for state in states]
+            bucket.kept_alive += [local(state[key]) for state in states]
 
 
 def _addressable(gradient: Tensor, parameter: Tensor) -> Tensor:

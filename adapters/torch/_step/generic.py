@@ -3,7 +3,8 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,8 @@ from mpcore.torch._weights.weight import Weight
 
 class GenericUpdater:
     def __init__(self, inner: InnerOptimizer) -> None:
-        self._inner = inner
+        self._inner, self._session = inner, ExitStack()
+        self._own_step: Callable[[], Any] | None = None
         self._applied: Decision | None = None
 
     def prepare(self, gradients: Gradients, criteria: Criteria) -> None:
@@ -35,14 +37,26 @@ class GenericUpdater:
     def measure(self) -> Array:
         return measure(self._gradients)
 
+    def announce(self, decision: Decision) -> None:
+        if not all(isinstance(hook, Guard) for hook in internals.optimizer_hooks(self._inner.optimizer, "step_pre")):
+            self._own_step = self._open(decision)
+
     def apply(self, decision: Decision) -> None:
-        with Session(self._inner, decision.steps).running() as session:
-            session.give(self._gradients, decision.unscale)
-            own_step(self._inner.optimizer, decision.begin, **decision.options)
+        with self._session:
+            own_step = self._own_step or self._open(decision)
+            decision.begin()
+            own_step()
         self._applied = decision
+
+    def _open(self, decision: Decision) -> Callable[[], Any]:
+        self._session.enter_context(Session(self._inner, decision.steps).running()).give(
+            self._gradients, decision.unscale
+        )
+        return after_pre_hooks(self._inner.optimizer, **decision.options)
 
     def finish(self) -> None:
         """The optimizer's own post-hooks come now, so that one which saves finds the whole step."""
+        self._session.close()
         if (decision := self._applied) and (hooks := post_hooks(self._inner.optimizer)):
             with Session(self._inner, decision.steps, may_only_look=True).running() as session:
                 session.give(self._gradients, decision.unscale)
@@ -68,20 +82,18 @@ def _sum_squares(gradient: Tensor) -> Tensor:
     return torch.stack(norms).square().sum()
 
 
-def own_step(optimizer: Optimizer, begin: Callable[[], None], /, *args: Any, **options: Any) -> Any:
-    """`optimizer.step` with its own pre-hooks. The wrapper's step runs the hooks that are on all optimizers."""
+def after_pre_hooks(optimizer: Optimizer, /, *args: Any, **options: Any) -> Callable[[], Any]:
+    """Run the optimizer's own pre-hooks, and return its bare step. The wrapper runs the hooks on all optimizers."""
     if not _is_hooked(optimizer):
-        begin()
-        return optimizer.step(*args, **options)
+        return partial(optimizer.step, *args, **options)
     args = (optimizer, *args)
     for hook in internals.optimizer_hooks(optimizer, "step_pre"):
         args, options = (None if isinstance(hook, Guard) else hook(optimizer, args, options)) or (args, options)
-    begin()
-    return type(optimizer).step.__wrapped__(*args, **options)  # type: ignore[attr-defined]
+    return partial(type(optimizer).step.__wrapped__, *args, **options)  # type: ignore[attr-defined]
 
 
 def post_hooks(optimizer: Optimizer) -> Callable[..., object] | None:
-    """What runs those that `own_step` left out."""
+    """What runs the optimizer's own."""
     hooks = internals.optimizer_hooks(optimizer, "step_post") if _is_hooked(optimizer) else []
     return (
         (lambda *args, **options: [hook(optimizer, (optimizer, *args), options) for hook in hooks]) if hooks else None

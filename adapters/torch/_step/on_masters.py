@@ -45,7 +45,12 @@ def copy_on_masters(inner: InnerOptimizer) -> Optimizer:
     """For reading: a copy of the optimizer's containers, which shares its tensors and holds the masters."""
     rounded = [] if inner.is_on_masters else _rounded(inner)
     masters = {id(weight.parameter): _like(weight, nn.Parameter(_shaped(weight))) for weight in rounded}
-    twin: Optimizer = _substituted(inner.optimizer, masters, {}, in_place=False) if masters else inner.optimizer
+    return copy_with(inner.optimizer, masters) if masters else inner.optimizer
+
+
+def copy_with(optimizer: Optimizer, replacements: Mapping[int, Tensor]) -> Optimizer:
+    """A copy of its containers, with tensors replaced by their ids."""
+    twin: Optimizer = _substituted(optimizer, replacements, {}, in_place=False)
     return twin
 
 

@@ -17,7 +17,7 @@ from mpcore.torch._step.triton import TritonBatch
 from mpcore.torch._step.updater import Decision
 
 
-class Batch:
+class Bucket:
     """`places` are its tensors' among the optimizer's parameters. `by_group` has the numbers of all its groups.
 
     Each tensor is one of so many `pieces` of its parameter.
@@ -46,7 +46,9 @@ class Batch:
             self.kernels = HostBatch(variant, sizes)
         self.counts = torch.empty(0)  # Each tensor's steps. Its state's "step" is a view of this.
         self.parameters: list[Tensor] = []
-        self.held: list[Tensor] = []  # Keeps the addressed memory alive, and so its address from being used again.
+        self.kept_alive: list[
+            Tensor
+        ] = []  # Keeps the addressed memory alive, and so its address from being used again.
 
     def measure(self) -> Array:
         """The sum of the squares of each gradient. This waits for the device."""

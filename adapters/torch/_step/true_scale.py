@@ -33,7 +33,12 @@ _keys = count()
 
 
 class _Since(Enum):
-    """What has happened since the last step, and so what `.grad` is."""
+    """What has happened since the last step, and so what `.grad` is.
+
+    An ordinary step goes from NOTHING through SCALE and BACKWARD to NOTHING. `autograd.grad` leads to GRAD in the place
+    of BACKWARD, and `zero_grad` from BACKWARD to CLEARED. A pass from an unscaled loss leads back to NOTHING, or if it
+    adds to gradients that were there, marks them as mixed. A step refuses those, and any new gradient under NOTHING.
+    """
 
     NOTHING = auto()  # No loss was scaled.
     SCALE = auto()  # One was, with no backward pass. Gradients that were assigned are scaled.
@@ -54,7 +59,8 @@ class TrueScale:
         self.bystanders: Sequence[Tensor] = ()  # The model's others. `clip_grad_norm_` may be given those too.
         self._guarded: Sequence[Tensor] = ()
         self.scales, self._guards_halves = scales, guards_halves
-        self._key, self._thread = next(_keys), threading.get_ident()
+        self._key, self._walked = next(_keys), set[int]()
+        self._thread: int | None = None  # The one that trains. Another thread's backward passes are not ours.
         self._since = _Since.NOTHING
         self._scale: Scale = 1.0  # Of the latest loss.
         self._pass: _Pass | None = None  # One that is under way, or that an exception has ended.
@@ -79,6 +85,8 @@ class TrueScale:
 
     def scaled(self, loss: Tensor, scale: Scale) -> Tensor:
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+        if not torch.compiler.is_compiling():
+            self._thread = threading.get_ident()
         if not self.scales:
             return wide * scale
         factor = beside(loss, scale)
@@ -88,11 +96,12 @@ class TrueScale:
         source: Any = loss.grad_fn
         if source and "mpcore_scaled" in source.metadata:
             raise ConfigError("scale: this loss is scaled already. Scale it once, with one optimizer.")
-        self._thread = threading.get_ident()
         if self._since in (_Since.NOTHING, _Since.SCALE, _Since.CLEARED):
             self._since, self._scale = _Since.SCALE, scale
         self._losses += 1
-        if self._losses.bit_count() == 1:  # The walk takes too long for every loss.
+        # The walk takes too long for every loss. An optimizer that has yet to step is found in no other way.
+        if self._losses.bit_count() == 1 or self._walked != set(_live):
+            self._walked = set(_live)
             self.hold(self.parameters, _parameters_behind(source))
         scaled = wide * factor
         node: Any = scaled.grad_fn
@@ -123,7 +132,7 @@ class TrueScale:
         """Make every fp32 gradient true, or refuse. For the step, and whoever else reads them."""
         if self._pass:
             self._pass.end()
-        if self._mixed.remain():
+        if self._mixed.are_nonzero():
             raise ConfigError(
                 "After a scaled backward pass, another went through the model from a loss that was not scaled, so the "
                 "scale of `.grad` is unknown. Call opt.scale(loss).backward() for every loss. To go on from the scaled "
@@ -161,7 +170,7 @@ class TrueScale:
             sums.masked_fill_(flag.to(sums.device).bool() & sums.sum().isfinite(), math.inf)
 
     def stepped(self) -> None:
-        self._since = _Since.NOTHING
+        self._since, self._thread = _Since.NOTHING, threading.get_ident()
         self._stepped_on = _first_gradient(self.parameters)
         self.cleared()
 
@@ -208,16 +217,22 @@ class TrueScale:
         if self._pass and self._pass.task == internals.backward_task():
             self._pass.join(self, scale)
             return
-        others = (each for each in list(_live.values()) if each is not self and each._thread == self._thread)
+        others = (each for each in list(_live.values()) if each is not self and self._shares_passes_with(each))
         members = [self, *others]
         for each in members:
             if each._pass:
                 each._pass.end()
             if each._since is _Since.GRAD:
                 each._unscale_assigned()
+        if not self._mixed.are_nonzero():
+            self._mixed = _Marks(())
         if self._since is _Since.GRAD:
             self._since = _Since.BACKWARD if self._are_sums else _Since.NOTHING
         _Pass(members, scale)
+
+    def _shares_passes_with(self, other: "TrueScale") -> bool:
+        """A loss that was scaled in compiled code has had no walk, so it may have reached any."""
+        return other._thread == self._thread or not self._losses
 
     def _ended(self, scale: Scale, *, accumulated: bool) -> None:
         """After a pass from a loss of its own."""
@@ -252,7 +267,8 @@ class _Pass:
         for each in members:
             each._pass = self
         queue = internals.at_end_of_backward
-        queue(partial(queue, self.end))  # Twice, to come after the callbacks in which DDP and FSDP2 finish.
+        queue(callback := partial(queue, self.end))  # Twice, to come after the callbacks in which DDP and FSDP2 finish.
+        weakref.finalize(callback, self.end)  # Autograd only drops it after an exception.
 
     def join(self, owner: TrueScale, scale: Scale) -> None:
         """The pass has come to a second scaled loss, which may be another optimizer's."""
@@ -298,9 +314,10 @@ class _Marks:
     def stand(self) -> bool:
         return bool(self._marks) and all(map(self.holds, self._marks))
 
-    def remain(self) -> bool:
-        """Whether any is still there, edited or not."""
-        return any(p.grad is not None and reference() is p.grad for p, (reference, _) in self._marks.items())
+    def are_nonzero(self) -> bool:
+        """Whether any is still there, edited or not, and has not been cleared."""
+        kept = (p.grad for p, (reference, _) in self._marks.items() if p.grad is not None and reference() is p.grad)
+        return any(map(_is_nonzero, map(local, kept)))
 
     def changed(self) -> bool:
         """Whether one was edited or replaced, other than to clear it."""

@@ -36,6 +36,9 @@ class Updater(Protocol):
     def measure(self) -> Array:
         """The float64 sum of the squares of each gradient, or of this rank's part of it."""
 
+    def announce(self, decision: Decision) -> None:
+        """Run the optimizer's own pre-hooks, which may read the run: no updater has changed it yet."""
+
     def apply(self, decision: Decision) -> None: ...
 
     def finish(self) -> None:

@@ -25,7 +25,7 @@ class Window:
         self.true_scale = TrueScale(scales=policy_scales(policy), guards_halves=policy.master == "param")
         self._shown = GradientsByName({})  # What `by_name` last handed out.
 
-    def follow(self, others: Iterable[Tensor] = ()) -> None:
+    def list_parameters(self, others: Iterable[Tensor] = ()) -> None:
         """Look after the parameters that the optimizers hold now, and after `others` of the model."""
         self.true_scale.hold([parameter for inner in self._inners for parameter in inner.listed()], others)
 

@@ -22,6 +22,7 @@ class Accumulator:
     def __init__(self, parameter: Tensor) -> None:
         self._parameter, self._compact = parameter, False
         self._handles: dict[str, RemovableHandle] = {}
+        self._mark = 0, 0
         self.reset()
 
     def reset(self) -> None:
@@ -57,9 +58,10 @@ class Accumulator:
         is_last = len(hooks := internals.tensor_hooks(parameter)) == 1 or self._stay_last(hooks)
         if incoming is None:
             return None
-        if grad is None:
+        # A remainder is only right for the gradient that it came from.
+        if grad is None or (self._compact and self._kept is not None and self._mark != _mark(grad)):
             self._kept = None
-        adds = grad is not None and self.fresh and is_last and not torch.is_grad_enabled()  # Or create_graph=True.
+        adds = grad is not None and self.fresh and is_last and grad.dtype in HALF and not torch.is_grad_enabled()
         if self.unscaled or not parameter.requires_grad or not internals.will_accumulate():
             self._prepare(grad, incoming, adds)
         elif grad is None:
@@ -68,7 +70,8 @@ class Accumulator:
             self._prepare(grad, incoming, adds)
         else:
             self._kept = sums.add(grad, self._kept, incoming, compact=self._compact)
-            return _nothing(grad.shape, grad.dtype, grad.device)  # For autograd to add.
+            self._mark = _mark(grad, edits=1)
+            return _nothing(grad.shape, grad.dtype, grad.device)  # For autograd to add, which is that edit.
         return None
 
     def _prepare(self, grad: Tensor | None, incoming: Tensor, adds: bool) -> None:
@@ -96,6 +99,7 @@ class Accumulator:
             self._rejoin()
         elif total is not None and parameter.grad is not None:
             self._kept = sums.store(parameter.grad, total, compact=self._compact)
+            self._mark = _mark(parameter.grad)
 
     def _rejoin(self) -> None:
         """Put the earlier sparse entries beside any new ones. The step sums them in fp32."""
@@ -118,6 +122,10 @@ class Accumulator:
         """A hook that does not keep its owner alive, so that a dropped optimizer frees its memory."""
         hook: Callable[[Tensor], Any] = unserializable_hook(partial(_call, weakref.ref(self), method))
         return hook
+
+
+def _mark(grad: Tensor, edits: int = 0) -> tuple[int, int]:
+    return id(grad), internals.version(grad) + edits
 
 
 @lru_cache(1024)

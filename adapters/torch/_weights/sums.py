@@ -12,7 +12,7 @@ from mpcore import _rounding
 from mpcore.kernels import host
 from mpcore.kernels.fallback import Broken, building
 from mpcore.torch._base.device import THREADS, runs_triton
-from mpcore.torch._base.tensors import PRECISIONS, bits, rounds_to
+from mpcore.torch._base.tensors import HALF, PRECISIONS, bits, rounds_to
 
 _Kernel = Callable[[Tensor, Tensor, Tensor], None]
 _BLOCK = 1024
@@ -59,7 +59,7 @@ def _are_alike(grad: Tensor, kept: Tensor, incoming: Tensor) -> bool:
 @cache
 def _kernel(dtype: torch.dtype, compact: bool, device: torch.device, on_triton: bool) -> _Kernel | None:
     """One that has given the right sums for a sample. If there is none, the step will say why."""
-    if dtype not in PRECISIONS or not (on_triton or device.type == "cpu"):
+    if dtype not in HALF or not (on_triton or device.type == "cpu"):
         return None
     try:
         with building(device):

@@ -136,7 +136,7 @@ class Weight:
             self.master.take(None)
             self._wait_for(saved, None if value is None else value.detach().to("cpu", torch.float32, copy=True))
 
-    def held(self) -> tuple[list[Tensor | None], torch.dtype | None]:
+    def for_replicas(self) -> tuple[list[Tensor | None], torch.dtype | None]:
         """All that `value` weighs against the parameter, for a replica to `adopt`."""
         self.match_parameter()
         saved, dtype = self.saved_master or (None, None)

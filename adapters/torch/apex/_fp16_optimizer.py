@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.torch.apex._errors import AmpTypeError
-from mpcore.torch.apex._masters import Master
+from mpcore.torch.apex._masters import ShownMaster
 from mpcore.torch.apex._scaler import LossScaler, checked_entry
 from mpcore.torch.apex._stash import Stash, begin, finish
 from mpcore.torch.apex._stepper import without_model
@@ -61,7 +61,7 @@ class FP16_Optimizer(Optimizer):
     @property
     def fp32_from_fp16_groups(self) -> list[list[Tensor]]:
         self._stash.refresh()
-        return [[p for p in group["params"] if isinstance(p, Master)] for group in self.param_groups]
+        return [[p for p in group["params"] if isinstance(p, ShownMaster)] for group in self.param_groups]
 
     def backward(self, loss: Tensor, update_master_grads: bool = True, retain_graph: bool = False) -> None:
         """In place of `loss.backward()`."""

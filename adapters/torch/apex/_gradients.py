@@ -11,7 +11,7 @@ from mpcore.torch.apex import _unscale
 from mpcore.torch.apex._masters import set_gradients
 
 
-class Gradients:
+class AmpGradients:
     """A window is the micro-batches of one step."""
 
     def __init__(self) -> None:

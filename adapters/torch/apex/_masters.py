@@ -14,7 +14,7 @@ from mpcore.torch._step.engine import Engine
 from mpcore.torch._weights.weight import Weight
 
 
-class Master(nn.Parameter):
+class ShownMaster(nn.Parameter):
     """A master's memory, under a version that counts the script's edits alone, those through `.data` too."""
 
     @property
@@ -43,7 +43,7 @@ class Masters:
         self._engine, self._inner, self._shown = engine, engine.inners[0], shown
         self.weights: list[Weight] = []  # The 16-bit ones,
         self.parameters: list[Tensor] = []  # their parameters,
-        self.masters: list[Master] = []  # and their masters.
+        self.masters: list[ShownMaster] = []  # and their masters.
         self.listed: list[Tensor] = []  # What the groups hold.
         self.layout: list[Any] = []  # Replaced whenever these lists are.
         self._to_masters = self._to_parameters = _Swap()
@@ -109,7 +109,7 @@ class Masters:
             weight.match_parameter(trained=True)
             assert weight.master.stored is not None
             memory = weight.master.stored.data  # With a version of its own.
-            master, seen, edits = known.get(weight) or (Master(memory), version(weight.parameter), 0)
+            master, seen, edits = known.get(weight) or (ShownMaster(memory), version(weight.parameter), 0)
             if master.data_ptr() != memory.data_ptr():
                 master.grad = None
                 Tensor.data.__set__(master, memory)  # type: ignore[attr-defined]

@@ -16,11 +16,13 @@ from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.tensors import HALF
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._model.statistics import Statistics
+from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._step.generic import needs_closure
+from mpcore.torch._step.on_masters import copy_with
 from mpcore.torch._weights.weight import waiting
 from mpcore.torch.apex._errors import AmpError, AmpTypeError
 from mpcore.torch.apex._fused import FusedStepper, is_fused
-from mpcore.torch.apex._gradients import Gradients
+from mpcore.torch.apex._gradients import AmpGradients
 from mpcore.torch.apex._masters import Masters, gradients_of
 from mpcore.torch.apex._scaler import LossScaler
 from mpcore.torch.apex._state import _amp_state, maybe_print
@@ -42,9 +44,9 @@ class Stash:
         self.stepper = (
             FusedStepper(casting, optimizer) if is_fused(optimizer) else AmpStepper(casting, optimizer, fused=fused)
         )
-        self._masters, self.gradients = Masters(self.stepper.engine, shown=master_weights), Gradients()
+        self._masters, self.gradients = Masters(self.stepper.engine, shown=master_weights), AmpGradients()
         self.access = self.stepper.engine.access
-        self._own = {name: vars(optimizer).get(name) for name in _METHODS}
+        self._own = {name: vars(optimizer).get(name) for name in _METHODS if name != "state_dict"}
         self._zero_grad = optimizer.zero_grad
         self._inside = self._stepped = False
         self._is_fresh = True  # No step has followed `initialize`, or the latest load.
@@ -151,11 +153,18 @@ class Stash:
         self.stepper.engine.forget_gradients()
 
     def state_dict(self) -> dict[str, Any]:
-        with self._engine_at_work():
+        """This reads a copy, since another thread may be about to step."""
+        with self.access.held():
+            if self._inside:  # The optimizer's own code asks.
+                return type(self.optimizer).state_dict(self.optimizer)
             if not self._stepped and not self._keeps_low_bits():
                 self._reconcile()
                 self._masters.mark()
-            return self.stepper.mixed.state_dict()
+            twin = copy_with(
+                self.optimizer, dict(zip(map(id, self._masters.masters), self._masters.parameters, strict=True))
+            )
+            with overlaid(twin, {"state_dict": None}):
+                return self.stepper.state_dict_of(twin)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._engine_at_work():
@@ -165,7 +174,7 @@ class Stash:
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         with self._engine_at_work():
-            self.stepper.mixed.add_param_group(param_group)
+            MixedOptimizer(self.stepper.engine).add_param_group(param_group)
         self.refresh()
 
     def _search(self, closure: Callable[[], Any], options: dict[str, Any]) -> Any:

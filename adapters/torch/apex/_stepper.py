@@ -1,5 +1,6 @@
 """An engine, stepping on gradients that it is handed."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
@@ -11,12 +12,12 @@ from torch.optim import Optimizer
 from mpcore._policy import Policy
 from mpcore._scaler import Clip
 from mpcore.dialects.torch_optimizers import Dialect
+from mpcore.torch._base.modules import parameter_names
 from mpcore.torch._model.casting import Casting
-from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch._state import state_dict
 from mpcore.torch._state.pending_load import PendingLoad
 from mpcore.torch._step.engine import Engine
-from mpcore.torch._step.inner import InnerOptimizer
+from mpcore.torch._step.inner import InnerOptimizer, list_parameters
 from mpcore.torch._step.updater import Gradients
 
 
@@ -29,7 +30,6 @@ class AmpStepper:
         """Checks, and changes nothing before `start`."""
         self.inner = InnerOptimizer(optimizer, dialect)
         self.engine = Engine(casting, [self.inner], fused=fused)
-        self.mixed = MixedOptimizer(self.engine)
         casting.check(self.inner.parameters)
         self._loaded_first = state_dict.loaded_first([self.inner])
         self.has_loaded_masters = False
@@ -50,6 +50,13 @@ class AmpStepper:
     def skipped(self) -> bool:
         """Whether the last step was skipped. This waits for the device."""
         return bool(self.engine.progress.scaler.streak)
+
+    def state_dict_of(self, twin: Optimizer) -> dict[str, Any]:
+        """`twin` is a copy of the optimizer that holds the model's parameters."""
+        (inner := copy.copy(self.inner)).optimizer = twin
+        list_parameters([inner], parameter_names(self.engine.model))
+        with self.engine.access.reading():
+            return state_dict.pack([inner], self.engine.progress)
 
     def load(self, saved: Mapping[str, Any]) -> None:
         self._commit(state_dict.unpack(saved, [self.inner]), at_wrap=False)

@@ -99,7 +99,7 @@ def test_the_gpu_kernels_accumulate_skip_and_step(device, monkeypatch):
             for step in window:
                 backward(model.loss(**step), optimizer)
             optimizer.step()
-        return optimizer._amp_stash.stepper.engine._routes[0].fused.batches, torch.cat(masters(optimizer)).cpu()
+        return optimizer._amp_stash.stepper.engine._routes[0].fused.buckets, torch.cat(masters(optimizer)).cpu()
 
     _, expected = result("cpu")
     if device == "cpu":
