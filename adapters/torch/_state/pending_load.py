@@ -76,6 +76,7 @@ class PendingLoad:
                 for put, value, _ in self.modules:
                     put(value)
                 for optimizer, fields in before:
+                    vars(optimizer).clear()
                     vars(optimizer).update(fields)
                 for inner in (inner for engine in engines for inner in engine.inners):
                     swap(inner, to_masters=False)
