@@ -177,13 +177,19 @@ class _Mixed:
                 "state: expected one made for {} with accumulate={}, found one for {} with accumulate={}. "
                 "Carry a run over with `save` and `load`.".format(*expected, *found)
             )
-        masters = [self.policy.master, setup.policy.master]
-        if setup.halves and len({"copy" if each == "param" else each for each in masters}) > 1:
+        live, held = _meaning(self.policy), _meaning(setup.policy)
+        if setup.halves and live.master != held.master:
             raise ConfigError(
-                "state: expected one made for master={!r}, found one for master={!r}. "
-                "Carry a run over with `save` and `load`.".format(*masters)
+                f"state: expected one made for master={self.policy.master!r}, found one for "
+                f"master={setup.policy.master!r}. Carry a run over with `save` and `load`."
             )
-        return replace(setup, policy=self.policy)
+        # The policy is a part of the state's structure, which a loop must not change.
+        return setup if live == held else replace(setup, policy=self.policy)
+
+
+def _meaning(policy: Policy) -> Policy:
+    """What of a policy bears on a state. The leaves' dtypes decide which get a master, so "param" is "copy" here."""
+    return replace(policy, master="copy" if policy.master == "param" else policy.master, clip_norm=None)
 
 
 def _trained(params: Tree) -> Tree:

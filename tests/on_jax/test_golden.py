@@ -1,5 +1,6 @@
-"""The state tree as the first release stored it, through Flax and Orbax. Never write these files again."""
+"""The state tree as the first release stored it, through Flax, Orbax and pickle. Never write these files again."""
 
+import pickle
 import shutil
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from flax import serialization
 import mpcore
 import mpcore.jax as mp
 from mpcore import rules
-from tests.on_jax import stepper
+from tests.on_jax import bits, stepper
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -56,3 +57,26 @@ def test_a_state_tree_of_the_first_release_goes_on(restore, tmp_path):
         assert (stats.scale, stats.steps, stats.skips, stats.overflowed) == (512, 2, 1, ("full", "half"))
         for master in mp.masters(params, state).values():
             np.testing.assert_allclose(master, np.array([0.875, 1.875]) + 0.125 / 19, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "tx"),
+    [
+        ("fp16 weights", mp.wrap(optax.adam(1e-4), precision="fp16")),
+        ("bf16 weights", mp.wrap(mp.from_rule(rules.adam(lr=1e-4)), precision="bf16", accumulate=2)),
+        ("fp32 weights", mp.wrap(optax.adam(1e-4), precision="fp16")),
+    ],
+)
+def test_a_pickle_from_when_copies_were_the_default_opens_whole_and_goes_on_in_a_loop(name, tx):
+    saved = pickle.loads((DATA / "golden-v1-jax-states.pickle").read_bytes())[name]
+    run = saved["params"], saved["state"]
+    assert {key: x.tolist() for key, x in mp.masters(*run).items()} == saved["masters"]
+    assert [x[:2] for x in bits(run[1])] == [x[:2] for x in bits(tx.init(run[0]))]
+
+    def step(run, gradient):
+        return stepper(tx)(*run, jax.tree.map(lambda x: jnp.full(x.shape, gradient), run[0])), None
+
+    run, _ = jax.jit(lambda run: jax.lax.scan(step, run, jnp.array([0.75, -0.25, 0.5])))(run)
+    assert {key: x.tolist() for key, x in mp.masters(*run).items()} == saved["masters after 0.75, -0.25 and 0.5"]
+    assert mp.stats(run[1]).skips == 1
