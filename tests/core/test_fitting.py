@@ -9,6 +9,7 @@ import mpcore
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.moving.fitting import Fit, counterparts
+from mpcore.checkpoint.moving.layouts import usual_axes
 from mpcore.checkpoint.moving.matching import Guide, Live
 from mpcore.checkpoint.tensor import from_numpy
 
@@ -114,3 +115,63 @@ def test_state_follows_a_sum_as_a_mean_and_no_shift_at_all():
         np.testing.assert_equal(summed.optimizer(optimizer).state["c"].slots["m"].fetch(), saved["a"].tensor.fetch())
     with pytest.raises(mpcore.CheckpointError, match="shifts or negates"):
         fit(saved, {"a": (3,), "b": (3,)}, layout={"a": lambda w: w - 1}).optimizer(optimizer)
+
+
+def net(*layers):
+    """The two sides of a net. A layer is (inputs, outputs, *kernel size), or the width of a norm."""
+    saved, live = {}, {}
+    for index, layer in enumerate(layers):
+        if isinstance(layer, int):
+            saved[f"norm{index}.weight"], live[f"norm{index}.scale"] = entry(layer, ("out",)), (layer,)
+            continue
+        inputs, outputs, *size = layer
+        name = f"{'conv' if size else 'fc'}{index}"
+        saved[f"{name}.weight"] = entry((outputs, inputs, *size), usual_axes("torch", 2 + len(size)))
+        saved[f"{name}.bias"] = entry(outputs, ("out",))
+        live |= {f"{name}.kernel": (*size, inputs, outputs), f"{name}.bias": (outputs,)}
+    return saved, dict(sorted(live.items()))
+
+
+@pytest.mark.parametrize(
+    ("layers", "doubtful"),
+    [
+        pytest.param([(1, 3, 3, 3), (12, 5), (5, 2)], ["fc1.kernel"], id="plain"),
+        pytest.param([(2, 3, 5), (12, 2)], ["fc1.kernel"], id="one dimension"),
+        pytest.param([(1, 12, 3, 3), (12, 3, 3, 3), (12, 2)], ["fc2.kernel"], id="as wide as an earlier convolution"),
+        pytest.param([(1, 3, 3, 3), (12, 5), (5, 1), (12, 5)], ["fc1.kernel", "fc3.kernel"], id="two heads"),
+        pytest.param([(12, 2), (1, 3, 3, 3)], ["fc0.kernel"], id="built out of order"),
+        pytest.param(
+            [(1, 3, 3, 3), (12, 2), (2, 12), (3, 1, 3, 3)], ["fc1.kernel", "fc2.kernel", "fc2.bias"], id="autoencoder"
+        ),
+        pytest.param([(1, 3, 3, 3), (3, 6, 3, 3), (6, 12), (12, 2)], [], id="pooled"),
+        pytest.param([(3, 4, 2, 2), (4, 16), (8, 4), (4, 2)], [], id="patches and a gated layer"),
+        pytest.param([(5, 4, 2), (5, 4, 3), (5, 4, 4), (12, 2)], [], id="parallel convolutions"),
+        pytest.param([(1, 4, 3, 3), (4, 2, 3, 3), (6, 2, 3, 3), 8, (8, 2)], [], id="dense connections"),
+        pytest.param([(4, 16), (16, 16), (3, 4, 3, 3), (16, 4), (4, 4, 3, 3)], [], id="a time embedding"),
+    ],
+)
+def test_a_dense_layer_beside_a_flatten_needs_a_layout_and_no_other_does(layers, doubtful):
+    saved, live = net(*layers)
+    if doubtful:
+        with pytest.raises(mpcore.CheckpointError, match=f"sizes, {', '.join(map(repr, doubtful))} may follow a flat"):
+            fit(saved, live, strict=False)
+    assert fit(saved, live, layout=dict.fromkeys(doubtful, np.transpose)).tensors.keys() == live.keys()
+
+
+def test_a_flatten_is_in_doubt_on_the_way_back_but_not_between_like_frameworks_or_for_a_comparison():
+    saved, live = net((1, 3, 3, 3), (12, 2))
+    model = [Live([name], x.tensor.shape, x.axes) for name, x in saved.items()]
+    from_flax = {name: entry(shape) for name, shape in live.items()}
+    with pytest.raises(mpcore.CheckpointError, match=r"'fc1\.weight' may follow a flatten"):
+        Fit(from_flax, model, Guide.of(), ("jax", "torch"))
+    assert len(Fit(from_flax, model, Guide.of(), ("jax", "torch"), only_compares=True).tensors) == 4
+    assert len(Fit(saved, model, Guide.of(), ("mxnet", "torch")).tensors) == 4
+
+
+def test_a_square_weight_without_axes_is_refused_where_the_model_has_other_than_standard_layers():
+    live = {"a.kernel": (2, 2), "b.kernel": (2, 3)}
+    with pytest.warns(UserWarning, match="as in a standard layer"):
+        fit({"a.weight": entry((2, 2)), "b.weight": entry((3, 2))}, live)
+    for other, layout in [(entry((3, 2), ("out", "in")), {}), (entry((2, 3)), {"b.kernel": np.array})]:
+        with pytest.raises(mpcore.CheckpointError, match=r"'a\.kernel'.* no standard layer's"):
+            fit({"a.weight": entry((2, 2)), "b.weight": other}, live, layout=layout)

@@ -1,10 +1,9 @@
 """A checkpoint's tensors and optimizer state under a live model's names, and in its layouts."""
 
 import math
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint.moving import layouts, matching, names
@@ -24,6 +23,7 @@ class Fit:
         guide: The user's options.
         frameworks: The one that saved, and the one that loads.
         spare: Saved names that the model need not have.
+        only_compares: Nothing will be loaded, so a layout that is in doubt does no harm.
 
     Attributes:
         tensors: By the first live name, the values to load.
@@ -37,6 +37,8 @@ class Fit:
         guide: Guide,
         frameworks: tuple[str, str],
         spare: Collection[str] = (),
+        *,
+        only_compares: bool = False,
     ) -> None:
         self._saved, self._guide, self._frameworks = saved, guide, frameworks
         self._is_foreign = frameworks[0] != frameworks[1]
@@ -45,16 +47,10 @@ class Fit:
         self.sources = matching.match(saved, live, guide, frameworks)
         self._check(live, spare)
         self.tensors = self.carried({name: entry.tensor for name, entry in saved.items()}, are_weights=True)
-        if self._assumed:
-            warn(
-                f"Nothing records the axes of {listing(self._assumed)} on one side, and their shapes fit either way. "
-                "A `weight` is taken to be [out, in], as in a standard layer. Pass layout= if it is not."
-            )
-        if self._is_foreign and (flattened := self._flattened(live)):
-            warn(
-                f"{listing(flattened)} may follow a flatten, whose order differs between channels first and channels "
-                "last. It was only transposed. Pass layout= to reorder its inputs, or to confirm that they are right."
-            )
+        if self._is_foreign and not only_compares:
+            self._check_flattens(live)
+        if self._assumed and not only_compares:
+            self._check_assumed(live)
 
     def carried(self, tensors: Mapping[str, Stored], *, are_weights: bool = False) -> dict[str, Stored]:
         """`tensors`, which have the names and shapes of saved weights, as the model has those weights."""
@@ -165,26 +161,101 @@ class Fit:
             )
         return move
 
-    def _flattened(self, live: Sequence[Live]) -> list[str]:
-        """Dense layers whose inputs are no other layer's outputs, but a multiple of the channels of a reordered one."""
-        layers, reordered = {}, set()
-        for tensor in (tensor for tensor in live if tensor.names[0] in self._moves):
-            name = tensor.names[0]
-            shape, source = self._moves[name].shape, self.sources[name][0]
-            ours = Side(self._frameworks[1], name, tensor.axes).known_axes(len(shape))
-            theirs = Side(self._frameworks[0], source, self._saved[source].axes).known_axes(len(shape))
-            if ours and len(shape) > 1:
-                layers[tensor.names[0]] = sizes = dict(zip(ours, shape, strict=True))
-                theirs = theirs or (layouts.usual_axes(self._frameworks[0], len(shape)) if len(shape) < 6 else ours)
-                if len(shape) > 2 and (ours[1] == "in") != (theirs[1] == "in") and sizes.get("out", 0) > 1:
-                    reordered.add(sizes["out"])
-        widths = Counter(sizes.get("out", sizes.get("feature")) for sizes in layers.values())
-        return [
-            name
-            for name, sizes in layers.items()
-            if sizes.keys() == {"in", "out"} and not isinstance(self._moves[name], layouts.Custom)
-            if widths[sizes["in"]] == (sizes["in"] == sizes["out"]) and any(sizes["in"] % n == 0 for n in reordered)
+    def _check_assumed(self, live: Sequence[Live]) -> None:
+        """A `weight` is [out, in] in every standard layer, so that is taken unless the model shows other layers."""
+        recorded = [x.axes for x in (self._saved.values() if self._frameworks[1] == "jax" else live)]
+        in_flax = any(names.split(x)[1] == "kernel" for name in self._assumed for x in (name, *self.sources[name]))
+        by_hand = {name: move.shape for name, move in self._moves.items() if isinstance(move, layouts.Custom)}
+        is_untransposed = any(
+            len(set(shape)) == len(shape) == 2 and shape == self._saved[self.sources[name][0]].tensor.shape
+            for name, shape in by_hand.items()
+        )
+        doubt = f"Nothing records the axes of {listing(self._assumed)} on one side, and their shapes fit either way."
+        if is_untransposed or (in_flax and any(recorded)):
+            raise CheckpointError(
+                f"{doubt} They may be no standard layer's. Pass layout= for each, with `np.transpose` for one that is "
+                "[out, in] outside Flax."
+            )
+        warn(f"{doubt} A `weight` is taken to be [out, in], as in a standard layer. Pass layout= if it is not.")
+
+    def _check_flattens(self, live: Sequence[Live]) -> None:
+        layers = [layer for tensor in live if tensor.names[0] in self._moves and (layer := self._layer(tensor))]
+        if self._frameworks[1] == "jax":  # Its names are sorted. The other side has them as the model was built.
+            order = {name: index for index, name in enumerate(self._saved)}
+            layers.sort(key=lambda layer: order[self.sources[layer.name][0]])
+        vectors = {move.shape[0] for move in self._moves.values() if len(move.shape) == 1}
+        doubtful = []
+        for index, layer in enumerate(layers):
+            before, after = layers[:index], layers[index + 1 :]
+            if layer.is_dense and _follows_flatten(layer, before, after, vectors):
+                doubtful.append(layer.name)
+            elif layer.is_dense and _precedes_unflatten(layer, after):
+                doubtful += [layer.name, names.join(names.split(layer.name)[0], "bias")]
+        if found := [x for x in doubtful if x in self._moves and not isinstance(self._moves[x], layouts.Custom)]:
+            raise CheckpointError(
+                f"by their sizes, {listing(found)} may follow a flatten, or be reshaped to an image. Their order then "
+                "differs between channels first and channels last, and no file records the image's shape. Pass "
+                "layout= for each: a function that reorders it, or `np.transpose` if there is no such reshape."
+            )
+
+    def _layer(self, tensor: Live) -> "_Layer | None":
+        name, source = tensor.names[0], self.sources[tensor.names[0]][0]
+        entry, shape = self._saved[source], self._moves[name].shape
+        sides = [
+            (Side(self._frameworks[1], name, tensor.axes), shape),
+            (Side(self._frameworks[0], source, entry.axes), entry.tensor.shape),
         ]
+        known = [dict(zip(axes, each, strict=True)) for side, each in sides if (axes := side.known_axes(len(each)))]
+        if len(shape) < 2 or not known or not {"out", "feature"} & known[0].keys():
+            return None
+        are_last = {side.is_kernel or (side.axes or ())[1:2] in (("d",), ("h",), ("w",)) for side, _ in sides}
+        sizes = known[0]
+        return _Layer(
+            name, sizes.get("in", 0), sizes.get("out", sizes.get("feature", 0)), len(sizes), len(are_last) > 1
+        )
+
+
+class _Layer(NamedTuple):
+    """A dense layer, a convolution, or an embedding, which has no inputs."""
+
+    name: str
+    inputs: int
+    outputs: int
+    rank: int
+    changes_sides: bool  # Its channels come first in one framework, and last in the other.
+
+    @property
+    def is_dense(self) -> bool:
+        return self.rank == 2 and self.inputs > 0
+
+    @property
+    def is_reordered(self) -> bool:
+        return self.rank > 2 and self.changes_sides
+
+
+def _follows_flatten(layer: _Layer, before: list[_Layer], after: list[_Layer], vectors: set[int]) -> bool:
+    """Whether its inputs are several times a convolution's channels, and nothing else accounts for them."""
+    width, images = layer.inputs, [x for x in before if x.is_reordered]
+    others = before if images else before + after  # With no convolution before it, the order says nothing.
+    if any(x.outputs in (width, 2 * width) for x in others if x.rank == 2):  # A gated layer gives both halves.
+        return False
+    if images:
+        last = images[-1]
+        parallel = sum(x.outputs for x in images if x.inputs == last.inputs != x.outputs)
+        grown = width in vectors and any(x.inputs + last.outputs == width for x in images)
+        if parallel == width or grown:  # Channels that were joined, as in a TextCNN and a DenseNet.
+            return False
+        if last.outputs > 1 and width % last.outputs == 0:
+            return width > last.outputs
+    channels = {x.outputs for x in others if x.is_reordered and x.outputs > 1}
+    return width not in channels and any(width % each == 0 for each in channels)
+
+
+def _precedes_unflatten(layer: _Layer, after: list[_Layer]) -> bool:
+    """Whether a convolution comes next and takes a part of its outputs, as in a generator or a decoder."""
+    if not after or not after[0].is_reordered or any(x.inputs == layer.outputs for x in after):
+        return False
+    return 1 < after[0].inputs <= layer.outputs // 4 and layer.outputs % after[0].inputs == 0
 
 
 def _is_vector(saved: tuple[int, ...], live: tuple[int, ...] | None) -> bool:
