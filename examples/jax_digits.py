@@ -40,21 +40,16 @@ def digits() -> tuple[Data, Data]:
     return (images[TEST_SIZE:], labels[TEST_SIZE:]), (images[:TEST_SIZE], labels[:TEST_SIZE])
 
 
-def make_step(tx: optax.GradientTransformation, precision: str) -> Step:
-    def step(params: Any, buffers: Any, state: Any, batch: Data) -> tuple[Any, Any, Any]:
-        def scaled_loss(params: Any) -> tuple[jax.Array, Any]:
-            params, (images, labels) = mp.cast((params, batch), precision)
-            logits, changed = Net().apply(
-                {"params": params, "batch_stats": buffers}, images, train=True, mutable="batch_stats"
-            )
-            loss = optax.softmax_cross_entropy_with_integer_labels(mp.cast(logits, "fp32"), labels).mean()
-            return mp.scale(loss, state), changed["batch_stats"]
+def loss(params: Any, buffers: Any, images: Any, labels: Any) -> tuple[jax.Array, Any]:
+    logits, changed = Net().apply({"params": params, "batch_stats": buffers}, images, train=True, mutable="batch_stats")
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), changed["batch_stats"]
 
-        grads, new_buffers = jax.grad(scaled_loss, has_aux=True)(params)
-        updates, new_state = tx.update(grads, state, params)
-        # A forward pass that overflowed has spoiled the batch statistics too.
-        buffers = optax.tree.where(mp.stats(new_state).skipped, buffers, new_buffers)
-        return optax.apply_updates(params, updates), buffers, new_state
+
+def make_step(tx: optax.GradientTransformation) -> Step:
+    def step(params: Any, buffers: Any, state: Any, batch: Data) -> tuple[Any, Any, Any]:
+        (_, buffers), grads = mp.value_and_grad(loss, state, has_aux=True)(params, buffers, *batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), buffers, state
 
     return jax.jit(step, donate_argnums=(0, 1, 2))
 
@@ -66,7 +61,7 @@ def train(precision: str, steps: int, out: Path, *, resume: bool = False) -> flo
     key = jax.random.key(int(resume), impl="rbg")  # Another start, so that only the file can make the runs agree.
     variables = jax.jit(lambda key: Net().init(key, images[:1], train=False))(key)
     params, buffers, first = variables["params"], variables["batch_stats"], 0
-    state, step = tx.init(params), make_step(tx, precision)
+    state, step = tx.init(params), make_step(tx)
     if resume:
         params, state, extra = mp.load(out / f"{precision}-middle.safetensors", params, state, buffers=buffers)
         buffers, first = extra["buffers"], extra["next"]
@@ -78,9 +73,9 @@ def train(precision: str, steps: int, out: Path, *, resume: bool = False) -> flo
             mp.save(out / f"{precision}-middle.safetensors", params, state, buffers=buffers, extra={"next": index + 1})
     mp.save(out / f"{precision}-{'resumed' if resume else 'end'}.safetensors", params, state, buffers=buffers)
 
-    params, test_images = mp.cast((params, test_images), precision)
-    evaluate = jax.jit(lambda p, x: Net().apply({"params": p, "batch_stats": buffers}, x, train=False))
-    accuracy, stats = float(np.mean(evaluate(params, test_images).argmax(-1) == test_labels)), mp.stats(state)
+    evaluate = jax.jit(mp.autocast(Net().apply, precision), static_argnames="train")
+    logits = evaluate({"params": params, "batch_stats": buffers}, test_images, train=False)
+    accuracy, stats = float(np.mean(logits.argmax(-1) == test_labels)), mp.stats(state)
     print(
         f"{precision}{f', resumed at step {first}' if resume else ''}: accuracy {accuracy:.1%}, "
         f"{stats.skips} steps skipped, loss scale {stats.scale:g}",

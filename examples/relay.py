@@ -70,7 +70,7 @@ def in_jax(out: Path, steps: int) -> None:
             x = nn.Conv(8, (3, 3), padding=1, use_bias=False, name="conv1")(x.transpose(0, 2, 3, 1))
             x = nn.relu(nn.BatchNorm(use_running_average=False, momentum=0.9, name="norm")(x))
             x = nn.relu(nn.Conv(16, (3, 3), strides=2, padding=1, name="conv2")(x))
-            return nn.Dense(10, name="fc")(x.reshape(len(x), -1)).astype("float32")
+            return nn.Dense(10, name="fc")(x.reshape(len(x), -1))
 
     policy = dataclasses.replace(POLICY, dtype="bf16")
     tx, variables = mp.wrap(optax.adam(LR), precision=policy), Net().init(jax.random.key(0), batch(0)[0])
@@ -82,13 +82,11 @@ def in_jax(out: Path, steps: int) -> None:
 
     @jax.jit
     def update(params: Any, state: Any, statistics: Any, images: Any, labels: Any) -> Any:
-        def scaled_loss(params: Any) -> Any:
-            weights, x = mp.cast((params, images), policy)
-            logits, new = Net().apply({"params": weights, "batch_stats": statistics}, x, mutable="batch_stats")
-            loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
-            return mp.scale(loss, state), (new["batch_stats"], loss)
+        def loss_fn(params: Any) -> Any:
+            logits, new = Net().apply({"params": params, "batch_stats": statistics}, images, mutable="batch_stats")
+            return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), new["batch_stats"]
 
-        grads, (new_statistics, loss) = jax.grad(scaled_loss, has_aux=True)(params)
+        (loss, new_statistics), grads = mp.value_and_grad(loss_fn, state, has_aux=True)(params)
         updates, new_state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), new_state, new_statistics, loss
 

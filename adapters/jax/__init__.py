@@ -1,5 +1,6 @@
 """Mixed-precision training and inference in JAX, with any Optax transformation."""
 
+from mpcore.jax._autocast import autocast, value_and_grad
 from mpcore.jax._cast import cast
 from mpcore.jax._load import load
 from mpcore.jax._rule_optimizer import from_rule
@@ -7,4 +8,16 @@ from mpcore.jax._save import save
 from mpcore.jax._state import masters, scale, stats, unscale
 from mpcore.jax._wrap import wrap
 
-__all__ = ["cast", "from_rule", "load", "masters", "save", "scale", "stats", "unscale", "wrap"]
+__all__ = [
+    "autocast",
+    "cast",
+    "from_rule",
+    "load",
+    "masters",
+    "save",
+    "scale",
+    "stats",
+    "unscale",
+    "value_and_grad",
+    "wrap",
+]

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from mpcore._errors import ConfigError, show, warn
+from mpcore._errors import ConfigError, show
 
-OVER_SHARDS = "rule_over_shards"  # The scope of our own sums, which need no warning and excuse no others.
+OVER_SHARDS = "rule_over_shards"  # The scope of our own sums, which are global and excuse no others.
 
 
 @dataclass(frozen=True)
@@ -88,10 +88,11 @@ def entered_axes() -> Axes:
 
 
 def varying_axes(x: Any) -> frozenset[Hashable]:
-    if not isinstance(x, jax.core.Tracer):
-        return frozenset()
-    kind: Any = jax.typeof(x)
-    return frozenset(kind.mat.varying if hasattr(kind, "mat") else kind.vma)  # JAX 0.10 moved it.
+    return _varying(jax.typeof(x)) if isinstance(x, jax.core.Tracer) else frozenset()
+
+
+def _varying(kind: Any) -> frozenset[Hashable]:
+    return frozenset(kind.mat.varying if hasattr(kind, "mat") else getattr(kind, "vma", ()))  # JAX 0.10 moved it.
 
 
 def whole_size(weight: Any) -> int:
@@ -102,22 +103,27 @@ def _count(axes: Sequence[Hashable]) -> int:
     return math.prod(lax.axis_size(axis) for axis in axes)
 
 
-def warn_of_local_sums(update: Jaxpr) -> None:
+def refuse_local_sums(update: Jaxpr) -> None:
     """For the `update` of a transformation that is given shards."""
-    used = set(_primitives(update))
-    if used & {"reduce_sum", "reduce_max", "dot_general"} and not any(name.startswith("psum") for name in used):
-        warn(
-            "This transformation sums over tensors, as optax.lamb and optax.clip_by_global_norm do, and under "
+    equations = list(_equations(update))
+    sums = [each for each in equations if each.primitive.name in ("reduce_sum", "reduce_max", "dot_general")]
+    if any(
+        _varying(x.aval) for each in equations for x in each.outvars
+    ):  # Then the types tell replicas, which are whole.
+        sums = [each for each in sums if _varying(each.outvars[0].aval)]
+    if sums and not any(each.primitive.name.startswith(("psum", "pmax")) for each in equations):
+        raise ConfigError(
+            "tx: this transformation sums over tensors, as optax.lamb and optax.clip_by_global_norm do, and under "
             "`shard_map` each device sums only its own shard. Use `clip_norm` and from_rule(rules.lamb()), whose "
             "norms are global, or shard under `jit`."
         )
 
 
-def _primitives(jaxpr: Jaxpr) -> Iterator[str]:
+def _equations(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
         if OVER_SHARDS in str(equation.source_info.name_stack):
             continue
-        yield equation.primitive.name
+        yield equation
         for inner in jax.tree.leaves(dict(equation.params)):
             if hasattr(inner, "eqns"):
-                yield from _primitives(inner)
+                yield from _equations(inner)

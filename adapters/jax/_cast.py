@@ -1,68 +1,151 @@
-"""Casting a tree for a forward pass."""
+"""Rounding a tree to 16 bits: for inference, for weights that are to stay so, or inside a loss."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import compress
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
+from mpcore._errors import ConfigError, listing
 from mpcore._policy import Policy, as_policy, kept_paths
+from mpcore.jax._statistics import are_statistics, usable
+from mpcore.jax._sums import refuse_16_bit_sums, summed_in_16_bits
 from mpcore.jax._tensors import DTYPES
-from mpcore.jax._trees import Path, is_array, is_flax, walk
+from mpcore.jax._trees import Path, Tree, is_array, is_flax, is_from, is_traced, spellings, walk
+from mpcore.jax._watch import watched
 
 _Tree = TypeVar("_Tree")
+
+# The layers of Flax's recurrent cells that read the hidden state, each with its twin that reads the input.
+_RECURRENT = {f"h{gate}": f"i{gate}" for gate in ("", *"rznifgo")} | {"hh": "ih", "dense_h": "dense_i"}
 
 
 def cast(tree: _Tree, precision: Any) -> _Tree:
     """`tree` with its floating arrays in `precision`, except that those which `keep_fp32` names are in fp32.
 
-    Integers, booleans, random keys, complex numbers and Python's own values stay as they are. So do the variables of
-    an nnx model that are not parameters: the result shares them, so that its forward pass updates the model's own.
+    Batch statistics, integers, booleans, random keys, complex numbers and Python's own values stay as they are. So do
+    the variables of an nnx model that are not parameters: the result shares them, so that its forward pass updates the
+    model's own.
     """
-    policy, paths = as_policy(precision), [path for path, _ in walk(tree)]
-    kept = _kept(policy, paths, is_bundle=type(tree) is tuple)
-    dtypes = (DTYPES["fp32" if path in kept else policy.dtype] for path in paths)
-    variables: dict[int, Any] = {}  # A tied weight is one variable, and must stay one.
-
-    def convert(node: Any) -> Any:
-        converted = jax.tree.map(lambda leaf: _cast(leaf, next(dtypes)), node)
-        if not is_flax(node, "Variable"):
-            return converted
-        return variables.setdefault(id(node), converted) if is_flax(node, "Param") else node
-
-    result: _Tree = jax.tree.map(convert, tree, is_leaf=lambda node: is_flax(node, "Variable"))
-    for norm in filter(_is_batch_norm, jax.tree.leaves(result, is_leaf=_is_batch_norm)):
-        _set_dtype(norm, DTYPES[policy.dtype])
-    return result
-
-
-def _is_batch_norm(node: object) -> bool:
-    return is_flax(node, "BatchNorm") and not jax.tree_util.all_leaves([node])  # Linen's is no tree.
-
-
-def _set_dtype(norm: Any, default: Any) -> None:
-    """Have a new `nnx.BatchNorm` compute in its parameters' dtype, or its fp32 statistics promote all that follows."""
-    if norm.dtype is None or jnp.dtype(norm.dtype).itemsize < 4:
-        dtype = jnp.dtype(next((x.dtype for x in jax.tree.leaves((norm.scale, norm.bias))), default))
-        norm.dtype = dtype if dtype.itemsize < 4 else None
+    policy, paths, leaves = as_policy(precision), [path for path, _ in walk(tree)], jax.tree.leaves(tree)
+    bare = [path[type(tree) is tuple :] for path in paths]  # A model may lie in a tuple beside its batch.
+    kept = _kept(policy, paths, bare)
+    is_floating = [is_array(x) and jnp.issubdtype(x.dtype, jnp.floating) for x in leaves]
+    places = [k for k, is_statistic in enumerate(are_statistics(tree)) if is_floating[k] and not is_statistic]
+    names = {k: ".".join(paths[k]) or "params" for k in places if policy.dtype != "fp32" and paths[k] not in kept}
+    if policy.dtype == "fp16" and not is_traced(leaves):  # In a loss, an overflow only skips a step.
+        _check_range({name: leaves[k] for k, name in names.items() if bare[k]})
+    new = list(leaves)
+    for k in places:
+        new[k] = _cast(leaves[k], DTYPES[policy.dtype if k in names else "fp32"])
+    if traced := [k for k in names if is_traced(new[k])]:
+        repeated = _are_repeated(tree, paths)
+        check = _SumsCheck(tuple(names[k] for k in traced), tuple(repeated[k] for k in traced))
+        for k, x in zip(traced, watched([new[k] for k in traced], check), strict=True):
+            new[k] = x
+    return _rebuilt(tree, new, DTYPES[policy.dtype])
 
 
 def _cast(leaf: Any, dtype: Any) -> Any:
-    if not is_array(leaf) or not jnp.issubdtype(leaf.dtype, jnp.floating):
-        return leaf
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=leaf.sharding)
     return jnp.asarray(leaf, dtype)
 
 
-def _kept(policy: Policy, paths: Sequence[Path], *, is_bundle: bool) -> set[Path]:
-    """Globs are written for the bare model, which may lie in a tuple beside its batch, and in a Flax collection."""
-    if not any(path[is_bundle:] for path in paths) and not any(map(str.isdigit, policy.keep_fp32)):
+def _kept(policy: Policy, paths: Sequence[Path], bare: Sequence[Path]) -> set[Path]:
+    if not any(bare) and not any(map(str.isdigit, policy.keep_fp32)):
         return set()  # A batch of bare arrays, in which no glob can be missed.
-    spellings = {}
-    for path in paths:
-        inner = path[1:] if is_bundle else path
-        bare = inner[1:] if inner[:1] in (("params",), ("batch_stats",)) else inner
-        spellings[path] = {".".join(each) for each in (path, inner, bare) if each}
-    kept = kept_paths(policy, set().union(*spellings.values()))
-    return {path for path, names in spellings.items() if names & kept}
+    names = {path: spellings(path) | spellings(inner) for path, inner in zip(paths, bare, strict=True)}
+    kept = kept_paths(policy, set().union(*names.values()))
+    return {path for path, each in names.items() if each & kept}
+
+
+def _check_range(weights: Mapping[str, Any]) -> None:
+    with jax.ensure_compile_time_eval():
+        too_large = [name for name, x in weights.items() if not isinstance(x, jax.ShapeDtypeStruct) and _overflows(x)]
+    if too_large:
+        raise ConfigError(
+            f"{listing(too_large)} would become infinite, as fp16 ends at 65504. Name them in Policy(keep_fp32=...), "
+            "or use bf16."
+        )
+
+
+@jax.jit
+def _overflows(x: Any) -> jax.Array:
+    return (jnp.isfinite(x) & (jnp.abs(x.astype(jnp.float32)) >= 65520)).any()
+
+
+@dataclass(frozen=True)
+class _SumsCheck:
+    """Refuses the gradients that were summed in 16 bits. Outside `jit`, only a layer's kind tells."""
+
+    names: tuple[str, ...]
+    repeated: tuple[bool, ...]
+
+    def __call__(self, gradients: list[Any]) -> None:
+        found = zip(gradients, self.repeated, summed_in_16_bits(gradients), strict=True)
+        refuse_16_bit_sums(list(compress(self.names, (x is not None and (a or b) for x, a, b in found))))
+
+
+def _are_repeated(tree: Tree, paths: Sequence[Path]) -> list[bool]:
+    """For each leaf, whether it is an embedding's or a recurrent cell's, which one pass reads many times."""
+    layers = {path[:-1] for path in paths}
+    cells = {x[:-1] for x in layers if x and x[-1] in _RECURRENT and (*x[:-1], _RECURRENT[x[-1]]) in layers}
+
+    def is_such(node: object) -> bool:
+        return is_from("equinox", node, "Embedding", "GRUCell", "LSTMCell")
+
+    by_class = [is_such(node) for node in jax.tree.leaves(tree, is_leaf=is_such) for _ in jax.tree.leaves(node)]
+    return [
+        known or (len(path) > 1 and path[:-2] in cells) or path[-1:] in (("embedding",), ("embeddings",))
+        for path, known in zip(paths, by_class, strict=True)
+    ]
+
+
+def _rebuilt(tree: _Tree, leaves: Sequence[Any], dtype: Any) -> _Tree:
+    """`tree` with new `leaves`, and with nnx's layers set to compute in their parameters' dtype."""
+    values, variables = iter(leaves), dict[int, Any]()  # A tied weight is one variable, and must stay one.
+
+    def convert(node: Any) -> Any:
+        converted = jax.tree.map(lambda _: next(values), node)
+        if not is_flax(node, "Variable"):
+            return converted
+        return variables.setdefault(id(node), converted) if is_flax(node, "Param") else node
+
+    result: _Tree = jax.tree.map(convert, tree, is_leaf=lambda node: is_flax(node, "Variable"))
+    for layer in filter(_has_dtype, jax.tree.leaves(result, is_leaf=_has_dtype)):
+        if is_flax(layer, "Embed"):  # It has noted the dtype that it was built in.
+            layer.dtype = jax.tree.leaves(layer.embedding)[0].dtype
+            continue
+        _set_dtype(layer, dtype)
+        if is_traced(leaves):
+            layer.__class__ = _guarded(layer.__class__)
+    return result
+
+
+def _has_dtype(node: object) -> bool:
+    return is_flax(node, "BatchNorm", "Embed") and is_flax(node, "Pytree", "Object")  # nnx's, and not linen's.
+
+
+def _set_dtype(norm: Any, default: Any) -> None:
+    """Or the fp32 statistics of an `nnx.BatchNorm` would promote all that follows."""
+    if norm.dtype is None or jnp.dtype(norm.dtype).itemsize < 4:
+        dtype = jnp.dtype(next((x.dtype for x in jax.tree.leaves((norm.scale, norm.bias))), default))
+        norm.dtype = dtype if dtype.itemsize < 4 else None
+
+
+@cache
+def _guarded(kind: Any) -> type:
+    """For the copy of an `nnx.BatchNorm` that a loss runs, which writes to the original's statistics."""
+
+    def call(norm: Any, *args: Any, **kwargs: Any) -> Any:
+        old = jax.tree.leaves((norm.mean, norm.var))
+        output = kind.__call__(norm, *args, **kwargs)
+        if (new := jax.tree.leaves((norm.mean, norm.var)))[0] is not old[0]:
+            norm.mean[...], norm.var[...] = usable(new, old)
+        return output
+
+    return type(kind.__name__, (kind,), {"__call__": call})

@@ -61,7 +61,7 @@ def load(
                 if state is not None:
                     state = restored_state(run, contents, fit, guide.strict)
                 extra = _extra(contents, fit, buffers, guide)
-            return _restored(params, read_weights(run, fit)), state, extra
+            return _restored(params, read_weights(run, fit, are_masters=bool(contents.optimizers))), state, extra
 
 
 def _fit(

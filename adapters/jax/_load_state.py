@@ -14,9 +14,10 @@ from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts
+from mpcore.jax._notes import ROUNDED, note
 from mpcore.jax._run import FRAMEWORK, Run
 from mpcore.jax._state import MixedState, Window, setup_of
-from mpcore.jax._tensors import is_inexact, placed_like, stored_shape, to_numpy
+from mpcore.jax._tensors import is_half, is_inexact, placed_like, stored_shape, to_numpy
 from mpcore.jax._trees import Tree, is_array, named, replaced
 
 _OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a state to take the weights alone."
@@ -133,7 +134,22 @@ def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schem
             f"{_OTHER_OPTIMIZER}"
         )
     check_kind(name, stored, template)
-    return placed_like(template, -to_numpy(stored) if place.negated else to_numpy(stored))
+    values = -to_numpy(stored) if place.negated else to_numpy(stored)
+    if place.name and template.dtype == jnp.float16 and ((values != 0) & (np.abs(values) <= 2.0**-25)).any():
+        raise CheckpointError(
+            f"{show(name)} of the state has values that would become zero in fp16, the dtype of its template. "
+            "Load into the state of a wrapped transformation, which is fp32."
+        )
+    return _fitted(name, template, values)
+
+
+def _fitted(name: str, template: Any, values: Any) -> Any:
+    if template.dtype == jnp.float16 and (np.isfinite(values) & (np.abs(values) >= np.float32(65520))).any():
+        raise CheckpointError(
+            f"{show(name)} would become infinite, as fp16 ends at 65504. Give it an fp32 template, as "
+            "Policy(keep_fp32=...) does in `cast`, or use bf16."
+        )
+    return placed_like(template, values)
 
 
 def _mixed(live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:
@@ -162,8 +178,16 @@ def check_kind(name: str, stored: Stored, template: Any) -> None:
         raise CheckpointError(f"{show(name)}: expected {template.dtype}, as in the model, found {stored.dtype}.")
 
 
-def read_weights(run: Run, fit: Fit) -> dict[str, Any]:
-    return {name: placed_like(x, _parts(run, fit, name)[0]) for name, x in run.weights.items() if name in fit.tensors}
+def read_weights(run: Run, fit: Fit, *, are_masters: bool) -> dict[str, Any]:
+    """Masters that are rounded, with no state to keep the rest in, are for inference. `init` will refuse them."""
+    weights = {}
+    for name, template in run.weights.items():
+        if name in fit.tensors:
+            values = _parts(run, fit, name)[0]
+            weights[name] = _fitted(name, template, values)
+            if are_masters and not run.mixed and is_half(template) and (values.astype(template.dtype) != values).any():
+                note(weights[name], ROUNDED, True)
+    return weights
 
 
 def _parts(run: Run, fit: Fit, name: str) -> tuple[Any, Any]:
@@ -176,4 +200,4 @@ def _parts(run: Run, fit: Fit, name: str) -> tuple[Any, Any]:
 
 
 def read(fit: Fit, live: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: placed_like(x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}
+    return {name: _fitted(name, x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}

@@ -1,11 +1,13 @@
 """The decision of a step, on the device."""
 
+import math
 from functools import partial
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mpcore._loss_scale import LossScale
@@ -31,6 +33,18 @@ class Decision(NamedTuple):
 
 def on_device(scaler: ScalerState) -> ScalerState:
     return ScalerState(jnp.float32(scaler.scale), *map(jnp.int32, scaler[1:]))
+
+
+def in_force(scaler: ScalerState, settings: LossScale, xp: Any = jnp) -> ScalerState:
+    """The scaler as the live settings have it. Orbax and Flax restore its numbers, but not the settings they had.
+
+    A scale of 1 that too few skips have led to is that of a run without scaling, and says nothing about this one.
+    """
+    halvings = math.log(settings.init_scale) / (-math.log(settings.backoff_factor) or 1e-9)
+    is_unscaled = (scaler.scale == 1) & (scaler.skips < min(max(math.ceil(halvings - 1e-6), 0), 2**31 - 1))
+    scale = xp.where(is_unscaled, np.float32(settings.init_scale), scaler.scale)
+    limits = np.float32(settings.min_scale), np.float32(settings.max_scale)
+    return scaler._replace(scale=xp.clip(scale, *limits), credit=xp.minimum(scaler.credit, settings.hysteresis))
 
 
 @partial(jax.jit, static_argnames=("settings", "clip"))

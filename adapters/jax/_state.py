@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from mpcore import _policy
@@ -17,11 +18,16 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
 from mpcore.jax._masters import master_of
+from mpcore.jax._notes import note
+from mpcore.jax._scaler import in_force
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype
 from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled
 
 _Tree = TypeVar("_Tree")
+
+# The scopes of `scale` and `unscale` in a program, and the notes on gradients outside one.
+SCALE, UNSCALE = "mpcore_scale", "mpcore_unscale"
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,12 @@ class MixedState(NamedTuple):
     grad_norm: Array
     overflowed: Array  # A flag for each gradient, from the last skipped step.
     setup: Static  # A `Setup`.
+
+    def __getattr__(self, name: str) -> Any:
+        """The fields of the inner state, for the helpers that read them, such as `schedule_free_eval_params`."""
+        if name not in getattr(self.inner, "_fields", ()):
+            raise AttributeError(f"mpcore's state has no {name!r}. That of the transformation inside it is `inner`.")
+        return getattr(self.inner, name)
 
 
 def is_mixed(node: object) -> bool:
@@ -107,6 +119,16 @@ def parameters(params: Tree, state: MixedState) -> dict[str, Any]:
     return found
 
 
+def is_scaled(policy: Policy) -> bool:
+    settings = scale_settings(policy)
+    return not settings.min_scale == settings.max_scale == 1
+
+
+def loss_scale(state: Any) -> Any:
+    settings = scale_settings(setup_of(state).policy)
+    return in_force(_numbers(state)[0], settings).scale
+
+
 def _numbers(state: MixedState) -> tuple[ScalerState, Any, Any]:
     """The scaler, the norm and the flags, out of any boxes that nnx put them in."""
     *scaler, grad_norm, overflowed = jax.tree.leaves((state.scaler, state.grad_norm, state.overflowed))
@@ -128,28 +150,30 @@ def progress(state: MixedState) -> Progress:
 
 def stats(state: Any) -> Stats:
     """A snapshot of the run. Inside `jit` its numbers and flags are traced, and `overflowed` is empty."""
-    policy = setup_of(state).policy
+    settings = scale_settings(setup_of(state).policy)
     scaler, grad_norm, _ = _numbers(state)
     if not is_traced((scaler, grad_norm)):
-        return progress(state).stats("xla")
-    stalled = scaler.streak >= scale_settings(policy).max_skips
+        made = progress(state)
+        return replace(made.stats("xla"), scale=float(in_force(made.scaler, settings, np).scale))
+    stalled = scaler.streak >= settings.max_skips
     norm: Any = jnp.where(scaler.streak > 0, jnp.inf, grad_norm)
-    return Stats(scaler.scale, scaler.steps, scaler.skips, scaler.streak > 0, stalled, norm, (), "xla")
+    return Stats(loss_scale(state), scaler.steps, scaler.skips, scaler.streak > 0, stalled, norm, (), "xla")
 
 
 def scale(loss: _Tree, state: Any) -> _Tree:
     """`loss` times the loss scale, in fp32. It may be a tree, such as gradients that were unscaled and edited."""
-    setup_of(state)
-    factor = _numbers(state)[0].scale
-    scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_number(x) else x, loss)
+    factor = loss_scale(state)
+    with jax.named_scope(SCALE):
+        scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_number(x) else x, loss)
     return scaled
 
 
 def unscale(grads: _Tree, state: Any) -> _Tree:
     """The true gradients, in fp32, for looking at. `update` takes the scaled ones."""
-    setup_of(state)
-    factor = _numbers(state)[0].scale
-    unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_number(x) else x, grads)
+    factor = loss_scale(state)
+    with jax.named_scope(UNSCALE):
+        unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_number(x) else x, grads)
+    note([x for x in jax.tree.leaves(unscaled) if _is_number(x)], UNSCALE, True)
     return unscaled
 
 

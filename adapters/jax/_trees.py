@@ -1,6 +1,7 @@
 """The leaves of pytrees, by name."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import jax
@@ -26,9 +27,19 @@ def is_traced(tree: Tree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_from(library: str, node: object, *classes: str) -> bool:
+    """A library's classes are recognised by name, since only its users have it installed."""
+    kind: Any = type(node)
+    return not _names_in(library, kind).isdisjoint(classes)
+
+
+@lru_cache(maxsize=1024)
+def _names_in(library: str, kind: Any) -> set[str]:
+    return {cls.__name__ for cls in kind.__mro__ if cls.__module__.startswith(f"{library}.")}
+
+
 def is_flax(node: object, *classes: str) -> bool:
-    """Flax's classes are recognised by name, since only its users have it installed."""
-    return any(cls.__name__ in classes and cls.__module__.startswith("flax.") for cls in type(node).__mro__)
+    return is_from("flax", node, *classes)
 
 
 def _is_box(node: object) -> bool:
@@ -59,6 +70,12 @@ def paths(tree: Tree) -> dict[str, Path]:
     return found
 
 
+def spellings(path: Path) -> set[str]:
+    """The names that a glob may give a leaf. It is written for the bare model, without Flax's collections."""
+    inner = spellings(path[1:]) if path[:1] in (("params",), ("batch_stats",)) else set()
+    return inner | {".".join(path)} if path else inner
+
+
 def named(tree: Tree) -> dict[str, Any]:
     return dict(zip(paths(tree), jax.tree.leaves(tree), strict=True))
 
@@ -66,13 +83,13 @@ def named(tree: Tree) -> dict[str, Any]:
 def arrays(tree: Tree) -> dict[str, Any]:
     """The leaves that are arrays. JAX takes Python's numbers for such, but in an Equinox module they are settings."""
     leaves = named(tree)
-    if _is_plain(tree):
+    if is_plain(tree):
         leaves |= {name: jnp.asarray(leaf) for name, leaf in leaves.items() if type(leaf) is float}
         leaves |= {name: np.asarray(leaf) for name, leaf in leaves.items() if type(leaf) in (int, bool)}
     return {name: leaf for name, leaf in leaves.items() if is_array(leaf)}
 
 
-def _is_plain(tree: Tree) -> bool:
+def is_plain(tree: Tree) -> bool:
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: not isinstance(node, dict | list | tuple))
     return jax.tree_util.all_leaves([node for node in nodes if node is not None])
 

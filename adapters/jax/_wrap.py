@@ -11,17 +11,19 @@ import optax
 from jax import Array
 
 from mpcore import _checks
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError, listing, show
 from mpcore._policy import Policy, as_policy, clip_norm_for, scale_settings
 from mpcore._scaler import Clip, start
 from mpcore.jax import _norms, _scaler
-from mpcore.jax._axes import Axes, warn_of_local_sums, whole_size
+from mpcore.jax._axes import Axes, refuse_local_sums, whole_size
 from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts
+from mpcore.jax._misuse import check_gradients
+from mpcore.jax._notes import ROUNDED, noted
 from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._shards import replicated_beside, sharded_like
-from mpcore.jax._state import MixedState, Setup, Window, find_mixed, parameters, progress, setup_of
+from mpcore.jax._state import MixedState, Setup, Window, find_mixed, parameters, progress, setup_of, unscale
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_key, is_traced, named
 
@@ -82,6 +84,11 @@ class _Mixed:
         for name, weight in weights.items():
             if is_key(weight) or (is_inexact(weight) and weight.dtype.itemsize < 2):
                 raise ConfigError(f"params: {show(name)}: expected a weight, found {weight.dtype}. Leave it out.")
+        if self.policy.master != "stochastic" and (lost := [k for k, x in weights.items() if noted(x, ROUNDED)]):
+            raise ConfigError(
+                f"params: `load` rounded the saved masters of {listing(lost)} to 16 bits, as it had no state to keep "
+                "them in. Call `init` first and give its state to `load` too, or load into fp32 weights."
+            )
         wide = {name: master_of(weight, None) for name, weight in weights.items()}
         inner = sharded_like(_owned(self.inner.init(filled(params, wide)), borrowed=wide), params)
         if find_mixed(inner) is not None:
@@ -120,11 +127,15 @@ class _Mixed:
         weights, kept = parameters(params, state), named(state.masters)
         trained = arrays(_trained(filled(params, weights)))
         gradients = _gradients(updates, trained)
+        check_gradients(gradients, state)
+        # A line search wants the gradients once more, as `grad`.
+        extra_args = {key: unscale(x, state) if x is updates else x for key, x in extra_args.items()}
+        scaler = _scaler.in_force(state.scaler, scale_settings(setup_of(state).policy))
 
         due: Array | bool = True
         if window := state.window:
-            sums = named(window.sums)
-            gradients = {name: sums[name] + widen(gradient) for name, gradient in gradients.items()}
+            sums, rescale = named(window.sums), scaler.scale / state.scaler.scale
+            gradients = {name: sums[name] * rescale + widen(gradient) for name, gradient in gradients.items()}
             due = window.calls + 1 >= self.accumulate
             sums = {name: jnp.where(due, 0, total) for name, total in gradients.items()}
             window = Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
@@ -132,7 +143,7 @@ class _Mixed:
         axes = Axes(self.axes, setup.sizes)
         shards = [axes.shards(name, trained[name]) for name in setup.gradients]
         table = axes.total(_norms.table([gradients[name] for name in setup.gradients]), shards)
-        before = _scaler.Report(state.scaler, state.grad_norm, state.overflowed)
+        before = _scaler.Report(scaler, state.grad_norm, state.overflowed)
         applies, factors, after = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
 
         masters = {name: master_of(weight, kept.get(name)) for name, weight in weights.items()}
@@ -160,7 +171,7 @@ class _Mixed:
     def _inner_update(
         self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], *, sees_shards: bool
     ) -> tuple[Tree, Tree]:
-        review = warn_of_local_sums if sees_shards else None
+        review = refuse_local_sums if sees_shards else None
         try:
             return guarded(applies, lambda: self.inner.update(grads, state, params, **extra_args), state, review)
         except (AttributeError, LookupError, TypeError, ValueError):

@@ -43,3 +43,36 @@ def bits(values):
 
 def types(values):
     return jax.tree.map(jax.typeof, values)
+
+
+def products(function, *arguments):
+    return list(products_of(jax.make_jaxpr(function)(*arguments)))
+
+
+def products_of(jaxpr):
+    """The dtype of the operands of each product in the program, in order."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("dot_general", "conv_general_dilated"):
+            yield "/".join(sorted({x.aval.dtype.name for x in equation.invars}))
+        for inner in jax.tree.leaves(dict(equation.params)):
+            yield from products_of(inner) if hasattr(inner, "eqns") else ()
+
+
+def quickly(function):
+    """`jit`, without the optimiser that would take most of a tiny program's time."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def state_for(params, precision):
+    return quickly(mp.wrap(optax.sgd(1.0), precision=precision).init)(params)
+
+
+def gap(found, expected):
+    """The largest relative error of a leaf. One whose gradient is next to nothing is measured against the others."""
+    found, expected = ([np.asarray(x, float) for x in jax.tree.leaves(each)] for each in (found, expected))
+    floor = 0.01 * max(map(np.linalg.norm, expected))
+    return np.max([np.linalg.norm(a - b) / max(np.linalg.norm(b), floor) for a, b in zip(found, expected, strict=True)])

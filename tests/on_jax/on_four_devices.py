@@ -151,10 +151,16 @@ def traced(tx, **options):
     return jax.eval_shape(body, weights(), state, weights())
 
 
-def test_optaxs_own_norms_over_a_shard_warn():
+def test_optaxs_own_norms_over_a_shard_are_refused():
     traced(wrapped(optax.adamw(0.1), axis_name=("x", "y")))
+    traced(
+        wrapped(
+            optax.stateless(lambda grads, _: grads | {"whole": grads["whole"] / grads["whole"].sum()}),
+            axis_name=("x", "y"),
+        )
+    )
     for plain in (optax.lamb(0.1), optax.chain(optax.clip_by_block_rms(1.0), LAMB)):
-        with pytest.warns(UserWarning, match="only its own shard"):
+        with pytest.raises(mpcore.ConfigError, match="only its own shard"):
             traced(wrapped(plain, axis_name=("x", "y")))
 
 

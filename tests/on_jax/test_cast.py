@@ -36,3 +36,13 @@ def test_a_glob_that_matches_nothing_warns_unless_nothing_has_a_name():
 
 def test_an_abstract_tree_is_cast_to_a_template():
     assert mp.cast(jax.ShapeDtypeStruct((2,), jnp.float32), "bf16") == jax.ShapeDtypeStruct((2,), jnp.bfloat16)
+
+
+def test_a_weight_beyond_fp16s_range_is_refused_and_a_batch_is_not():
+    params = {"gain": ONE * 1e5, "mask": -np.inf * ONE, "edge": ONE * 65519}
+    with pytest.raises(mpcore.ConfigError, match=r"^'gain' would become infinite"):
+        mp.cast(params, "fp16")
+    with pytest.raises(mpcore.ConfigError, match=r"^'gain' would become infinite"):
+        jax.eval_shape(lambda: mp.cast(params, "fp16"))
+    assert mp.cast(params, mpcore.Policy("fp16", keep_fp32=["gain"]))["gain"] == 1e5
+    assert mp.cast(({"w": ONE}, jnp.array(1e5)), "fp16")[1] == np.inf  # Its step is skipped.

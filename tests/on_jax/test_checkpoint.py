@@ -206,3 +206,26 @@ def test_pythons_integers_are_saved_with_their_tree(path):
     mp.save(path, tree(0), buffers={"seen": 7, "warm": True})
     found = mp.load(path, tree(0), buffers={"seen": 0, "warm": False})[2]["buffers"]
     assert repr(found) == "{'seen': 7, 'warm': True}"
+
+
+def test_what_fp16_cannot_hold_is_not_loaded_into_it(path):
+    plain, half = optax.adam(0.1), {"w": jnp.ones(1, jnp.float16)}
+    mp.save(path, {"w": jnp.array([1e5])})
+    with pytest.raises(mpcore.CheckpointError, match="'w' would become infinite"):
+        mp.load(path, half)
+    mp.save(path, params := {"w": jnp.ones(1)}, plain.update({"w": jnp.array([1e-3])}, plain.init(params))[1])
+    with pytest.raises(mpcore.CheckpointError, match=r"'0\.nu\.w' of the state .* zero in fp16"):
+        mp.load(path, half, plain.init(half))
+
+
+def test_masters_that_a_load_rounded_away_are_not_trained_on(path):
+    tx, params, half = wrapped(optax.sgd(0.1)), {"w": jnp.array([1.0001])}, {"w": jnp.zeros(1, jnp.float16)}
+    mp.save(path, params, tx.init(params))
+    loaded = mp.load(path, half)[0]
+    assert loaded["w"] == 1
+    with pytest.raises(mpcore.ConfigError, match="rounded the saved masters of 'w'"):
+        tx.init(loaded)
+    loaded, state, _ = mp.load(path, loaded, tx.init(half))
+    assert mp.masters(loaded, state)["w"] == params["w"]
+    mp.save(path, params)  # Weights alone are a start, and are rounded as by `cast`.
+    assert tx.init(mp.load(path, half)[0]).masters["w"] == 1

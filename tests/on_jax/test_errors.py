@@ -53,6 +53,11 @@ CASES = {
     "accumulate: expected a whole": lambda: mp.wrap(optax.sgd(1), precision="fp16", accumulate=0),
     "clip_norm: expected a positive": lambda: mp.wrap(optax.sgd(1), precision="fp16", clip_norm=-1),
     "axis_name: .*'nowhere'": lambda: update(mp.wrap(optax.sgd(1), precision="fp16", axis_name="nowhere")),
+    "function: expected a function": lambda: mp.autocast(tree(0), "bf16"),
+    r"loss_fn: .* found float32\[3\]": lambda: mp.value_and_grad(lambda p: p["dense"]["bias"], TX.init(tree(0)))(
+        tree(0)
+    ),
+    r"loss_fn: .* \(loss, aux\), found": lambda: mp.value_and_grad(jnp.sum, TX.init(1.0), has_aux=True)(1.0),
     "precision: expected": lambda: mp.cast(tree(0), jnp.int8),
     "have one name, 'a.b'": lambda: TX.init({"a.b": jnp.ones(1), "a": {"b": jnp.ones(1)}}),
     "decay_mask: 'dense.kernel': expected True or False": lambda: decayed({"dense": {"bias": True}}),

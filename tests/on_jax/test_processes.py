@@ -15,6 +15,7 @@ import pytest
 
 import mpcore
 import mpcore.jax as mp
+from tests.on_jax import products
 from tests.on_jax.compile_for_gpu import SHAPES
 
 ROOT = Path(__file__).parents[2]
@@ -63,16 +64,8 @@ def test_the_examples_products_are_16_bit():
     batch, tx = example["digits"]()[1], mp.wrap(optax.adamw(1e-3), precision="fp16")
     variables = jax.eval_shape(lambda: example["Net"]().init(jax.random.key(0), batch[0], train=False))
     params, buffers = variables["params"], variables["batch_stats"]
-    jaxpr = jax.make_jaxpr(example["make_step"](tx, "fp16"))(params, buffers, jax.eval_shape(tx.init, params), batch)
-
-    def products(jaxpr):
-        for equation in jaxpr.eqns:
-            if equation.primitive.name in ("dot_general", "conv_general_dilated"):
-                yield [str(x.aval.dtype) for x in equation.invars]
-            for inner in filter(lambda value: hasattr(value, "eqns"), equation.params.values()):
-                yield from products(inner)
-
-    assert list(products(jaxpr)) == [["float16"] * 2] * 8  # Three forward, and all but the images' backward.
+    found = products(example["make_step"](tx), params, buffers, jax.eval_shape(tx.init, params), batch)
+    assert found == ["float16"] * 8  # Three forward, and all but the images' backward.
 
 
 @pytest.fixture(scope="module")

@@ -276,3 +276,15 @@ def test_tree_map_params_reaches_masters_slots_and_sums(dtype):
     assert jax.tree.leaves(labels).count("kernel") == 4 + (dtype == "float16")
     assert (labels.inner[0][0].nu, labels.scaler.scale) == (names, "other")
     assert mp.stats(optax.tree_map_params(tx.init, jnp.ones_like, state)) == mp.stats(state)
+
+
+def test_optaxs_helpers_read_the_fields_of_the_inner_state():
+    plain, w = optax.contrib.schedule_free_adamw(0.1), jnp.linspace(1.0, 2.0, 4)
+
+    def evaluated(tx):
+        run = jax.lax.fori_loop(0, 5, lambda _, run: stepper(tx, scaled=False)(*run, run[0]), (w, tx.init(w)))
+        return optax.contrib.schedule_free_eval_params(run[1], run[0])
+
+    np.testing.assert_allclose(evaluated(tx := mp.wrap(plain, precision="bf16")), evaluated(plain), rtol=1e-6)
+    with pytest.raises(AttributeError, match="`inner`"):
+        _ = tx.init(w).hyperparams

@@ -1,0 +1,118 @@
+"""Running a function with its products in 16 bits, and differentiating a loss so."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from mpcore._errors import ConfigError, show
+from mpcore._policy import as_policy
+from mpcore.jax import _jaxprs
+from mpcore.jax._calls import Call
+from mpcore.jax._misuse import refuse_scaled_loss, with_linear_rules
+from mpcore.jax._notes import note
+from mpcore.jax._products import SCOPE, rounded
+from mpcore.jax._state import SCALE, Setup, is_scaled, loss_scale, scale, setup_of
+from mpcore.jax._sums import widened
+from mpcore.jax._trees import Tree, filled, is_array, is_flax, is_plain, named
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def autocast(function: Callable[_Arguments, _Result], precision: Any) -> Callable[_Arguments, _Result]:
+    """`function` with its matrix products and convolutions in `precision`. Every value keeps its dtype.
+
+    It is traced as under `jit`, but only the floating arrays among its arguments are. It may be a model itself.
+    """
+    _check_callable("function", function)
+    policy = as_policy(precision)
+
+    @wraps(function, updated=())
+    def mixed(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        call = Call(function, args, kwargs)
+        with jax.named_scope(SCOPE):
+            result: _Result = call.finish(_jaxprs.run(rounded(call, policy), call.inputs))
+        return result
+
+    return mixed
+
+
+def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, under the policy and the loss scale of `state`.
+
+    The result gives the unscaled loss, and the scaled gradients of its first argument, which are what `update` takes.
+    That argument may be an nnx or Equinox model. Make it anew in each step, from that step's state.
+    """
+    _check_callable("loss_fn", loss_fn)
+    setup = setup_of(state)
+
+    def differentiated(params: Tree, /, *args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        if is_plain(params):
+            params = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, params)
+        call = Call(loss_fn, (params, *args), kwargs)
+        program = _jaxprs.everywhere(rounded(call, setup.policy), widened)
+        if is_scaled(setup.policy):
+            refuse_scaled_loss(program)
+            program = _jaxprs.everywhere(program, with_linear_rules)
+        places = _trained(call.arguments[0], setup)
+
+        def scaled_loss(weights: list[Any]) -> tuple[Any, list[Any]]:
+            inputs = dict(enumerate(call.inputs)) | dict(zip(places.values(), weights, strict=True))
+            with jax.named_scope(SCOPE):
+                outputs = _jaxprs.run(program, inputs.values())
+            return scale(_loss(call.result(outputs), has_aux), state), outputs
+
+        found, outputs = jax.grad(scaled_loss, has_aux=True)([call.inputs[place] for place in places.values()])
+        note(found, SCALE, loss_scale(state))
+        return call.finish(outputs), _pruned(filled(call.arguments[0], dict(zip(places, found, strict=True))))
+
+    return differentiated
+
+
+def _check_callable(argument: str, function: object) -> None:
+    if not callable(function):
+        raise ConfigError(f"{argument}: expected a function, found {show(function, 80)}.")
+
+
+def _loss(result: Any, has_aux: bool) -> Any:
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise ConfigError(f"loss_fn: with has_aux=True, expected it to return (loss, aux), found {show(result, 80)}.")
+    loss = result[0] if has_aux else result
+    if type(loss) is not float and not (is_array(loss) and not loss.shape and jnp.issubdtype(loss.dtype, jnp.floating)):
+        found = jax.typeof(loss) if is_array(loss) else f"a {type(loss).__name__}"
+        raise ConfigError(
+            f"loss_fn: expected it to return one floating number, found {found}. Take a mean, or pass has_aux=True "
+            "for (loss, aux)."
+        )
+    return loss
+
+
+def _trained(params: Tree, setup: Setup) -> dict[str, int]:
+    """The leaves to differentiate, with their places among a call's inputs.
+
+    Of nnx's variables, they are those that the state was made for, as by `wrt`. Failing that, they are the `Param`s.
+    """
+    leaves = named(params)
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: is_flax(node, "Variable"))
+    owners = dict(zip(leaves, (node for node in nodes for _ in jax.tree.leaves(node)), strict=True))
+    chosen = set(setup.gradients)
+    if not chosen <= leaves.keys():
+        chosen = {name for name, owner in owners.items() if is_flax(owner, "Param")}
+    inputs = [name for name, leaf in leaves.items() if _jaxprs.is_input(leaf)]
+    return {name: k for k, name in enumerate(inputs) if name in chosen or not is_flax(owners[name], "Variable")}
+
+
+def _pruned(gradients: Tree) -> Tree:
+    """Without the variables that have no gradient, as `nnx.grad` gives them."""
+
+    def prune(node: Any) -> Any:
+        if not is_flax(node, "State"):
+            return node
+        from flax import nnx
+
+        return nnx.filter_state(node, lambda _, variable: bool(jax.tree.leaves(variable)))
+
+    return jax.tree.map(prune, gradients, is_leaf=lambda node: is_flax(node, "State"))

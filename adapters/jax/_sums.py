@@ -1,0 +1,118 @@
+"""The sums that make up the gradient of a 16-bit value. JAX gives them that value's dtype, where they soon stick.
+
+They come of each use that repeats it: a look-up, a broadcast, a loop, or many readers.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, Var
+
+from mpcore._errors import ConfigError, listing
+from mpcore.jax import _jaxprs
+from mpcore.jax._jaxprs import Atom, Body, conversion, retyped
+from mpcore.jax._tensors import is_half
+from mpcore.jax._watch import unwatched
+
+_FEW = 16  # So many terms cost no more digits than the products do.
+_BROADCASTING = ("broadcast_in_dim", "add", "sub", "mul", "div", "max", "min")
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+# XLA sums an axis in fp32 on other devices. On a CPU it sums blocks of this edge in the values' own dtype.
+_CPU_BLOCK, _CPU_LIMIT = 32, 512
+
+
+def widened(body: Body) -> Body:
+    """The same values, with each repeated use made of an fp32 copy. So its gradient is summed in fp32."""
+    readers = Counter(atom for equation in body.eqns for atom in equation.invars if _is_narrow(atom))
+    copies: dict[Atom, Var] = {}
+    equations = []
+    for equation in body.eqns:
+        inputs = list(equation.invars)
+        for position, atom in enumerate(equation.invars):
+            if _is_narrow(atom) and readers[atom] > _FEW:
+                if atom not in copies:
+                    copies[atom] = retyped(atom, jnp.float32)
+                    equations.append(conversion(atom, copies[atom], equation))
+                inputs[position] = Var(atom.aval)
+                equations.append(conversion(copies[atom], inputs[position], equation))
+                equation = equation.replace(list(inputs))
+        equations += _equations(equation)
+    return _jaxprs.rebuilt(body, equations)
+
+
+def _equations(equation: JaxprEqn) -> list[JaxprEqn]:
+    name = equation.primitive.name
+    narrow = [position for position, atom in enumerate(equation.invars) if _is_narrow(atom)]
+    if narrow and (name == "gather" or (name in _BROADCASTING and _repeats(equation, narrow))):
+        operands = [k for k, atom in enumerate(equation.invars) if _jaxprs.is_floating(atom)]
+        return _jaxprs.computed_in(jnp.float32, equation, operands)
+    constants = tuple(k for k in narrow if name == "scan" and k < equation.params["num_consts"])
+    if constants and equation.params["jaxpr"].eqns:
+        inputs = [retyped(x, jnp.float32) if k in constants else x for k, x in enumerate(equation.invars)]
+        body, _ = _rounding_inside(equation.params["jaxpr"], constants)
+        conversions = [conversion(equation.invars[k], inputs[k], equation) for k in constants]
+        return [*conversions, equation.replace(inputs, params=equation.params | {"jaxpr": body})]
+    return [unwatched(equation)]  # A `cast` has nothing left to refuse.
+
+
+@_jaxprs.remembered
+def _rounding_inside(body: Body, positions: Sequence[int]) -> tuple[Body, None]:
+    """A body that takes those inputs in fp32."""
+    old = _jaxprs.opened(body).invars
+    new = [retyped(x, jnp.float32) if k in positions else x for k, x in enumerate(old)]
+    conversions = [conversion(new[k], old[k], body.eqns[0]) for k in positions]
+    return _jaxprs.rebuilt(body, [*conversions, *body.eqns], invars=new), None
+
+
+def _is_narrow(atom: Atom) -> bool:
+    return isinstance(atom, Var) and hasattr(atom.aval, "dtype") and is_half(atom.aval)
+
+
+def _repeats(equation: JaxprEqn, positions: Sequence[int]) -> bool:
+    sizes = [math.prod(_shape(atom)) for atom in (equation.outvars[0], *(equation.invars[k] for k in positions))]
+    return bool(sizes[0] > _FEW * min(sizes[1:]))
+
+
+def _shape(atom: Atom) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)
+
+
+def refuse_16_bit_sums(names: Sequence[str]) -> None:
+    if names:
+        raise ConfigError(
+            f"The gradients of {listing(names)} would be summed in 16 bits, over repeated rows or steps, and lose most "
+            "of their terms. In place of the line with `grad`, `scale` and any `cast`, write: "
+            "loss, grads = mp.value_and_grad(loss_fn, state)(params, batch)"
+        )
+
+
+def summed_in_16_bits(gradients: Sequence[Any]) -> list[bool]:
+    """For each gradient, whether the program that `jit` is recording shows it to be a long sum in 16 bits."""
+    equations, atoms = _jaxprs.traced_so_far([x if x is not None and is_half(x) else None for x in gradients])
+    return [(terms or 1) > _FEW for terms in _jaxprs.facts_of(_jaxprs.follow(equations, {}, _terms), atoms)]
+
+
+def _terms(equation: JaxprEqn, given: list[Any]) -> list[Any]:
+    """How many terms may have been added, one after another and in 16 bits, to make an element of each output."""
+    name, options, counts = equation.primitive.name, equation.params, [count or 1 for count in given]
+    if (inside := _jaxprs.follow_inside(equation, given, _terms)) is not None:
+        carried = options["num_carry"] if name == "scan" else 0
+        return [n * options["length"] if k < carried and (n or 1) > 1 else n for k, n in enumerate(inside)]
+    if name in _PRODUCTS or not any(map(_is_narrow, equation.outvars)):
+        count = 1
+    elif name == "add_any":
+        count = sum(counts)
+    elif name == "scatter-add":
+        count = counts[0] + (1 if options["unique_indices"] else math.prod(_shape(equation.invars[1])[:-1]))
+    elif name == "reduce_sum":
+        terms: Any = equation.invars[0].aval
+        block = math.prod(min(terms.shape[axis], _CPU_BLOCK) for axis in options["axes"])
+        is_coarse = terms.dtype == jnp.bfloat16 and jax.default_backend() == "cpu"
+        count = counts[0] if block == 1 else block if is_coarse and block > _CPU_LIMIT else 1
+    else:
+        count = max(counts, default=1)
+    return [count] * len(equation.outvars)
