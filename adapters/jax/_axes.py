@@ -107,9 +107,7 @@ def refuse_local_sums(update: Jaxpr) -> None:
     """For the `update` of a transformation that is given shards."""
     equations = list(_equations(update))
     sums = [each for each in equations if each.primitive.name in ("reduce_sum", "reduce_max", "dot_general")]
-    if any(
-        _varying(x.aval) for each in equations for x in each.outvars
-    ):  # Then the types tell replicas, which are whole.
+    if any(_varying(x.aval) for x in update.constvars):  # Then the types tell replicas, which are whole.
         sums = [each for each in sums if _varying(each.outvars[0].aval)]
     if sums and not any(each.primitive.name.startswith(("psum", "pmax")) for each in equations):
         raise ConfigError(
