@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +12,8 @@ from mpcore import _rounding
 from mpcore._dtypes import precision_name
 from mpcore._policy import Policy, master_for
 from mpcore.jax._tensors import is_half, wide_dtype, widen
+
+_TURNS = 32  # So many groups of weights share the room for their new masters.
 
 
 def master_kind(policy: Policy, weight: Any) -> str | None:
@@ -44,6 +47,26 @@ def parts(kind: str | None, master: Any, xp: Any = jnp) -> tuple[Any, Any]:
     if kind == "split":
         return _rounding.split_weight(master, xp), _rounding.split_remainder(master, xp).astype(xp.int16)
     return master, master if kind == "copy" else None
+
+
+def stored_in_turn(masters: list[Array], applies: Array) -> list[Array]:
+    """The new `masters` of split weights, in the form that needs least memory. They are junk on a skip.
+
+    A weight and its remainder each depend on both. A GPU writes the two at once. On a CPU, XLA writes one array a
+    pass, so it would copy all of both first. There each master is stored instead, and only a few are at a time.
+    """
+
+    def on_a_cpu(masters: list[Array], one: Array) -> list[Array]:
+        stored, share, waiting = [], sum(x.size for x in masters) // _TURNS, 0
+        for master in masters:
+            stored.append(master / jnp.where(master > 0, one, 1))  # XLA does not repeat a division, so it stores it.
+            waiting += master.size
+            if waiting > share and jax.typeof(master).sharding.mesh.empty:  # The next ones wait, and reuse the room.
+                one, waiting = jnp.where(stored[-1][(0,) * master.ndim] > 0, one, 1), 0
+        return stored
+
+    stored: list[Array] = lax.platform_dependent(masters, jnp.float32(applies), cpu=on_a_cpu, default=lambda x, _: x)
+    return stored
 
 
 def dithered(value: Array, dtype: Any, name: str, step: Array, start: Array) -> Array:

@@ -18,7 +18,7 @@ from mpcore.jax import _norms, _scaler
 from mpcore.jax._axes import Axes, refuse_local_sums, whole_size
 from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
-from mpcore.jax._masters import dithered, master_kind, master_of, parts
+from mpcore.jax._masters import dithered, master_kind, master_of, parts, stored_in_turn
 from mpcore.jax._misuse import check_gradients
 from mpcore.jax._notes import ROUNDED, noted
 from mpcore.jax._ranks import agree, needs_others, together
@@ -153,13 +153,19 @@ class _Mixed:
             changes, inner = self._inner_update(applies, *trees, extra_args, sees_shards=max(shards, default=1) > 1)
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
+        kinds = {name: kind for name, weight in weights.items() if (kind := master_kind(self.policy, weight))}
+        moved = {name: masters[name] + changes[name].astype(jnp.float32) for name in kinds}
+        if split := [name for name, kind in kinds.items() if kind == "split"]:
+            moved |= zip(split, stored_in_turn([moved[name] for name in split], applies), strict=True)
         for name, weight in weights.items():
             target = None
-            if kind := master_kind(self.policy, weight):
-                master = jnp.where(applies, masters[name] + changes[name].astype(jnp.float32), masters[name])
-                target, kept[name] = parts(kind, master)
-                if kind == "stochastic":
-                    target = dithered(master, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
+            if kinds.get(name) == "split":
+                target, remainder = parts("split", moved[name])
+                kept[name] = jnp.where(applies, remainder, kept[name])
+            elif name in kinds:
+                target, kept[name] = parts(kinds[name], jnp.where(applies, moved[name], masters[name]))
+                if kinds[name] == "stochastic":
+                    target = dithered(target, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
             changes[name] = _change(weight, changes[name], target, applies)
 
         result = MixedState(inner, filled(state.masters, kept), window, setup=setup.to_node(), **after._asdict())

@@ -68,3 +68,10 @@ def test_leaves_of_every_dtype_share_a_tree(master, path):
     mp.save(path, *run)
     assert {x.dtype for x in mpcore.Checkpoint.read(path).weights.values()} == {np.dtype(np.float32)}
     assert bits(mp.load(path, params, tx.init(params))[:2]) == bits(run)
+
+
+def test_split_masters_need_under_one_temporary_byte_a_parameter():
+    tx, params = wrapped(optax.adam(1e-3), "split"), [jax.ShapeDtypeStruct((512, 512), jnp.bfloat16)] * 10
+    step = jax.jit(stepper(tx, scaled=False), donate_argnums=(0, 1))
+    program = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 10 * 512 * 512
