@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from mpcore.jax._jaxprs import is_backward, traced_so_far
 from mpcore.jax._tensors import wide_dtype, widen
 
 _PLAIN, _MAGNIFIED, _SHRUNK = range(3)
@@ -20,6 +21,7 @@ _FACTORS = (1.0, 2.0**80, 2.0**-80)
 _TOO_SMALL = 2.0**-50  # Below this sum, the squares that were flushed to zero may matter.
 _SMALL = 2**14  # Fewer elements are not worth the time that it takes to compile a faster sum.
 _BLOCK = (32, 16)  # Few enough rows for LLVM to unroll, of a vector's width.
+_SUMS_ALIKE = jax.__version_info__ >= (0, 10)  # Before, a CPU's first sum has other last bits beside the two others.
 
 
 @jax.jit
@@ -30,25 +32,40 @@ def squares(x: Array) -> Array:
     return sums
 
 
-@jax.jit
 def table(arrays: Sequence[Array]) -> Array:
     """`squares` of each array, in rows."""
+    rows: Array = _table(arrays, _SUMS_ALIKE and any(map(is_backward, traced_so_far(arrays)[0])))
+    return rows
 
-    def thorough() -> Array:
-        return jnp.stack([squares(x) for x in arrays])
 
-    def quick() -> Array:
-        """A CPU pays for each sum but branches for free, and the first sum is nearly always enough."""
-        plain = jnp.stack([_sums(x, (1.0,)) for x in arrays])
-        enough = (plain.sum() > 2.0**20 * _TOO_SMALL) & (plain.sum() < 2.0**80)  # With room for other devices' shares.
-        rows: Array = lax.cond(enough, lambda: jnp.pad(plain, ((0, 0), (0, 2))), thorough)
-        return rows
+@partial(jax.jit, static_argnums=1)
+def _table(arrays: Sequence[Array], are_fresh: bool) -> Array:
+    """Arrays that `are_fresh` come from a backward pass in the same program, and need not be stored as they are."""
 
-    if not arrays:
-        return jnp.zeros((0, len(_FACTORS)), jnp.float32)
+    def on_a_cpu() -> Array:
+        # A branch has its operands stored, which costs a large fresh array more than its two other sums do.
+        large = [k for k, x in enumerate(arrays) if are_fresh and x.size >= _SMALL]
+        others = sorted(set(range(len(arrays))).difference(large))
+        rows = [_quick([arrays[k] for k in others]), _thorough([arrays[k] for k in large])]
+        return jnp.concatenate(rows)[np.argsort(others + large)]
+
     if sum(x.size for x in arrays) < _SMALL:
-        return thorough()
-    rows: Array = lax.platform_dependent(cpu=quick, default=thorough)
+        return _thorough(arrays)
+    rows: Array = lax.platform_dependent(cpu=on_a_cpu, default=partial(_thorough, arrays))
+    return rows
+
+
+def _thorough(arrays: Sequence[Array]) -> Array:
+    return jnp.stack([squares(x) for x in arrays]) if arrays else jnp.zeros((0, len(_FACTORS)), jnp.float32)
+
+
+def _quick(arrays: Sequence[Array]) -> Array:
+    """A CPU pays for each sum but branches for free, and the first sum is nearly always enough."""
+    if not arrays:
+        return _thorough(arrays)
+    plain = jnp.stack([_sums(x, (1.0,)) for x in arrays])
+    enough = (plain.sum() > 2.0**20 * _TOO_SMALL) & (plain.sum() < 2.0**80)  # With room for other devices' shares.
+    rows: Array = lax.cond(enough, lambda: jnp.pad(plain, ((0, 0), (0, 2))), partial(_thorough, arrays))
     return rows
 
 
@@ -85,6 +102,8 @@ def _sums(x: Array, factors: Sequence[Any]) -> Array:
     def blocked(x: Array) -> Array:
         """For a CPU, XLA stores all that a lone reduction reads: an fp32 copy of `x`. It fuses a joint one."""
         half = x.size // (2 * _BLOCK[0] * _BLOCK[1]) * _BLOCK[0] * _BLOCK[1]
+        if x.dtype == jnp.bfloat16:  # As bits, or XLA would convert it there and back for each slice.
+            x = (x.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32)
         *halves, tail = jnp.split(x.ravel(), [half, 2 * half])
         blocks = [part.reshape(-1, *_BLOCK).astype(wide_dtype(x)) for part in halves]  # A CPU needs no `widen`.
         terms = [term for block in blocks for term in _terms(block, factors)]

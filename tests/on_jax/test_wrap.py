@@ -288,3 +288,18 @@ def test_optaxs_helpers_read_the_fields_of_the_inner_state():
     np.testing.assert_allclose(evaluated(tx := mp.wrap(plain, precision="bf16")), evaluated(plain), rtol=1e-6)
     with pytest.raises(AttributeError, match="`inner`"):
         _ = tx.init(w).hyperparams
+
+
+def test_gradients_are_measured_alike_whether_the_same_program_made_them_or_not():
+    tx, shapes = mp.wrap(optax.sgd(1.0), precision="bf16"), {"a": (5,), "large": (3, 7001), "z": (2, 2)}
+
+    @jax.jit
+    def measured(given):
+        state = tx.init(given)
+        first = tx.update(given, state, given)[1]
+        made = jax.grad(lambda p: optax.tree.vdot(p, given))(given)
+        return first, tx.update(made, state, given)[1]
+
+    for size in (1e-25, 1, 1e25):
+        assert bits((states := measured(tree(0, size, shapes=shapes)))[0]) == bits(states[1])
+    assert mp.stats(measured(tree(0, shapes=shapes) | {"z": np.full((2, 2), np.inf, "f")})[1]).overflowed == ("z",)
