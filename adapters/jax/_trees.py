@@ -54,7 +54,7 @@ def spelled(keys: Iterable[Any]) -> Path:
 def walk(tree: Tree) -> Iterator[tuple[Path, Any]]:
     """Every leaf with its path, in JAX's order. A box adds nothing to the path of its content."""
     for keys, node in jax.tree.leaves_with_path(tree, is_leaf=_is_box):
-        content = jax.tree.leaves_with_path(node)
+        content = jax.tree.leaves_with_path(node) if _is_box(node) else [((), node)]
         for inner, leaf in content:
             yield spelled(keys if len(content) == 1 else (*keys, *inner)), leaf
 
