@@ -16,6 +16,7 @@ from mpcore.jax._notes import note
 from mpcore.jax._products import SCOPE, rounded
 from mpcore.jax._state import SCALE, Setup, is_scaled, loss_scale, scale, setup_of
 from mpcore.jax._sums import widened
+from mpcore.jax._transposes import untransposed
 from mpcore.jax._trees import Tree, filled, is_array, is_flax, is_plain, named
 
 _Arguments = ParamSpec("_Arguments")
@@ -65,7 +66,9 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
                 outputs = _jaxprs.run(program, inputs.values())
             return scale(_loss(call.result(outputs), has_aux), state), outputs
 
-        found, outputs = jax.grad(scaled_loss, has_aux=True)([call.inputs[place] for place in places.values()])
+        weights = [call.inputs[place] for place in places.values()]
+        both, _, structure = _jaxprs.trace(jax.grad(scaled_loss, has_aux=True), weights)
+        found, outputs = structure(_jaxprs.run(_jaxprs.everywhere(both, untransposed), weights))
         note(found, SCALE, loss_scale(state))
         return call.finish(outputs), _pruned(filled(call.arguments[0], dict(zip(places, found, strict=True))))
 

@@ -141,9 +141,23 @@ def test_any_argument_goes_in_and_any_result_comes_out():
 
 def test_outside_jit_a_jitted_loss_is_compiled_once():
     loss, state = jax.jit(lambda w: layer(w, X).sum()), state_for(W, "bf16")
-    first, second = (jax.make_jaxpr(mp.autocast(loss, "bf16"))(W).eqns[0].params["jaxpr"] for _ in range(2))
-    assert first is second
-    assert bits(mp.value_and_grad(loss, state)(W)) == bits(jax.value_and_grad(mp.autocast(loss, "bf16"))(W))
+
+    def programs():
+        equations = jax.make_jaxpr(mp.value_and_grad(loss, state))(W).eqns
+        return [each.params["jaxpr"] for each in equations if each.params.get("name") == "<lambda>"]
+
+    assert [a is b for a, b in zip(programs(), programs(), strict=True)] == [True, True]  # Forward and backward.
+
+
+def test_a_weights_gradient_is_made_in_its_own_layout():
+    def loss(w):
+        return jnp.sin(jnp.einsum("bi,ijk->bjk", X, w)).sum()
+
+    w = normal(4, 2, 3)
+    mixed = mp.value_and_grad(loss, state_for(w, "fp32"))
+    assert "transpose[" in str(jax.make_jaxpr(jax.grad(loss))(w))
+    assert "transpose[" not in str(jax.make_jaxpr(mixed)(w))
+    assert gap(*quickly(lambda w: (mixed(w)[1], jax.grad(loss)(w)))(w)) < 1e-6
 
 
 REPEATS = {

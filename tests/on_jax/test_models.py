@@ -106,8 +106,10 @@ def test_gradients_are_those_of_fp32(name):
         return value, mp.unscale(grads, state)
 
     value, expected = quickly(jax.value_and_grad(loss))(params)
-    half = jax.tree.map(lambda x: np.asarray(x, jnp.bfloat16), params) if name in ("transformer", "gru") else None
-    for dtype, weights, tolerance in [("float16", params, 0.002), ("bfloat16", half, 0.02)][: 2 if half else 1]:
+    runs = [("float16", params, 0.002)]
+    if name in ("unet", "gru"):
+        runs.append(("bfloat16", params if name == "unet" else mp.cast(params, "bf16"), 0.02))
+    for dtype, weights, tolerance in runs:
         policy = mpcore.Policy(dtype, loss_scale=2.0**24 if dtype == "float16" else None)
         step, state = quickly(mixed), state_for(weights, policy)
         found = step(weights, state)
