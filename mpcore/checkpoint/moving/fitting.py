@@ -163,7 +163,7 @@ class Fit:
 
     def _check_assumed(self, live: Sequence[Live]) -> None:
         """A `weight` is [out, in] in every standard layer, so that is taken unless the model shows other layers."""
-        recorded = [x.axes for x in (self._saved.values() if self._frameworks[1] == "jax" else live)]
+        recorded = [len(x.axes or ()) > 1 for x in (self._saved.values() if self._frameworks[1] == "jax" else live)]
         in_flax = any(names.split(x)[1] == "kernel" for name in self._assumed for x in (name, *self.sources[name]))
         by_hand = {name: move.shape for name, move in self._moves.items() if isinstance(move, layouts.Custom)}
         is_untransposed = any(
