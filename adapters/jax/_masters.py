@@ -59,7 +59,9 @@ def stored_in_turn(masters: list[Array], applies: Array) -> list[Array]:
     def on_a_cpu(masters: list[Array], one: Array) -> list[Array]:
         stored, share, waiting = [], sum(x.size for x in masters) // _TURNS, 0
         for master in masters:
-            stored.append(master / jnp.where(master > 0, one, 1))  # XLA does not repeat a division, so it stores it.
+            # XLA does not repeat a division, so it stores the result. The choice ends the sum as a copy's does, and
+            # so has the compiler round it alike.
+            stored.append(jnp.where(one > 0, master, 0) / jnp.where(master > 0, one, 1))
             waiting += master.size
             if waiting > share and jax.typeof(master).sharding.mesh.empty:  # The next ones wait, and reuse the room.
                 one, waiting = jnp.where(stored[-1][(0,) * master.ndim] > 0, one, 1), 0
