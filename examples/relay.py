@@ -114,7 +114,7 @@ def in_mxnet(out: Path, steps: int) -> None:
     for _ in range(steps):
         images, labels = map(nd.array, batch(len(losses)))
         with autograd.record():
-            logits = net.fc(net.conv2(net.norm(net.conv1(images)).relu()).relu()).astype("float32")
+            logits = net.fc(net.conv2(net.norm(net.conv1(images)).relu()).relu())
             loss = gluon.loss.SoftmaxCrossEntropyLoss()(logits, labels)
             scaled = trainer.scale(loss)
         scaled.backward()

@@ -81,7 +81,7 @@ def _advance_past_bad_batches(settings: LossScale, state: ScalerState, finite: A
     has_sunk = may_be_bad & (state.scale <= settings.init_scale * _SUNK) & (scaled < _STARVED)
     return after._replace(
         scale=xp.where(has_sunk, single(settings.init_scale * _RESCUED), after.scale),
-        credit=xp.where(has_sunk, settings.hysteresis + _HOLD, credit),
+        credit=xp.where(has_sunk, most_credit(settings), credit),
     )
 
 
@@ -102,10 +102,15 @@ def judge(sum_squares: Any, scale: Any, clip: Clip | None, xp: Any = HOST) -> Ve
     return Verdict(sum_squares < math.inf, xp.float32(shrink / scale), norm)
 
 
+def most_credit(settings: LossScale) -> int:
+    """Where a floor was chosen, as a peer's is, the scale may sink to it and is never held."""
+    return settings.hysteresis + (_HOLD if settings.min_scale == LossScale.min_scale else 0)
+
+
 def record(settings: LossScale, state: ScalerState, norm: Any, verdict: Verdict, xp: Any = HOST) -> tuple[Any, Any]:
     """The `state`, and the `norm` of the last applied step, after one more step."""
     norm = xp.where(verdict.finite, verdict.grad_norm, norm)
-    if settings.min_scale != LossScale.min_scale:  # A floor that was chosen stands, as a peer's does.
+    if most_credit(settings) == settings.hysteresis:
         return advance(settings, state, verdict.finite, xp), norm
     return _advance_past_bad_batches(settings, state, verdict.finite, norm, xp), norm
 

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving import matching, names
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
-from mpcore.jax._load_state import check_kind, read, read_weights, restored_state
+from mpcore.jax._load_state import read, read_weights, restored_state
 from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
 from mpcore.jax._shards import replicated_beside, sharded_like
@@ -56,26 +57,19 @@ def load(
                 agree("the file that they read", (list(contents.weights), [x.progress for x in contents.optimizers]))
             # Other frameworks draw the line between weights and buffers elsewhere.
             spare = {} if contents.framework == FRAMEWORK else contents.buffers
-            fit = _fit(contents.weights | spare, run.weights, guide, contents.framework, spare)
+            plan = _plan(contents, contents.weights | spare, run.weights, guide, int(state is not None), spare)
             with container.malformed("manifest"):
-                if state is not None:
-                    state = restored_state(run, contents, fit, guide.strict)
-                extra = _extra(contents, fit, buffers, guide)
-            return _restored(params, read_weights(run, fit, are_masters=bool(contents.optimizers))), state, extra
+                state = None if state is None else restored_state(run, plan)
+                extra = _extra(contents, plan.fit, buffers, guide)
+            return _restored(params, read_weights(run, plan.fit, are_masters=bool(contents.optimizers))), state, extra
 
 
-def _fit(
-    saved: Mapping[str, schema.Entry],
-    live: Mapping[str, Any],
-    guide: Guide,
-    framework: str,
-    spare: Collection[str] = (),
-) -> Fit:
-    tensors = [matching.LiveTensor([name], stored_shape(x)) for name, x in live.items()]
-    fit = Fit(saved, tensors, guide, (framework, FRAMEWORK), spare)
-    for name, stored in fit.tensors.items():
-        check_kind(name, stored, live[name])
-    return fit
+def _plan(
+    contents: schema.Contents, entries: Mapping[str, schema.Entry], live: Mapping[str, Any], guide: Guide,
+    optimizers: int = 0, spare: Collection[str] = (),
+) -> Plan:  # fmt: skip
+    tensors = [matching.LiveTensor([name], stored_shape(x), dtype=str(x.dtype)) for name, x in live.items()]
+    return plan_load(contents, tensors, guide, FRAMEWORK, optimizers=optimizers, entries=entries, spare=spare)
 
 
 def _restored(template: Tree, values: Mapping[str, Any]) -> Tree:
@@ -94,7 +88,7 @@ def _extra(contents: schema.Contents, weights: Fit, buffers: Tree, guide: Guide)
     if buffers is not None:
         live = arrays(buffers)
         if guide.strict or (live and saved):
-            buffers = _restored(buffers, read(_fit(saved, live, guide, contents.framework), live))
+            buffers = _restored(buffers, read(_plan(contents, saved, live, guide).fit, live))
     elif saved:
         buffers = {}
         paths = {names.split(each[0])[0]: names.split(name)[0] for name, each in weights.sources.items()}

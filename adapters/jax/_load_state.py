@@ -7,38 +7,34 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
 from mpcore.checkpoint import schema
+from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts
 from mpcore.jax._notes import ROUNDED, note
-from mpcore.jax._run import FRAMEWORK, Run
+from mpcore.jax._run import Run
 from mpcore.jax._state import MixedState, Window, setup_of
-from mpcore.jax._tensors import is_half, is_inexact, placed_like, stored_shape, to_numpy
+from mpcore.jax._tensors import is_half, placed_like, stored_shape, to_numpy
 from mpcore.jax._trees import Tree, is_array, named, replaced
 
 _OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a state to take the weights alone."
 
 
-def restored_state(run: Run, contents: schema.Contents, fit: Fit, strict: bool) -> Tree:
-    if len(contents.optimizers) != 1:
-        raise CheckpointError(
-            f"expected the state of 1 optimizer, found that of {len(contents.optimizers)}. "
-            "Leave `state` out to load the weights alone."
-        )
-    saved, sums, calls = fit.optimizer(contents.optimizers[0]), {}, 0
-    if contents.framework == FRAMEWORK:
+def restored_state(run: Run, plan: Plan) -> Tree:
+    (saved,), fit, sums, calls = plan.optimizers, plan.fit, {}, 0
+    if plan.is_native:
         states = {name: saved.state[name] for name in run.trained if name in saved.state}
-        _check_leaves(run, saved, states, strict)
+        _check_leaves(run, saved, states, plan.guide.strict)
         leaves = [_leaf(place, saved.native["shared"], states) for place in run.places]
         _check_rules(run, saved)
         if window := saved.native["window"]:
             calls, sums = window["calls"], fit.carried(window["sums"])
     else:
-        saved = _converted(run, saved, fit, contents, strict)
+        saved = _converted(run, saved, plan)
         leaves = [_foreign_leaf(place, saved) for place in run.places]
     inner = jax.tree.unflatten(jax.tree.structure(run.inner), leaves)
     if calls >= (accumulate := setup_of(run.mixed).accumulate if run.mixed else 1):
@@ -50,16 +46,14 @@ def restored_state(run: Run, contents: schema.Contents, fit: Fit, strict: bool) 
     return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=replaced(run.mixed.masters, kept))
 
 
-def _converted(
-    run: Run, saved: schema.Optimizer, fit: Fit, contents: schema.Contents, strict: bool
-) -> schema.Optimizer:
+def _converted(run: Run, saved: schema.Optimizer, plan: Plan) -> schema.Optimizer:
     """Another framework's state, as the live transformation would have kept it."""
-    targets = {name: x for name, x in run.targets(conventions.steps(saved)).items() if name in fit.tensors}
+    targets = {name: x for name, x in run.targets(conventions.steps(saved)).items() if name in plan.tensors}
     # Where others have state, a mask has frozen those that have none. Buffers may sit among the parameters.
     frozen = {name for name, x in targets.items() if not x.slots} if any(x.slots for x in targets.values()) else set()
-    frozen |= {name for name, each in fit.sources.items() if each[0] in contents.buffers}
+    frozen |= {name for name, each in plan.fit.sources.items() if each[0] in plan.contents.buffers}
     targets = {name: target for name, target in targets.items() if name not in frozen}
-    saved = conventions.convert(saved, (contents.framework, FRAMEWORK), targets, frozen=frozen, strict=strict)
+    saved = plan.converted(saved, targets, frozen)
     counts = {saved.state[name].step if name in saved.state else 0 for name, x in targets.items() if "m" in x.slots}
     if len(counts) > 1:
         warn(
@@ -133,21 +127,14 @@ def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schem
             f"{show(name)} of the state: expected shape {stored_shape(template)}, found {stored.shape}. "
             f"{_OTHER_OPTIMIZER}"
         )
-    check_kind(name, stored, template)
+    check_kind(name, stored, str(template.dtype))
+    if template.dtype == jnp.float16 and exceeds_fp16(stored):
+        raise beyond_fp16([name], CheckpointError)
     values = -to_numpy(stored) if place.negated else to_numpy(stored)
     if place.name and template.dtype == jnp.float16 and ((values != 0) & (np.abs(values) <= 2.0**-25)).any():
         raise CheckpointError(
             f"{show(name)} of the state has values that would become zero in fp16, the dtype of its template. "
             "Load into the state of a wrapped transformation, which is fp32."
-        )
-    return _fitted(name, template, values)
-
-
-def _fitted(name: str, template: Any, values: Any) -> Any:
-    if template.dtype == jnp.float16 and (np.isfinite(values) & (np.abs(values) >= np.float32(65520))).any():
-        raise CheckpointError(
-            f"{show(name)} would become infinite, as fp16 ends at 65504. Give it an fp32 template, as "
-            "Policy(keep_fp32=...) does in `cast`, or use bf16."
         )
     return placed_like(template, values)
 
@@ -172,19 +159,13 @@ def _window(live: Window, calls: int, sums: Mapping[str, Stored], rescale: float
     return Window(jax.tree.map(lambda x: placed_like(x, calls), live.calls), replaced(live.sums, values))
 
 
-def check_kind(name: str, stored: Stored, template: Any) -> None:
-    floating = stored.dtype[0] in "FBC" and stored.dtype != "BOOL"
-    if (floating and not is_inexact(template)) or (stored.dtype == "C64" and template.dtype.kind != "c"):
-        raise CheckpointError(f"{show(name)}: expected {template.dtype}, as in the model, found {stored.dtype}.")
-
-
 def read_weights(run: Run, fit: Fit, *, are_masters: bool) -> dict[str, Any]:
     """Masters that are rounded, with no state to keep the rest in, are for inference. `init` will refuse them."""
     weights = {}
     for name, template in run.weights.items():
         if name in fit.tensors:
             values = _parts(run, fit, name)[0]
-            weights[name] = _fitted(name, template, values)
+            weights[name] = placed_like(template, values)
             if are_masters and not run.mixed and is_half(template) and (values.astype(template.dtype) != values).any():
                 note(weights[name], ROUNDED, True)
     return weights
@@ -200,4 +181,4 @@ def _parts(run: Run, fit: Fit, name: str) -> tuple[Any, Any]:
 
 
 def read(fit: Fit, live: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _fitted(name, x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}
+    return {name: placed_like(x, to_numpy(fit.tensors[name])) for name, x in live.items() if name in fit.tensors}

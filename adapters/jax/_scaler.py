@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from mpcore._loss_scale import LossScale
-from mpcore._scaler import Clip, ScalerState, judge, record
+from mpcore._scaler import Clip, ScalerState, judge, most_credit, record
 from mpcore.jax import _norms
 
 _DEVICE = SimpleNamespace(where=jnp.where, minimum=jnp.minimum, maximum=jnp.maximum, sqrt=jnp.sqrt, float32=jnp.float32)
@@ -44,7 +44,7 @@ def in_force(scaler: ScalerState, settings: LossScale, xp: Any = jnp) -> ScalerS
     is_unscaled = (scaler.scale == 1) & (scaler.skips < min(max(math.ceil(halvings - 1e-6), 0), 2**31 - 1))
     scale = xp.where(is_unscaled, np.float32(settings.init_scale), scaler.scale)
     limits = np.float32(settings.min_scale), np.float32(settings.max_scale)
-    return scaler._replace(scale=xp.clip(scale, *limits), credit=xp.minimum(scaler.credit, settings.hysteresis))
+    return scaler._replace(scale=xp.clip(scale, *limits), credit=xp.minimum(scaler.credit, most_credit(settings)))
 
 
 @partial(jax.jit, static_argnames=("settings", "clip"))

@@ -44,7 +44,7 @@ def _portable(contents: Contents, has_rules: bool) -> Contents:
 
 def _fitted(a: Contents, b: Contents) -> Contents:
     live = [LiveTensor((name, *x.aliases), x.tensor.shape, x.axes) for name, x in (b.weights | b.buffers).items()]
-    fit = Fit(a.weights | a.buffers, live, Guide.of(strict=False), (a.framework, b.framework))
+    fit = Fit(a.weights | a.buffers, live, Guide.of(strict=False), (a.framework, b.framework), only_compares=True)
     used = {source for sources in fit.sources.values() for source in sources}
 
     def entries(before: dict[str, Entry], model: dict[str, Entry]) -> dict[str, Entry]:

@@ -335,7 +335,8 @@ def test_a_transposed_convolution_and_a_flatten_need_a_layout(path):
     with pytest.raises(mpcore.CheckpointError, match=r"transposed convolution.* layout=\{'layers_0.kernel'"):
         go()
     layout = {"layers_0.kernel": lambda w: w.transpose(2, 3, 0, 1)[::-1, ::-1]}
-    assert "'layers_3.kernel' may follow a flatten" in said(go, layout=layout)
+    with pytest.raises(mpcore.CheckpointError, match=r"'layers_3\.kernel' may follow a flatten"):
+        go(layout=layout)
     layout["layers_3.kernel"] = lambda w: w.reshape(2, 2, 3, 4).transpose(2, 3, 1, 0).reshape(-1, 2)
     np.testing.assert_allclose(*go(layout=layout), atol=1e-5)
 
