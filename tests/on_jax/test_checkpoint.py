@@ -211,7 +211,7 @@ def test_pythons_integers_are_saved_with_their_tree(path):
 def test_what_fp16_cannot_hold_is_not_loaded_into_it(path):
     plain, half = optax.adam(0.1), {"w": jnp.ones(1, jnp.float16)}
     mp.save(path, {"w": jnp.array([1e5])})
-    with pytest.raises(mpcore.CheckpointError, match="'w' would become infinite"):
+    with pytest.raises(mpcore.CheckpointError, match=r"'w': .* would become infinite"):
         mp.load(path, half)
     mp.save(path, params := {"w": jnp.ones(1)}, plain.update({"w": jnp.array([1e-3])}, plain.init(params))[1])
     with pytest.raises(mpcore.CheckpointError, match=r"'0\.nu\.w' of the state .* zero in fp16"):

@@ -2,7 +2,7 @@
 
 import math
 import random
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -10,7 +10,6 @@ from torch import nn, optim
 
 import mpcore
 import mpcore.torch as mp
-from mpcore.torch._base.device import runs_triton
 from mpcore.torch._optimizer import engine_of
 from mpcore.torch._step.fused import FusedUpdater
 from mpcore.torch._weights import sums
@@ -178,7 +177,10 @@ def test_a_gradient_of_zeros_without_memory_is_zero(backend):
 @ROUNDED
 @pytest.mark.parametrize(("dtype", "kind"), [("fp16", "copy"), ("bf16", "copy"), ("bf16", "split")])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_after_each_micro_batch_grad_is_the_fp32_sum_rounded_to_nearest_even(backend, dtype, kind, transposed):
+def test_after_each_micro_batch_grad_is_the_fp32_sum_rounded_to_nearest_even(
+    backend, dtype, kind, transposed, monkeypatch
+):
+    monkeypatch.setattr(sums, "_kernel", cache(sums._kernel.__wrapped__))  # Each back end has its own.
     torch.manual_seed(0)
     model = torch.nn.Linear(67, 41, bias=False, device=backend.device)
     opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision=mpcore.Policy(dtype, master=kind))
@@ -191,8 +193,7 @@ def test_after_each_micro_batch_grad_is_the_fp32_sum_rounded_to_nearest_even(bac
         total = total + gradient + gradient
         assert torch.equal(model.weight.grad, total.to(gradient.dtype))
     assert engine_of(opt).inners[0].weights[0].accumulator._kept.itemsize == (2 if kind == "split" else 4)
-    device = total.device
-    assert sums._kernel(gradient.dtype, kind == "split", device, runs_triton(device))
+    assert sums._kernel(gradient.dtype, kind == "split", total.device)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.5)])

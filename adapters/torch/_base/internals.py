@@ -74,11 +74,6 @@ def convert_own(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     module._apply(convert, recurse=False)
 
 
-def called_module() -> Any:
-    """For a stand-in of `CALL`: the module on which PyTorch looked it up."""
-    return sys._getframe(2).f_locals.get("self")
-
-
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in getattr(module, "_non_persistent_buffers_set", ())
 

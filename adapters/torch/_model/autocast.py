@@ -6,6 +6,7 @@ only the root has one, for `model.forward(x)`.
 """
 
 import functools
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from mpcore._errors import ConfigError
 from mpcore.torch._base import internals
@@ -76,7 +78,8 @@ class Call:
     @never_compile
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        called = module if torch.compiler.is_compiling() else internals.called_module()
+        # PyTorch's `__call__` knows on which module it looked this up.
+        called = module if is_dynamo_compiling() else sys._getframe(1).f_locals.get("self")
         if called is not module and (twin := self._adopt(called)):
             return twin.call(*args, **kwargs)
         if _thread.dtype is self._passes:

@@ -44,7 +44,7 @@ def add(grad: Tensor, kept: Tensor | None, incoming: Tensor, *, compact: bool) -
     fits = kept.shape == grad.shape == incoming.shape and kept.device == device == incoming.device
     fits = fits and (kept.dtype is torch.int16) == compact
     fits = fits and incoming.dtype is dtype and _are_alike(grad, kept, incoming)
-    if fits and (kernel := _kernel(dtype, compact, device, runs_triton(device))):
+    if fits and (kernel := _kernel(dtype, compact, device)):
         kernel(grad, kept, incoming)
         return kept
     return store(grad, total(grad, kept).add_(incoming), compact=compact)
@@ -57,9 +57,9 @@ def _are_alike(grad: Tensor, kept: Tensor, incoming: Tensor) -> bool:
 
 
 @cache
-def _kernel(dtype: torch.dtype, compact: bool, device: torch.device, on_triton: bool) -> _Kernel | None:
+def _kernel(dtype: torch.dtype, compact: bool, device: torch.device) -> _Kernel | None:
     """One that has given the right sums for a sample. If there is none, the step will say why."""
-    if dtype not in HALF or not (on_triton or device.type == "cpu"):
+    if dtype not in HALF or not ((on_triton := runs_triton(device)) or device.type == "cpu"):
         return None
     try:
         with building(device):
