@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mpcore._errors import CheckpointError
+from mpcore._errors import CheckpointError, ConfigError
 from mpcore._signals import signals_held
 
 
@@ -12,6 +12,7 @@ class Access:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Other threads wait for it. Step hooks, in the same thread, do not.
         self._is_torn = False
+        self.lent: str | None = None  # Inside `as_fp32`, what the model shows: "masters" or "averages".
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -32,6 +33,7 @@ class Access:
     def changing(self, *, replaces_all: bool = False) -> Iterator[None]:
         """A step, or a load, which `replaces_all`. Inside, `begin` marks the first change and `end` the last."""
         with self.held():
+            self.refuse_lent("A load of the optimizer" if replaces_all else "A step")
             if not replaces_all:
                 self._refuse_torn()
             was_torn = self._is_torn
@@ -53,6 +55,10 @@ class Access:
         with self.held():
             self._refuse_torn()
             yield
+
+    def refuse_lent(self, what: str) -> None:
+        if self.lent:
+            raise ConfigError(f"{what} cannot happen inside as_fp32. Move it out of that block.")
 
     def _refuse_torn(self) -> None:
         if self._is_torn:

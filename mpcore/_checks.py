@@ -30,6 +30,11 @@ def flag(name: str, value: object) -> bool:
     return value
 
 
+def decay(value: object) -> float | None:
+    expected = "a decay from 0 to below 1, such as 0.999, or None for no average"
+    return None if value is None else real("average", value, expected, lambda x: 0 <= x < 1)
+
+
 def clip_norm(value: object) -> float | None:
     if value is None or (isinstance(value, float) and value == math.inf):
         return None

@@ -59,3 +59,7 @@ def beyond_fp16(names: Iterable[str], kind: type[Error]) -> Error:
         f"{listing(names)}: values beyond fp16's range of 65504 would become infinite. "
         "Name these in Policy(keep_fp32=...), or use bf16 in PyTorch or JAX."
     )
+
+
+def no_average() -> Error:
+    return ConfigError("This run keeps no average of its weights. Pass a decay to `wrap`, as in average=0.999.")

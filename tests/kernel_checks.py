@@ -5,7 +5,18 @@ import numpy as np
 from mpcore import rules
 from mpcore._dtypes import widen
 from mpcore.kernels import reference
+from mpcore.kernels.averaging import RATE, averaged
 from mpcore.kernels.plan import Variant, passes
+from mpcore.rules._rule import Rule
+
+
+class Averaged(Rule):
+    def __init__(self, rule):
+        super().__init__(rule.definition, {**rule.options, RATE: 0.1})
+
+    def trace(self):
+        return averaged(super().trace())
+
 
 RULES = [
     (rules.sgd(momentum=0.9, nesterov=True), "bf16"),
@@ -17,12 +28,13 @@ RULES = [
     (rules.lion(), "fp16"),
     (rules.rmsprop(centered=True, momentum=0.5), "fp16"),
     (rules.adagrad(), "fp16"),
+    (Averaged(rules.adamw()), "fp16"),
 ]
 SMALLER = [
     (rules.adamw(), "bf16", "split"),
-    (rules.lamb(), "bf16", "split"),
+    (Averaged(rules.lamb()), "bf16", "split"),
     (rules.adamw(), "bf16", "stochastic"),
-    (rules.sgd(momentum=0.9), "fp16", "stochastic"),
+    (Averaged(rules.sgd(momentum=0.9)), "fp16", "stochastic"),
 ]
 ROUNDINGS = [("bf16", "split"), ("bf16", "stochastic"), ("fp16", "stochastic")]
 GUARD = 16

@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from mpcore import _checks
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore._stats import Stats
@@ -20,6 +22,8 @@ from mpcore.torch._model.casting import Casting
 from mpcore.torch._state import dcp
 from mpcore.torch._state.pending_load import PendingLoad
 from mpcore.torch._state.state_dict import pack, unpack
+from mpcore.torch._step.as_fp32 import as_fp32
+from mpcore.torch._step.averages import Averages
 from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.guard import guard_of
 from mpcore.torch._step.inner import InnerOptimizer
@@ -49,6 +53,17 @@ class MixedOptimizer(Optimizer):
     def masters(self) -> Mapping[str, Tensor]:
         """The fp32 weights by name. Each is copied as it is read."""
         return self._engine.masters()
+
+    def averages(self) -> Mapping[str, Tensor]:
+        """The averages that `wrap(average=...)` keeps, by name. Each is copied as it is read."""
+        return self._engine.averages()
+
+    def as_fp32(self, *, average: bool = False) -> AbstractContextManager[None]:
+        """Inside this block the model is a plain fp32 one, whose parameters are the masters or else their averages.
+
+        Edits of them count. The block has gradients of its own, and those from before it come back at its end.
+        """
+        return as_fp32(self._engine, average=_checks.flag("average", average))
 
     def gradients(self) -> MutableMapping[str, Tensor]:
         """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""
@@ -159,9 +174,10 @@ class MixedOptimizer(Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         # The optimizers pickle their own state. The state dict shares those tensors, and adds ours.
         engine = self._engine
+        engine.access.refuse_lent("A copy or a pickle of the optimizer")
         optimizers = [inner.optimizer for inner in engine.inners]
         made_of = engine.model, engine.policy, optimizers, engine.clip_norm, engine.fused
-        return {"made_of": made_of, "saved": self.state_dict()}
+        return {"made_of": made_of, "decay": engine.decay, "saved": self.state_dict()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "made_of" not in state:
@@ -169,6 +185,8 @@ class MixedOptimizer(Optimizer):
             return
         model, policy, optimizers, clip_norm, fused = state["made_of"]
         engine = Engine(casting := Casting(model, policy), list(map(InnerOptimizer, optimizers)), clip_norm, fused)
+        for inner in engine.inners:
+            inner.averages = Averages(state.get("decay"))
         engine.take_over(casting)
         MixedOptimizer.__init__(self, engine)
         self.load_state_dict(state["saved"])

@@ -19,6 +19,7 @@ from mpcore.torch._base.tensors import HALF, widened
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._model.fsdp import unsupported
 from mpcore.torch._optimizer import MixedOptimizer, engine_of
+from mpcore.torch._step.as_fp32 import masters_shown
 from mpcore.torch._trainers.bridge import TrainerBridge
 from mpcore.torch._trainers.extend import Extension, extend
 from mpcore.torch._weights.weight import weights_of
@@ -29,17 +30,17 @@ _T = TypeVar("_T")
 _ENGINES = {"DEEPSPEED": "DeepSpeed", "FSDP": "FSDP1", "MEGATRON_LM": "Megatron-LM", "XLA": "PyTorch/XLA"}
 
 
-def wrap(accelerator: _T, *, precision: Any, fused: bool | None = None) -> _T:
+def wrap(accelerator: _T, *, precision: Any, average: float | None = None, fused: bool | None = None) -> _T:
     """Make `accelerator` wrap each optimizer that it prepares, in place of its own mixed precision, and return it.
 
-    `precision` and `fused` are those of `mpcore.torch.wrap`.
+    `precision`, `average` and `fused` are those of `mpcore.torch.wrap`.
     """
     from accelerate import Accelerator
 
     if not isinstance(accelerator, Accelerator):
         raise ConfigError(f"accelerator: expected an accelerate.Accelerator, found {show(type(accelerator))}.")
     given: Any = accelerator
-    bridge = TrainerBridge(precision, fused)
+    bridge = TrainerBridge(precision, fused, average)
     if (engine := _ENGINES.get(given.distributed_type.name)) and not given.is_fsdp2:
         raise unsupported(engine)
     if given.mixed_precision == "fp8":
@@ -126,6 +127,10 @@ class _Accelerator(Extension):
         if not keep_fp32_wrapper and self.mpcore_bridge.policy.master == "param":  # 16-bit weights need their autocast.
             Casting(unwrapped, Policy("fp32")).set_modes()
         return unwrapped
+
+    def get_state_dict(self, model: nn.Module, *args: Any, **options: Any) -> Any:
+        with masters_shown(model):
+            return self._own.get_state_dict(model, *args, **options)
 
     def log(self, values: dict[str, Any], *args: Any, **options: Any) -> None:
         self._own.log(self.mpcore_bridge.metrics() | values, *args, **options)

@@ -15,6 +15,7 @@ from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import HALF
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._model.fsdp import unsupported
+from mpcore.torch._step.as_fp32 import masters_shown
 from mpcore.torch._trainers.bridge import TrainerBridge
 from mpcore.torch._trainers.extend import Extension, extend
 from mpcore.torch._weights.weight import weights_of
@@ -35,17 +36,17 @@ _FLAGS = {"fp16": "16-mixed", "bf16": "bf16-mixed", "fp32": "32-true"}
 _DTYPES = {"16": "fp16", "bf16": "bf16"}  # By the first half of a flag.
 
 
-def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
+def wrap(trainer: _T, *, precision: Any, average: float | None = None, fused: bool | None = None) -> _T:
     """Make `trainer` wrap a module's optimizers, in place of its own precision plugin, and return it.
 
-    `precision` and `fused` are those of `mpcore.torch.wrap`.
+    `precision`, `average` and `fused` are those of `mpcore.torch.wrap`.
     """
     modules = {cls.__module__ for cls in type(trainer).__mro__}
     package = next((name for name in _PACKAGES if f"{name}.trainer.trainer" in modules), None)
     if not package:
         raise ConfigError(f"trainer: expected Lightning's Trainer, found {show(type(trainer))}.")
     given: Any = trainer
-    bridge, earlier = TrainerBridge(precision, fused), given.precision_plugin
+    bridge, earlier = TrainerBridge(precision, fused, average), given.precision_plugin
     for cls in (*type(given.strategy).__mro__, *type(earlier).__mro__):
         if engine := _ENGINES.get(cls.__name__):
             raise unsupported(engine)
@@ -56,6 +57,7 @@ def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
     plugin = extend(pl.plugins.Precision(), _Plugin)
     plugin.precision, plugin.mpcore_bridge, plugin._trainer = _FLAGS[bridge.policy.dtype], bridge, given
     given.strategy.precision_plugin = plugin
+    extend(given.strategy, _Strategy)
     extend(given.fit_loop.epoch_loop, _EpochLoop)
     return trainer
 
@@ -113,6 +115,13 @@ class _Plugin(Extension):
     def _without_autocast(self) -> torch.autocast:
         """Under manual optimization, the backward pass and the step are inside `training_step`."""
         return torch.autocast(self._trainer.strategy.root_device.type, enabled=False)
+
+
+class _Strategy(Extension):
+    def lightning_module_state_dict(self) -> Any:
+        own: Any = super()
+        with masters_shown(self.lightning_module):
+            return own.lightning_module_state_dict()
 
 
 class _EpochLoop(Extension):

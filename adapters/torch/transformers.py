@@ -7,6 +7,7 @@ from mpcore._errors import ConfigError, show
 from mpcore.torch import accelerate as on_accelerate
 from mpcore.torch._base.tensors import HALF
 from mpcore.torch._model.casting import Casting
+from mpcore.torch._step.as_fp32 import masters_shown
 from mpcore.torch._trainers.bridge import TrainerBridge
 from mpcore.torch._trainers.extend import Extension, extend
 from mpcore.torch._weights.weight import tracked
@@ -16,17 +17,17 @@ __all__ = ["wrap"]
 _T = TypeVar("_T")
 
 
-def wrap(trainer: _T, *, precision: Any, fused: bool | None = None) -> _T:
+def wrap(trainer: _T, *, precision: Any, average: float | None = None, fused: bool | None = None) -> _T:
     """Make `trainer`, of any subclass, wrap its optimizer in place of its own mixed precision, and return it.
 
-    `precision` and `fused` are those of `mpcore.torch.wrap`.
+    `precision`, `average` and `fused` are those of `mpcore.torch.wrap`.
     """
     from transformers import Trainer
 
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"trainer: expected a transformers.Trainer, found {show(type(trainer))}.")
     given: Any = trainer
-    on_accelerate.wrap(given.accelerator, precision=precision, fused=fused)
+    on_accelerate.wrap(given.accelerator, precision=precision, average=average, fused=fused)
     extend(given, _Trainer)
     return trainer
 
@@ -52,7 +53,11 @@ class _Trainer(Extension):
         """Each trial of a hyperparameter search gets a new accelerator."""
         bridge = self.mpcore_bridge
         self._own.create_accelerator_and_postprocess()
-        on_accelerate.wrap(self.accelerator, precision=bridge.policy, fused=bridge.fused)
+        on_accelerate.wrap(self.accelerator, precision=bridge.policy, average=bridge.average, fused=bridge.fused)
+
+    def save_model(self, *args: Any, **options: Any) -> None:
+        with masters_shown(self.model):
+            self._own.save_model(*args, **options)
 
     def _wrap_model(self, *args: Any, **options: Any) -> Any:
         """Under DataParallel, or DDP from an earlier `train`, the Trainer prepares the optimizer alone."""

@@ -70,6 +70,8 @@ def convert(
                     )
                 if writer and not all(saved.groups for saved in contents.optimizers):
                     raise CheckpointError(f"its optimizer has no parameters. {optimizer_state.ALONE}")
+                if writer and any(saved.averages for saved in contents.optimizers):
+                    request.note("approximate", f"{to}'s files have no place for the averages, which are left out.")
                 outputs = writer.outputs(_in_fp32(contents), request) if writer else []
         # Tensors are read as they are written, so an error here may be about either file.
         with sources.about(source, "convert"), _writing(paths):

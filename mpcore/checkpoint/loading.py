@@ -1,11 +1,11 @@
 """The part of a load that is the same in every framework: matching, checking and converting. It changes nothing."""
 
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from mpcore._errors import CheckpointError, beyond_fp16, show
+from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
 from mpcore.checkpoint import container
 from mpcore.checkpoint.moving import conventions
 from mpcore.checkpoint.moving.fitting import Fit
@@ -85,6 +85,12 @@ def check_kind(name: str, stored: Stored, dtype: str) -> None:
     needs = ("complex",) if stored.dtype == "C64" else ("float", "complex") if "F" in stored.dtype else ("",)
     if not any(kind in dtype for kind in needs):
         raise CheckpointError(f"{show(name)}: expected {dtype}, as in the model, found {stored.dtype}.")
+
+
+def warn_of_new_averages(names: Iterable[str]) -> None:
+    """For a run that keeps averages, of those parameters that it loads without one."""
+    if missing := list(names):
+        warn(f"The saved run has no averages of {listing(missing, 3)}, so they start from the masters.")
 
 
 def exceeds_fp16(stored: Stored) -> bool:

@@ -52,6 +52,7 @@ class Optimizer:
     groups: list[Group]
     state: dict[str, State]
     native: Any = None
+    averages: dict[str, Stored] = field(default_factory=dict)  # Of the weights, by name.
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,10 @@ def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict
         native = encode(saved.native, f"the optimizer's state of {show(name)}")
         return {"step": saved.step, "slots": list(saved.slots), "native": native}
 
+    def averages(index: int, named: Mapping[str, Stored]) -> dict[str, Any]:
+        tensors.update({_average_key(index, name): tensor for name, tensor in named.items()})
+        return {"averages": list(named)} if named else {}
+
     def group(saved: Group) -> dict[str, Any]:
         return {key: encode(value, f"a parameter group's {key} values") for key, value in vars(saved).items()}
 
@@ -95,6 +100,7 @@ def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict
                 "groups": list(map(group, optimizer.groups)),
                 "state": {name: state(index, name, saved) for name, saved in optimizer.state.items()},
                 "native": encode(optimizer.native, "the optimizer's state"),
+                **averages(index, optimizer.averages),
             }
             for index, optimizer in enumerate(contents.optimizers)
         ],
@@ -126,13 +132,13 @@ def read(reader: container.Reader) -> Contents:
             for name, entry in manifest[kind].items()
         }
 
+    def beside(name: str, what: str, key: str) -> Stored:
+        if tensors[key].shape != (shape := weights[name].tensor.shape):
+            raise CheckpointError(f"{what} of {show(name)}: expected shape {shape}, found {tensors[key].shape}.")
+        return tensors[key]
+
     def state(index: int, name: str, saved: Any) -> State:
-        slots = {slot: tensors[_slot_key(index, slot, name)] for slot in _strings(saved["slots"])}
-        for slot, tensor in slots.items():
-            if tensor.shape != (shape := weights[name].tensor.shape):
-                raise CheckpointError(
-                    f"slot {show(slot)} of {show(name)}: expected shape {shape}, found {tensor.shape}."
-                )
+        slots = {x: beside(name, f"slot {show(x)}", _slot_key(index, x, name)) for x in _strings(saved["slots"])}
         step = None if saved["step"] is None else _typed(saved["step"], int)
         if step is not None and not 0 <= step < 2**63:
             raise CheckpointError(f"the step count of {show(name)}: expected a count, found {show(step)}.")
@@ -154,6 +160,7 @@ def read(reader: container.Reader) -> Contents:
                 list(map(group, saved["groups"])),
                 {name: state(index, name, entry) for name, entry in saved["state"].items()},
                 decode(saved["native"], tensors),
+                {x: beside(x, "the average", _average_key(index, x)) for x in _strings(saved.get("averages", []))},
             )
             for index, saved in enumerate(manifest["optimizers"])
         ]
@@ -163,6 +170,10 @@ def read(reader: container.Reader) -> Contents:
 
 def _slot_key(optimizer: int, slot: str, name: str) -> str:
     return f"slots/{optimizer}/{slot}/{name}"
+
+
+def _average_key(optimizer: int, name: str) -> str:
+    return f"averages/{optimizer}/{name}"
 
 
 def _typed(value: object, kind: type[_T]) -> _T:

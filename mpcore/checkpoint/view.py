@@ -49,6 +49,12 @@ class Checkpoint:
         return {name: LazyMapping(state.slots, self._numpy) for name, state in states.items()}
 
     @property
+    def averages(self) -> Mapping[str, Array]:
+        """The averages of the weights by name, if the run kept any."""
+        saved = self._contents.optimizers[::-1]
+        return LazyMapping({name: x for each in saved for name, x in each.averages.items()}, self._numpy)
+
+    @property
     def policy(self) -> Policy | None:
         """The policy that the run was saved under."""
         return self._first.progress.policy if self._first else None

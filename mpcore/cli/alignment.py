@@ -35,6 +35,7 @@ def _portable(contents: Contents, has_rules: bool) -> Contents:
             saved.progress,
             [replace(group, optimizer="", native={}) for group in saved.groups if has_rules],
             {name: State(done if x.step is None else x.step, x.slots) for name, x in states.items()},
+            averages=saved.averages,
         )
 
     optimizers = list(map(portable, contents.optimizers))

@@ -16,7 +16,7 @@ _DTYPES = {"F64": "fp64", "F32": "fp32", "F16": "fp16", "BF16": "bf16", "F8_E4M3
 
 
 class Key(NamedTuple):
-    kind: str  # "weight", "buffer" or "slot".
+    kind: str  # "weight", "buffer" or "slot". An average counts as a slot.
     name: str
     slot: str | None = None
     optimizer: int | None = None
@@ -28,6 +28,7 @@ def tensors(contents: Contents) -> dict[Key, Stored]:
     for index, optimizer in enumerate(contents.optimizers):
         for name, state in optimizer.state.items():
             found |= {Key("slot", name, slot, index): tensor for slot, tensor in state.slots.items()}
+        found |= {Key("slot", name, "(average)", index): tensor for name, tensor in optimizer.averages.items()}
     return found
 
 

@@ -33,7 +33,7 @@ _FORMS = {
     "load": "widen({0}[i])",
     "store": "store({0} + i, {1})",
     "reconcile": "reconcile({0}, {1}[i])",
-    "dither": "store({0} + i, dither({1}, counter + i))",
+    "dither": "dither({0}, counter + i)",
 }
 _TERMS = {"sum_abs": "(double)fabsf({0})", "sum_squares": "(double){0} * (double){0}"}
 

@@ -103,8 +103,8 @@ class Lanes:
         self._store(weights, self._top(self._unless_nan(x, self._int("add", self._bits(x), 0x8000))))
         self._store(remainders, self.b.trunc(self._bits(x), self.vector(I16)))
 
-    def dither(self, pointer: Any, x: Any, counter: Any, dtype: str) -> None:
-        """Store `x`, rounded stochastically."""
+    def dither(self, x: Any, counter: Any, dtype: str) -> Any:
+        """`x`, rounded stochastically to a value that `dtype` holds."""
         b, spare = self.b, (1 << SPARE_BITS[dtype]) - 1
         first = self.spread(b.trunc(b.add(counter, self._index), I32))
         noise = b.add(first, ir.Constant(first.type, list(range(self._width))))
@@ -112,12 +112,11 @@ class Lanes:
             noise = self._int("mul", b.xor(noise, self._int("lshr", noise, shift)), mixer)
         noise = self._int("and_", noise, spare)
         if dtype == "bf16":
-            self._store(pointer, self._top(self._unless_nan(x, b.add(self._bits(x), noise))))
-            return
+            return self._floats(self._int("and_", self._unless_nan(x, b.add(self._bits(x), noise)), ~spare))
         size, tiny = self.call("fabs", x), self.constant(FP16_TINY)
         lift = b.select(b.fcmp_ordered("<", size, tiny), tiny, self.constant(0.0))
         bits = self._int("and_", self._unless_nan(x, b.add(self._bits(b.fadd(size, lift)), noise)), ~spare)
-        self.store(pointer, self.call("copysign", b.fsub(self._floats(bits), lift), x), dtype)
+        return self.call("copysign", b.fsub(self._floats(bits), lift), x)
 
     def _at(self, pointer: Any, kind: Any) -> Any:
         address = self.b.add(pointer, self.b.mul(self._index, I64(_BYTES[kind])))

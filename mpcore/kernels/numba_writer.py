@@ -21,7 +21,7 @@ _FORMS = {
     "reconcile": "v.reconcile({0}, {1}, '{dtype}')",
     "join": "v.join({0}, {1})",
     "split": "v.split({0}, {1}, {2})",
-    "dither": "v.dither({0}, {1}, counter, '{dtype}')",
+    "dither": "v.dither({0}, counter, '{dtype}')",
 }
 
 # `job` is the address of int64 values, in this order. The tables behind them are row-major.

@@ -140,7 +140,11 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
         if column == GRADIENT and sweep is not MEASURE:
             value = forms["mul"].format(value, "unscale")
         yield f"e{column} = {value}"
-    yield from statements(sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", **forms})
+    # A compiler merges this with the same rounding in the weight's store.
+    stored = forms["dither"].replace("{dtype}", variant.weight) if variant.dithers(sweep) else "{0}"
+    yield from statements(
+        sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", "stored": stored, **forms}
+    )
     for column, index in sweep.stores:
         value = f"x{index}"
         if column != WEIGHT or variant.master == "copy":
@@ -148,7 +152,7 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
         if column == WEIGHT and variant.master == "split":
             yield forms["split"].format(f"p{WEIGHT}", weight, value)
         elif column == WEIGHT and variant.rounded is not None:
-            yield forms["dither" if variant.dithers(sweep) else "store"].format(weight, value, dtype=variant.weight)
+            yield forms["store"].format(weight, stored.format(value), dtype=variant.weight)
 
 
 def columns(sweep: Pass, variant: Variant) -> dict[int, str]:

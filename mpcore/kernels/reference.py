@@ -24,18 +24,24 @@ def update(
 
     Stochastic rounding draws on the tensor's `key` and the run's `steps`.
     """
+
+    def stored(value: Array) -> Array:
+        if variant.master != "stochastic":
+            return value
+        counter = _rounding.step_key(*np.array([[key], [steps]]).astype(np.int32))
+        elements = np.arange(master.size, dtype=np.int32).reshape(master.shape)
+        dithered: Array = _rounding.dither(np.broadcast_to(value, master.shape), counter, elements, variant.weight, np)
+        return dithered
+
     with np.errstate(all="ignore"):
         master, slots = _master(variant, row), row[FIRST_SLOT : variant.rounded]
         gradient = widen(row[GRADIENT], variant.gradient) * np.float32(unscale)
-        outputs = evaluate(variant.trace.graph, NUMPY, [master, gradient, *slots], list(map(np.float64, numbers)))
+        ops, inputs = {**NUMPY, "stored": stored}, [master, gradient, *slots]
+        outputs = evaluate(variant.trace.graph, ops, inputs, list(map(np.float64, numbers)))
         master, *slots = (np.broadcast_to(output, master.shape).copy() for output in outputs)
-        kept, weight = master, master
+        kept, weight = row[WEIGHT] if variant.master == "stochastic" else master, stored(master)
         if variant.master == "split":
             kept, weight = _rounding.split_remainder(master, np).astype(np.int16), _rounding.split_weight(master, np)
-        elif variant.master == "stochastic":
-            counter = _rounding.step_key(*np.array([[key], [steps]]).astype(np.int32))
-            elements = np.arange(master.size, dtype=np.int32).reshape(master.shape)
-            kept, weight = row[WEIGHT], _rounding.dither(master, counter, elements, variant.weight, np)
     return [kept, row[GRADIENT], *slots, *([] if variant.rounded is None else [narrow(weight, variant.weight)])]
 
 
@@ -71,8 +77,8 @@ class Trial:
 
     def __init__(self, variant: Variant, rule: Rule, rows: Sequence[Sequence[Array]]) -> None:
         self._variant, self._rows, self.sizes = variant, rows, [len(row[0]) for row in rows]
-        options: list[Any] = [rule.options[key] for key in variant.trace.options]  # Numbers, or any kind of arrays.
-        # A warm-up may have the rate at 0, where a kernel that did nothing would pass.
+        options: list[Any] = [rule.options.get(key, 0) for key in variant.trace.options]  # Numbers, or any arrays.
+        # A warm-up may have the rate at 0, where a kernel that did nothing would pass. No rule has an average's rate.
         self.numbers = [float(x.max() if hasattr(x, "max") else x) or 0.01 for x in options]
         self.numbers += variant.trace.graph.constants
 

@@ -42,8 +42,7 @@ _WIDE = _SHARED | {
     "support.widen_{dtype}(support.load({1}, MASK)))",
     "join": "support.join(support.load({0}, MASK), support.load({1}, MASK))",
     "split": "support.split({0}, {1}, {2}, MASK)",
-    "dither": "tl.store({0}, support.narrow_{dtype}(support.dither_{dtype}("
-    "{1}, key + start.to(tl.uint32) + tl.arange(0, WIDTH).to(tl.uint32))), mask=MASK)",
+    "dither": "support.dither_{dtype}({0}, key + start.to(tl.uint32) + tl.arange(0, WIDTH).to(tl.uint32))",
 }
 _TERMS = {"sum_abs": "tl.abs({0}.to(tl.float64))", "sum_squares": "{0}.to(tl.float64) * {0}.to(tl.float64)"}
 _ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16", "int16": "tl.int16"}

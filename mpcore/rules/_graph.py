@@ -41,6 +41,13 @@ class Graph:
                 found.update(self.ops[index].args)
         return sorted(found)
 
+    def symbols(self, inputs: Callable[[Op], Symbol]) -> list[Symbol]:
+        """The outputs as symbols again, to build on. `inputs` gives the symbol of an "element" or a "number"."""
+        made: list[Symbol] = []
+        for op in self.ops:
+            made.append(Symbol(op.kind, tuple(made[arg] for arg in op.args), wide=op.wide) if op.args else inputs(op))
+        return [made[index] for index in self.outputs]
+
 
 def element(column: int) -> Symbol:
     return Symbol("element", wide=True, payload=column)

@@ -26,12 +26,22 @@ UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 
 # Tensors. One launch serves a whole list.
 foreach_copy, foreach_mul, foreach_norm = torch._foreach_copy_, torch._foreach_mul_, torch._foreach_norm
+foreach_lerp = torch._foreach_lerp_
 check_and_unscale = torch._amp_foreach_non_finite_check_and_unscale_
 version: Callable[[Tensor], int] = attrgetter("_version")  # It counts edits in place.
 base: Callable[[Tensor], Tensor | None] = attrgetter("_base")  # Of a view.
 sparse_indices, sparse_values = Tensor._indices, Tensor._values  # The public ones sum duplicates, in 16 bits too.
 subclasses_ignored = torch._C.DisableTorchFunctionSubclass
 LOCAL_TENSOR = "_local_tensor"  # A DTensor's, without the trip through autograd that `to_local` makes.
+
+
+def swap_contents(a: Tensor, b: Tensor) -> None:
+    """Each keeps its identity and attributes, and gets the other's memory, dtype, `.grad` and hooks.
+
+    Setting `.data` to another dtype would make autograd drop DDP's hooks. `swap_tensors` refuses what DDP holds.
+    """
+    torch.clear_autocast_cache()  # It refers to tensors weakly, and those cannot be swapped.
+    torch._C._swap_tensor_impl(a, b)
 
 
 def become(shard: Any, other: Any) -> None:

@@ -9,8 +9,8 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -234,6 +234,24 @@ def set_mode(module: nn.Module, mode: Mode | None) -> None:
         vars(module)[COMPILED_CALL] = functools.partial(call.compiled, compiled)  # It holds the class's call.
 
 
+@contextmanager
+def suspended(model: nn.Module) -> Iterator[None]:
+    """Inside, `model` is as if mpcore had never seen it, and may be given other modes. Its own come back."""
+    modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
+    modes = {call: call.mode for call in map(call_of, modules) if call}
+    attributes = list(map(_strip, modules))
+    for call in modes:
+        call.set(None)
+    try:
+        yield
+    finally:
+        for module, own in zip(modules, attributes, strict=True):
+            _strip(module)
+            vars(module).update(own | vars(module))
+        for call, mode in modes.items():
+            call.set(mode)
+
+
 def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Module:
     call = call_of(module) or Call(module, mode)
     vars(module).update({CALL: call.call, "__reduce_ex__": call.reduce})
@@ -249,11 +267,14 @@ def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, 
     return _stand_in(make(*arguments), mode, with_forward)
 
 
-def _strip(module: nn.Module) -> None:
-    for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward"):
-        value = vars(module).get(name)
-        if _is_forward(value) or isinstance(getattr(value, "__self__", None), Call):
-            del vars(module)[name]
+def _strip(module: nn.Module) -> dict[str, Any]:
+    """Take our attributes off, and return them."""
+    own = vars(module)
+    return {
+        name: own.pop(name)
+        for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward")
+        if _is_forward(own.get(name)) or isinstance(getattr(own.get(name), "__self__", None), Call)
+    }
 
 
 @never_compile_within

@@ -73,6 +73,7 @@ def _loaded(plan: Plan, inners: Sequence[InnerOptimizer], found: Mapping[Tensor,
         saved = plan.converted(saved, targets, {name for x, name in found.items() if not x.requires_grad})
     exact = not plan.is_native or all(plan.tensors[name].dtype not in ("F16", "BF16") for name in saved.state)
     loaded = Loaded(progress=saved.progress, exact=exact, is_on_disk=True)
+    loaded.averages = {parameter: saved.averages.get(name) for parameter, name in held.items()}
     group_of = {name: group for group in saved.groups for name in group.names}
     has_rests = plan.is_native and len(saved.native or ()) == len(inners)
     rests: list[Any] = saved.native if has_rests else [{}] * len(inners)

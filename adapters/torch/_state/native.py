@@ -12,7 +12,7 @@ from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import laid_out_as, map_tensors
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.on_masters import copy_on_masters, on_masters
+from mpcore.torch._step.on_masters import copy_on_masters, shapes, showing
 
 RECORD, MASTER = "mpcore", "mpcore_master"  # Our keys in a group, and in a parameter's state.
 
@@ -35,7 +35,7 @@ def restore(inner: InnerOptimizer, native: dict[str, Any], *, exact: bool) -> No
     for place, weight in enumerate(inner.weights):
         if weight.access:  # Without its master, a parameter that is frozen just now would have its state rounded.
             weight.match_parameter(trained=place in saved)
-    with on_masters(inner, with_values=False):
+    with showing(shapes(inner), are_masters=False):
         inner.optimizer.load_state_dict(_by_parameter(inner, native) if _has_stock_loader(inner) else native)
         for place, wide in enumerate(inner.listed()):
             if not isinstance(state := inner.optimizer.state.get(wide), dict):

@@ -1,6 +1,6 @@
 """A load that has been checked, and has changed nothing yet. Files and state dicts both end in its `commit`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mpcore._signals import signals_held
 from mpcore._stats import Progress
+from mpcore.checkpoint.loading import warn_of_new_averages
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.torch._base import internals
@@ -20,7 +21,6 @@ from mpcore.torch._state import dcp, native, state_dict
 from mpcore.torch._state.state_dict import Loaded
 from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.on_masters import swap
 from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight
 
 
@@ -42,6 +42,9 @@ class PendingLoad:
         scaled = {engine: x for engine, x in self.optimizers.items() if engine.has_taken_over and self.with_scaler}
         progress = {engine: x.progress.under(engine.policy) for engine, x in scaled.items() if x.progress}
         streamed = [engine for engine, x in self.optimizers.items() if x.is_on_disk and not _may_refuse(engine)]
+        for engine, loaded in self.optimizers.items():
+            engine.access.refuse_lent("A load of the optimizer")
+            announce_new_averages(() if self.at_wrap else engine.inners, loaded.averages)
         with signals_held():
             with self._undone_on_error([engine for engine in self.optimizers if engine not in streamed]):
                 for put, _, saved in self.modules:
@@ -78,8 +81,6 @@ class PendingLoad:
                 for optimizer, fields in before:
                     vars(optimizer).clear()
                     vars(optimizer).update(fields)
-                for inner in (inner for engine in engines for inner in engine.inners):
-                    swap(inner, to_masters=False)
                 raise
 
     def _restore_state(self, engine: Engine) -> None:
@@ -105,6 +106,11 @@ class PendingLoad:
     def _restore_rest(self, engine: Engine, loaded: Loaded, progress: Progress | None) -> None:
         for inner, last_lrs in zip(engine.inners, loaded.last_lrs, strict=True):
             inner.last_lrs = last_lrs
+            if engine.has_taken_over:
+                restore_averages(inner, loaded.averages)
+            else:
+                held = filter(loaded.averages.__contains__, inner.parameters)
+                vars(inner.optimizer)[state_dict.LEFT_AVERAGES] = {p: _read(loaded.averages[p]) for p in held}
             for name, weight in zip(inner.names, inner.weights, strict=True):
                 if name in loaded.masters and loaded.progress:
                     policy = loaded.progress.policy
@@ -118,6 +124,25 @@ class PendingLoad:
             engine.resume(progress)
         elif loaded.progress and not engine.has_taken_over:
             state_dict.leave_for_wrap(engine.inners[0], self._spare, loaded.progress)
+
+
+def announce_new_averages(inners: Iterable[InnerOptimizer], saved: Mapping[Tensor, Tensor | Stored | None]) -> None:
+    """Before anything changes, since a warning may be set to raise."""
+    warn_of_new_averages(
+        name
+        for inner in inners
+        for name, weight in zip(inner.names, inner.weights, strict=True)
+        if inner.averages.kept_for(weight) and saved.get(weight.parameter, weight) is None
+    )
+
+
+def restore_averages(inner: InnerOptimizer, saved: Mapping[Tensor, Tensor | Stored | None]) -> None:
+    for parameter in filter(saved.__contains__, inner.parameters if inner.averages.decay is not None else ()):
+        inner.averages.replace(parameter, _read(saved[parameter]))
+
+
+def _read(tensor: Tensor | Stored | None) -> Tensor | None:
+    return fetch(tensor) if isinstance(tensor, Stored) else tensor
 
 
 def _may_refuse(engine: Engine) -> bool:

@@ -1,7 +1,7 @@
 """A run as a checkpoint's contents. Taking one changes nothing, and its tensors are read as it is written."""
 
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,7 +51,13 @@ class Snapshot:
 
     def _stored(self, name: str, tensor: Tensor) -> Stored:
         weight = self._training.weights.get(tensor)
-        value = weight.value if weight and (weight.has_master or weight in waiting) else None
+        if not weight or (weight.is_hidden and not self._training.engines):  # A model alone is saved as it shows.
+            return self._stored_as(name, tensor, None)
+        differs = weight.has_master or weight.is_hidden or weight in waiting
+        return self._stored_as(name, weight.own, weight.value if differs else None)
+
+    def _stored_as(self, name: str, tensor: Tensor, value: Callable[[], Tensor] | None) -> Stored:
+        """`tensor`, or the fp32 `value` that it stands for."""
         try:
             if self._gathering and is_sharded(tensor):
                 return self._gathering.store(tensor, value)
@@ -67,7 +73,7 @@ class Snapshot:
 
     def _optimizer(self, engine: Engine) -> schema.Optimizer:
         groups: list[schema.Group] = []
-        states, rests = {}, []
+        states, rests, averages = {}, [], {}
         for inner in self._training.inners[engine]:
             state, rest = native.split(own := native.export(inner))
             groups += self._groups(inner, native.hyperparameters(inner, own))
@@ -77,8 +83,11 @@ class Snapshot:
                     if is_sharded(parameter):
                         map_tensors(partial(_refuse_local, name), state[place])
                     states[name] = self._state(inner, parameter, state[place])
+            for weight in filter(inner.averages.kept_for, inner.weights):
+                name = self._training.names[weight.parameter][0]
+                averages[name] = self._stored_as(name, weight.own, partial(inner.averages.peek, weight))
             rests.append(rest)
-        return schema.Optimizer(engine.progress, groups, states, rests)
+        return schema.Optimizer(engine.progress, groups, states, rests, averages)
 
     def _groups(self, inner: InnerOptimizer, hyperparameters: Sequence[dict[str, Any]]) -> Iterator[schema.Group]:
         for position, ((group, places), own) in enumerate(zip(inner.groups(), hyperparameters, strict=True)):

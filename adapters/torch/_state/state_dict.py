@@ -5,7 +5,8 @@ A plain optimizer keeps unknown keys in a parameter's state and in a group, so o
 - `state[i]["mpcore_master"]` is the master, and
 - `group["mpcore"]` holds the names, the scaler, and `spare`: by name, a second reference to each tensor
   that would not survive a plain loader. That is a master with no state to go in, since optimizers take
-  any entry to mean that they have initialised it, and whatever the loader would cast.
+  any entry to mean that they have initialised it, and whatever the loader would cast. It also
+  holds any `averages`, by name.
 """
 
 import copy
@@ -18,6 +19,7 @@ from torch import Tensor
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
+from mpcore.checkpoint.tensor import Stored
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors, rounds_to
 from mpcore.torch._state import dcp, native
@@ -28,7 +30,8 @@ from mpcore.torch._weights.weight import Weight, waiting
 VERSION = 1
 # An empty dict in the record of a fresh optimizer. A distributed checkpoint neither saves it nor loads over it.
 BLANK = "blank"
-LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler.
+LEFT_FOR_WRAP = "_mpcore_progress"  # The attribute of a plain optimizer in which `load` leaves the scaler,
+LEFT_AVERAGES = "_mpcore_averages"  # and that for the averages, by parameter.
 
 
 @dataclass
@@ -39,6 +42,8 @@ class Loaded:
     last_lrs: list[dict[int, Any]] = field(default_factory=list)
     masters: dict[str, Tensor] = field(default_factory=dict)
     rounded_to: dict[str, str] = field(default_factory=dict)  # By name, where that is not the run's dtype.
+    # For each parameter that the saved run trained: its average, or None.
+    averages: dict[Tensor, Tensor | Stored | None] = field(default_factory=dict)
     progress: Progress | None = None
     exact: bool = False  # Whether the dtypes of the state are the optimizer's own choice.
     is_on_disk: bool = False  # Then its tensors are yet to be read.
@@ -65,6 +70,8 @@ def pack(inners: Sequence[InnerOptimizer], progress: Progress, *, is_primed: boo
                 group[RECORD]["names"].append(inner.names[place])
                 if rounded := _rounded_elsewhere(inner.weights[place]):
                     group[RECORD].setdefault("rounded_to", {})[inner.names[place]] = PRECISIONS[rounded[1]]
+                if inner.averages.kept_for(weight := inner.weights[place]):
+                    group[RECORD].setdefault("averages", {})[inner.names[place]] = inner.averages.peek(weight)
                 if spare:
                     group[RECORD]["spare"][inner.names[place]] = spare
                 if entry is not None:
@@ -79,10 +86,10 @@ def pack(inners: Sequence[InnerOptimizer], progress: Progress, *, is_primed: boo
 
 def _rounded_elsewhere(weight: Weight) -> tuple[Tensor, torch.dtype] | None:
     """The fp32 value of a weight that may be rounded when it is loaded again, and to which dtype."""
-    if (saved := weight.saved_master) and saved[1] is not weight.parameter.dtype:
+    if (saved := weight.saved_master) and saved[1] is not weight.own.dtype:
         return saved  # The weight may still be what another precision made it.
     # A model that came in 16 bits will again, and may load its own state dict before `wrap` widens it.
-    parameter = weight.parameter
+    parameter = weight.own
     widened = weight.came_as in HALF and parameter.dtype is torch.float32 and not is_sharded(parameter)
     return (parameter.detach(), weight.came_as) if widened and not dcp.may_read() else None
 
@@ -138,7 +145,10 @@ def _unpack(state_dict: Mapping[str, Any], inners: Sequence[InnerOptimizer]) -> 
                     loaded.masters[inner.names[place]] = entry.pop(MASTER)
                 if dtype := records[source].get("rounded_to", {}).get(name):
                     loaded.rounded_to[inner.names[place]] = PRECISIONS[DTYPES[dtype]]
+                average = loaded.averages[inner.parameters[place]] = records[source].get("averages", {}).get(name)
                 _check_shapes(inner, place, entry, loaded.masters)
+                if average is not None and average.shape != inner.parameters[place].shape:
+                    raise ValueError(f"the average of {show(name)} has the shape {tuple(average.shape)}")
                 if entry and not dcp.is_blank(inner, entry):
                     state[place] = map_tensors(lambda x: x.detach().to(copy=True), entry)  # Some cannot be cloned.
                 sources.append(source)
@@ -204,6 +214,7 @@ def loaded_first(inners: Sequence[InnerOptimizer]) -> Loaded | None:
         whole.natives += loaded.natives
         whole.last_lrs += loaded.last_lrs
         whole.masters |= loaded.masters
+        whole.averages |= loaded.averages
         whole.rounded_to |= loaded.rounded_to
         whole.progress = whole.progress or loaded.progress
     return whole if any(whole.natives) else None

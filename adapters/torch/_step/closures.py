@@ -49,7 +49,7 @@ def step(
 
     def evaluate() -> Any:
         nonlocal judged, loss, evaluations
-        is_untouched = not evaluations and versions == list(map(internals.version, session.tensors))
+        is_untouched = not evaluations and versions == list(map(internals.version, inner.parameters))
         evaluations += 1
         with session.paused():
             if is_untouched:  # So the closure may save.
@@ -77,13 +77,14 @@ def step(
         return loss
     session, hooks = Session(inner, steps := scaler.read().scaler.steps + 1), post_hooks(inner.optimizer)
     try:
-        with session.running(), _undone_on_stall(inner, session, worth_a_copy=searches):
-            versions = list(map(internals.version, session.tensors))
+        with session.running(), _undone_on_stall(inner, worth_a_copy=searches):
+            versions = list(map(internals.version, inner.parameters))
             if earlier.verdict.finite:
                 session.give(earlier.gradients, earlier.verdict.unscale)
             own_step = after_pre_hooks(inner.optimizer, evaluate, **options)
             access.begin()
             loss = own_step()
+        inner.averages.follow(inner.weights)
     except _Skipped:
         hooks = None
     record()
@@ -96,9 +97,9 @@ def step(
 
 
 @contextmanager
-def _undone_on_stall(inner: InnerOptimizer, session: Session, *, worth_a_copy: bool) -> Iterator[None]:
+def _undone_on_stall(inner: InnerOptimizer, *, worth_a_copy: bool) -> Iterator[None]:
     state = inner.optimizer.state
-    weights = [(wide, wide.detach().clone()) for wide in session.tensors if worth_a_copy]
+    weights = [(wide, wide.detach().clone()) for wide in inner.parameters if worth_a_copy]
     before = {key: copy.deepcopy(value) for key, value in state.items()} if worth_a_copy else dict(state)
     try:
         yield

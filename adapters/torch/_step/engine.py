@@ -16,7 +16,7 @@ from torch import Tensor
 
 from mpcore._access import Access
 from mpcore._dtypes import Array
-from mpcore._errors import ConfigError, listing, show
+from mpcore._errors import ConfigError, listing, no_average, show
 from mpcore._lazy import LazyMapping
 from mpcore._scaler import Clip, Verdict
 from mpcore._stats import Progress, Stats
@@ -70,13 +70,14 @@ class Engine:
         if self._window.true_scale.scales:
             autocast.observe(self.model, "backward", self._window.true_scale.notice_pass)
         for inner in self.inners:
-            guard(inner.optimizer, self.clip_norm)
+            guard(inner.optimizer, self.clip_norm, inner.averages)
 
     def sync(self, casting: Casting | None = None) -> None:
         """Take in the parameters that have joined the groups, or with a `casting` all of them."""
         if not casting and all(inner.is_current() for inner in self.inners):
             return
         with self.access.held():
+            self.access.refuse_lent("A change of the optimizer's parameters")
             known = set() if casting else set(self.parameters)
             # DDP may by now have built its buckets, out of our sight, and a change of dtype would break them.
             keep_dtypes, casting = not casting and has_group(), casting or Casting(self.model, self.policy)
@@ -131,21 +132,38 @@ class Engine:
         list_parameters(inners := list(map(copy.copy, self.inners)), parameter_names(self.model))
         return inners
 
+    @property
+    def decay(self) -> float | None:
+        return self.inners[0].averages.decay
+
     def masters(self) -> Mapping[str, Tensor]:
-        def value(weight: Weight) -> Tensor:
+        return self._by_name(lambda _, weight: weight.value())
+
+    def averages(self) -> Mapping[str, Tensor]:
+        if self.decay is None:
+            raise no_average()
+        return self._by_name(lambda inner, w: inner.averages.peek(w).clone(memory_format=torch.contiguous_format))
+
+    def _by_name(self, value: Callable[[InnerOptimizer, Weight], Tensor]) -> Mapping[str, Tensor]:
+        def read(pair: tuple[InnerOptimizer, Weight]) -> Tensor:
             with self.access.held():
-                return weight.value()
+                return value(*pair)
 
         with self.access.held():
-            named = [pair for inner in self.current_inners() for pair in zip(inner.names, inner.weights, strict=True)]
-        return LazyMapping(
-            {n: w for n, w in named if w.parameter.is_floating_point() or w.parameter.is_complex()}, value
-        )
+            named = {
+                name: (inner, weight)
+                for inner in self.current_inners()
+                for name, weight in zip(inner.names, inner.weights, strict=True)
+                if weight.parameter.is_floating_point() or weight.parameter.is_complex()
+            }
+        return LazyMapping(named, read)
 
     # Between two steps.
 
     def scale(self, loss: Any, *, also_for: Sequence["Engine"] = ()) -> Any:
         """`loss`, or a container of losses, times the scale. It may be `also_for` engines that have the same scale."""
+        if self.access.lent:  # The model is an fp32 one.
+            return loss
         true_scale = self._window.true_scale
         for engine in () if torch.compiler.is_compiling() else (self, *also_for):
             engine.clip_now()
@@ -158,6 +176,7 @@ class Engine:
 
     def gradients(self) -> MutableMapping[str, Tensor]:
         with self.access.held():
+            self.access.refuse_lent("gradients()")
             self.sync()
             self.clip_now()
             return self._window.by_name(self._scaler.scale)
@@ -179,8 +198,9 @@ class Engine:
 
     def forget_gradients(self) -> None:
         """After the optimizers' own `zero_grad`."""
-        self._later_clip = None
-        self._window.end(stepped=False)
+        if not self.access.lent:  # That block has gradients of its own.
+            self._later_clip = None
+            self._window.end(stepped=False)
 
     def set_scale(self, scale: float) -> None:
         progress = self.progress
@@ -212,6 +232,7 @@ class Engine:
     ) -> Any:  # fmt: skip
         """`options` go to the user's own `step`. Scaled `gradients` for each optimizer may take the place of `.grad`,
         and a `clip` that of `clip_norm`. `checked` gradients are known to be finite, which spares a CPU one pass."""
+        self.access.refuse_lent("A step")
         self._refuse_what_cannot_work(options)
         closure, loss, (first, *others) = closure and torch.enable_grad()(closure), None, self._routes
         hands_over = closure and not others and first.always_generic and closures.takes_closure(first.inner.optimizer)
@@ -220,6 +241,8 @@ class Engine:
         with self.access.changing():
             self.sync()
             self._replica.sync_ranks()
+            for inner in self.inners:
+                inner.averages.start(inner.weights)
             if closure and hands_over:
                 earlier = self._judge(clip, stale=self._window.true_scale.is_stale())
                 judge = partial(self._judge, clip)
@@ -234,7 +257,10 @@ class Engine:
 
     def call(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run another of a lone optimizer's methods on the masters, with the unscaled gradients if they are finite."""
+        if self.access.lent == "masters":
+            return method(*args, **kwargs)
         with self.access.held():
+            self.access.refuse_lent(show(method.__name__))
             self.sync()
             gradients, _, verdict = self._judge(None, in_step=False)
             steps = "step" in method.__name__.split("_")[1:] and not method.__name__.startswith(("get", "set"))
@@ -320,7 +346,7 @@ class Engine:
         self.access.begin()
         decider(criteria)
         for updater in updaters:
-            updater.apply(Decision(decider.row.to, self.access.begin))
+            updater.apply(Decision(decider.row.to, self.access.begin, applied=decider.applied))
         if is_capturing():
             self._captured += [decider, self._totals, *(each.in_use() for each in updaters)]
 
@@ -352,9 +378,9 @@ class Engine:
             for inner in self.inners:
                 for weight in (weight for weight in inner.weights if weight.parameter in replicated):
                     state = inner.optimizer.state
-                    master, entry = leaders.value(
-                        (weight.value() if weight.has_master else None, state.get(weight.parameter))
-                    )
+                    own = weight.value() if weight.has_master else None, state.get(weight.parameter)
+                    master, entry, average = leaders.value((*own, inner.averages.tensors.get(weight.parameter)))
+                    inner.averages.replace(weight.parameter, average)
                     if master is not None:
                         weight.assign(master)
                     if entry is not None:

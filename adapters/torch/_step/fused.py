@@ -19,17 +19,20 @@ from mpcore._errors import ConfigError, show
 from mpcore._loss_scale import LossScale
 from mpcore._rounding import name_key
 from mpcore.dialects.torch_optimizers import Dialect
+from mpcore.kernels.averaging import AVERAGE, RATE, averaged
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.plan import Variant, passes
-from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule
+from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule, Trace
 from mpcore.torch._base.device import is_capturing, not_ready_for_capture, runs_triton
 from mpcore.torch._base.shards import Totals, local, pieces
 from mpcore.torch._base.tensors import PRECISIONS, is_plain, laid_out_as, same_layout
 from mpcore.torch._step import slots, triton
+from mpcore.torch._step.averages import Averages
 from mpcore.torch._step.dialects import obstacle
 from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._step.tables import Bucket
 from mpcore.torch._step.updater import Criteria, Decision, Gradients
+from mpcore.torch._weights.weight import Weight
 
 _address = Tensor.data_ptr
 _nbytes = attrgetter("nbytes")
@@ -54,6 +57,7 @@ class FusedUpdater:
         self._nbytes: list[int] = [-1] * len(self._inner.parameters)  # Of the gradients that the tables expect.
         self._elsewhere = False  # Whether gradients are on another device than their parameters.
         self._gradients: list[Tensor] = []
+        self._absent: list[Weight] = []  # Those with no gradient, whose averages the kernels pass over.
         self._totals: Totals | None = None
 
     def backend(self) -> str:
@@ -67,7 +71,7 @@ class FusedUpdater:
         """Point the tables at this step's `gradients`, one for each parameter. Raises Unfusable."""
         dialect, groups = self._dialect(), self._inner.optimizer.param_groups
         self.rules = [dialect.rule(group) for group in groups]
-        self._numbers = [_numbers(rule, index) for index, rule in enumerate(self.rules)]
+        self._numbers = [_numbers(rule, index, self._inner.averages) for index, rule in enumerate(self.rules)]
         places = [place for place, gradient in enumerate(gradients) if gradient is not None]
         present: list[Any] = list(gradients if len(places) == len(gradients) else map(gradients.__getitem__, places))
         if self._inner.ranks:
@@ -86,7 +90,9 @@ class FusedUpdater:
         for position in () if is_ordinary and not self._elsewhere else range(len(present)):
             present[position] = _addressable(present[position], local(self._inner.parameters[places[position]]))
             addresses[position] = _address(present[position]) or _NO_ELEMENTS
-        self._gradients = present
+        self._gradients, self._absent = present, []
+        if self._inner.averages.tensors and len(places) < len(gradients):
+            self._absent = [w for w, gradient in zip(self._inner.weights, gradients, strict=True) if gradient is None]
         table = np.zeros(len(gradients), np.int64)  # The kernels pass over a tensor whose gradient is at 0.
         table[places if len(places) < len(table) else slice(None)] = addresses
         for bucket in self.buckets:
@@ -127,6 +133,7 @@ class FusedUpdater:
         for update, _ in running:
             for _ in update:
                 pass
+        self._inner.averages.follow(self._absent, decision.applied)
 
     def finish(self) -> None:
         self._gradients = []
@@ -141,11 +148,11 @@ class FusedUpdater:
         return self._totals, *self.buckets
 
     def _state(self) -> list[Any]:
-        state = self._inner.optimizer.state
+        state, averages = self._inner.optimizer.state, self._inner.averages.tensors.values()
         try:
-            return [*state, *chain.from_iterable(map(dict.values, state.values()))]
+            return [*state, *averages, *chain.from_iterable(map(dict.values, state.values()))]
         except TypeError:  # The user keeps something else there too.
-            return [*state, *(x for entry in state.values() if isinstance(entry, dict) for x in entry.values())]
+            return [*state, *averages, *(x for each in state.values() if isinstance(each, dict) for x in each.values())]
 
     def _memory_stands(self) -> bool:
         """Whether no tensor that the tables point at has been replaced, or given other memory or strides."""
@@ -215,8 +222,8 @@ class FusedUpdater:
         held = list(map(local, inner.parameters))
         # An absent gradient is expected in the dtype that others have beside such a parameter.
         dtypes = {inner.parameters[place].dtype: gradient.dtype for place, gradient in present.items()}
-        traces = [rule.trace() for rule in self.rules]
-        keys = [[dialect.slots[slot] for slot in trace.slots] for trace in traces]
+        traces = [_trace(rule, inner.averages) for rule in self.rules]
+        keys = [[dialect.slots[slot] for slot in rule.trace().slots] for rule in self.rules]
         listed = [k for k in range(len(held)) if k in present or self._has_stepped(k, keys[group_of[k]], dialect)]
         starts = [_address(held[place]) for place in listed if held[place].numel()]
         if len(set(starts)) < len(starts):
@@ -269,11 +276,15 @@ class FusedUpdater:
         self._watched[:0] = weights = parameters + [x for x in stored if x is not None]
         self._weights += len(weights)
         for column, slot in enumerate(bucket.variant.trace.slots, FIRST_SLOT):
-            key = dialect.slots[slot]
-            slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
-            addresses[column] = [_address(local(state[key])) for state in states]
-            self._watched += [state[key] for state in states]
-            bucket.kept_alive += [local(state[key]) for state in states]
+            if slot == AVERAGE:
+                tensors = [inner.averages.tensors[parameter] for parameter in parameters]
+            else:
+                key = dialect.slots[slot]
+                slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
+                tensors = [state[key] for state in states]
+            addresses[column] = [_address(local(tensor)) for tensor in tensors]
+            self._watched += tensors
+            bucket.kept_alive += map(local, tensors)
 
 
 def _addressable(gradient: Tensor, parameter: Tensor) -> Tensor:
@@ -291,10 +302,14 @@ def _has_memory(tensor: Tensor) -> bool:
     return is_plain(tensor) and bool(_address(tensor) or not tensor.numel())
 
 
-def _numbers(rule: Rule, group: int) -> list[Any]:
+def _trace(rule: Rule, averages: Averages) -> Trace:
+    return rule.trace() if averages.decay is None else averaged(rule.trace())
+
+
+def _numbers(rule: Rule, group: int, averages: Averages) -> list[Any]:
     """A rule's run-time numbers. They are checked here so that a step cannot fail half way."""
-    trace = rule.trace()
-    numbers = trace.numbers(rule.options)
+    trace = _trace(rule, averages)
+    numbers = trace.numbers({**rule.options, RATE: averages.rate})
     for key, value in zip(trace.options, numbers, strict=False):
         if not (
             isinstance(value, float | Real) or (isinstance(value, Tensor | np.ndarray) and len(value.reshape(-1)) == 1)

@@ -19,7 +19,7 @@ from mpcore.torch._base.tensors import blocks, widened
 from mpcore.torch._step.dialects import has_own_step
 from mpcore.torch._step.guard import Guard, unguarded
 from mpcore.torch._step.inner import InnerOptimizer
-from mpcore.torch._step.on_masters import on_masters, swap
+from mpcore.torch._step.on_masters import showing, stand_ins
 from mpcore.torch._step.updater import Criteria, Decision, Gradients
 from mpcore.torch._weights.masters import step_key
 from mpcore.torch._weights.weight import Weight
@@ -46,6 +46,7 @@ class GenericUpdater:
             own_step = self._own_step or self._open(decision)
             decision.begin()
             own_step()
+        self._inner.averages.follow(self._inner.weights)
         self._applied = decision
 
     def _open(self, decision: Decision) -> Callable[[], Any]:
@@ -115,17 +116,20 @@ class Session:
     def __init__(self, inner: InnerOptimizer, steps: int, *, may_only_look: bool = False) -> None:
         """`steps` counts the run's applied steps, this one included."""
         self._inner, self._steps, self._may_only_look = inner, steps, may_only_look
-        self._given: list[tuple[Weight, Tensor, Tensor | None, Tensor | None, int]] = []
-        self.tensors: list[Tensor] = []  # What the optimizer works on, for each parameter.
+        self._given: list[tuple[Weight, Tensor | None, Tensor | None, int]] = []
+        self._masters: dict[Weight, Tensor] = {}
+        self._shown = ExitStack()
 
     @contextmanager
     def running(self) -> Iterator["Session"]:
+        """Inside, each of the optimizer's parameters is its fp32 master."""
         inner = self._inner
         inner.match_parameters()
         inner.take_loads()
         inner.drop_unstepped()
-        with unguarded(inner.optimizer), on_masters(inner, with_values=True) as stand_ins:
-            self.tensors = [stand_ins.get(weight, weight.parameter) for weight in inner.weights]
+        self._masters = stand_ins(inner)
+        with unguarded(inner.optimizer):
+            self._shown.enter_context(showing(self._masters))
             try:
                 yield self
             finally:
@@ -133,42 +137,38 @@ class Session:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Back to the model's own parameters, brought up to date, for a closure."""
+        """Back to the model's own weights, brought up to date, for a closure."""
         self._put_back()
-        swap(self._inner, to_masters=False)
         torch.clear_autocast_cache()
         try:
             yield
         finally:
-            swap(self._inner, to_masters=True)
+            self._shown.enter_context(showing(self._masters))
 
     def give(self, gradients: Gradients, unscale: float) -> None:
-        for weight, wide, gradient in zip(self._inner.weights, self.tensors, gradients, strict=True):
+        for weight, gradient in zip(self._inner.weights, gradients, strict=True):
+            wide = weight.parameter
             if gradient is not None and (unscale != 1 or gradient.dtype is not wide.dtype):
                 # A gradient with a graph keeps it: second-order optimizers differentiate through it.
                 gradient = (gradient.to(wide.dtype) if gradient.requires_grad else widened(gradient)) * unscale
-            self._given.append(
-                (weight, wide, wide.grad, gradient, 0 if gradient is None else internals.version(gradient))
-            )
+            self._given.append((weight, wide.grad, gradient, 0 if gradient is None else internals.version(gradient)))
             wide.grad = gradient
 
     def _put_back(self) -> None:
-        while self._given:
-            weight, wide, displaced, given, version = self._given.pop()
-            dropped = given is not None and wide.grad is None
-            zeroed = given is not None and internals.version(given) != version and not local(given).any()
-            wide.grad = displaced
-            if dropped or zeroed:  # The optimizer called its own `zero_grad`, as SAM does.
-                grad = weight.parameter.grad
-                weight.parameter.grad = None if dropped or grad is None else grad.detach().zero_()
-                weight.accumulator.reset()
-        for name, weight, wide in zip(self._inner.names, self._inner.weights, self.tensors, strict=True):
-            if weight.has_master:
+        with self._shown:
+            while self._given:
+                weight, displaced, given, version = self._given.pop()
+                dropped = given is not None and weight.parameter.grad is None
+                zeroed = given is not None and internals.version(given) != version and not local(given).any()
+                weight.parameter.grad = displaced
+                if dropped or zeroed:  # The optimizer called its own `zero_grad`, as SAM does.
+                    grad = weight.own.grad
+                    weight.own.grad = None if dropped or grad is None else grad.detach().zero_()
+                    weight.accumulator.reset()
+        for name, weight in zip(self._inner.names, self._inner.weights, strict=True):
+            if (wide := self._masters.get(weight)) is not None:
+                parameter = weight.parameter
                 key = step_key(name, self._steps) if weight.master.kind == "stochastic" else None
                 # A needless write would spoil a graph that is waiting for its backward pass.
-                is_unchanged = self._may_only_look and torch.equal(
-                    wide.detach().to(weight.parameter.dtype), weight.parameter
-                )
-                weight.master.assign(
-                    weight.parameter.data if is_unchanged else weight.parameter.detach(), wide.detach(), key
-                )
+                is_unchanged = self._may_only_look and torch.equal(wide.detach().to(parameter.dtype), parameter)
+                weight.master.assign(parameter.data if is_unchanged else parameter.detach(), wide.detach(), key)

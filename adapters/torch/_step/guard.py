@@ -14,6 +14,7 @@ from mpcore._errors import ConfigError
 from mpcore.torch._base import internals
 from mpcore.torch._base.shards import local
 from mpcore.torch._base.tensors import widened
+from mpcore.torch._step.averages import Averages
 from mpcore.torch._weights.weight import weight_of
 
 
@@ -22,7 +23,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.is_open = False  # The wrapper itself is calling.
-        self.clip_norm: float | None = None  # For a second `wrap`.
+        self.clip_norm: float | None = None  # These two are for a second `wrap`.
+        self.averages = Averages()
 
     def __call__(self, optimizer: Optimizer, *_: Any) -> None:
         if not self.is_open:
@@ -36,11 +38,11 @@ def guard_of(optimizer: Optimizer) -> Guard | None:
     return next((hook for hook in internals.optimizer_hooks(optimizer, "step_pre") if isinstance(hook, Guard)), None)
 
 
-def guard(optimizer: Optimizer, clip_norm: float | None) -> None:
+def guard(optimizer: Optimizer, clip_norm: float | None, averages: Averages) -> None:
     if not (found := guard_of(optimizer)) and hasattr(optimizer, internals.STEP_HOOKS[0]):
         optimizer.register_step_pre_hook(found := Guard())
     if found:
-        found.clip_norm = clip_norm
+        found.clip_norm, found.averages = clip_norm, averages
 
 
 @contextmanager

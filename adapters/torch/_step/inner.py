@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore._errors import ConfigError, show
@@ -18,6 +18,7 @@ from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import placed_as
 from mpcore.torch._base.tensors import HALF, map_tensors
 from mpcore.torch._model.fsdp import is_narrow_shard, too_narrow
+from mpcore.torch._step.averages import Averages
 from mpcore.torch._step.dialects import dialect_of
 from mpcore.torch._weights.weight import Weight, waiting, weight_of
 
@@ -32,8 +33,7 @@ class InnerOptimizer:
         self.ranks: Ranks | None = None  # Those of a sharded model.
         self.last_lrs: dict[int, Any] = {}  # By group.
         self.unstepped: set[Tensor] = set()  # Parameters whose state was made ahead of a step, which may be skipped.
-        self.stand_ins: dict[Weight, nn.Parameter] = {}  # The fp32 tensors that it is shown for 16-bit parameters,
-        self.is_on_masters = False  # and whether they are in its groups just now.
+        self.averages = Averages()
 
     @property
     def name(self) -> str:
@@ -49,7 +49,7 @@ class InnerOptimizer:
 
     def is_current(self) -> bool:
         """Whether no parameter has joined or left its groups, however that was done."""
-        now = self.parameters if self.is_on_masters else self.listed()
+        now = self.listed()
         return len(now) == len(self.parameters) and all(map(operator.is_, now, self.parameters))
 
     def groups(self) -> Iterator[tuple[dict[str, Any], range]]:
@@ -76,7 +76,7 @@ class InnerOptimizer:
         return float(lr) if hasattr(lr, "__float__") and lr is not None else None
 
     def match_parameters(self) -> None:
-        """Move masters and state to where the parameters now are."""
+        """Move masters, averages and state to where the parameters now are."""
         for name, parameter in zip(self.names, self.parameters, strict=True) if self.ranks else ():
             if is_narrow_shard(parameter):  # It was thawed, or cast, after `wrap`.
                 raise too_narrow(name, parameter)
@@ -87,10 +87,11 @@ class InnerOptimizer:
                 for key, value in state.items():
                     if isinstance(value, Tensor) and value.device != device and (value.ndim or not value.is_cpu):
                         state[key] = value.to(device)
+        self.averages.match(self.weights)
         self.find_halves()
 
     def find_halves(self) -> None:
-        self.halves = [weight for weight in self.weights if weight.parameter.dtype in HALF]
+        self.halves = [weight for weight in self.weights if weight.own.dtype in HALF]
 
     def take_loads(self) -> None:
         """Reconcile the weights whose loaded values have waited for a step."""

@@ -102,7 +102,7 @@ class Decider:
     """The scaler's transition as a kernel. It takes `sums`, clears them, and rewrites the control `row`."""
 
     def __init__(self, settings: LossScale, row: Tensor, count: int) -> None:
-        self._settings, self.row = settings, row
+        self._settings, self.row, self.applied = settings, row, row[control.FINITE]
         self.sums = torch.zeros(count, dtype=torch.float64, device=row.device)  # Of each gradient's squares.
         self.last_skip = torch.zeros_like(self.sums)  # The sums of that step.
         self._kernels: dict[Criteria, tuple[Launch, Tensor]] = {}  # A trainer may clip only some of its steps.

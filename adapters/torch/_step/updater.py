@@ -27,6 +27,7 @@ class Decision(NamedTuple):
     unscale: float = 1.0
     steps: int = 0  # The run's applied steps, this one included.
     options: Mapping[str, Any] = {}  # For the user's own `step`.
+    applied: Tensor | None = None  # Where a device has decided: 1, or 0 for a skip.
 
 
 class Updater(Protocol):

@@ -22,12 +22,13 @@ _STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
 
 
 class TrainerBridge:
-    def __init__(self, precision: Any, fused: bool | None) -> None:
+    def __init__(self, precision: Any, fused: bool | None, average: float | None = None) -> None:
         self.policy, self.fused = as_policy(precision), None if fused is None else _checks.flag("fused", fused)
+        self.average = _checks.decay(average)
         self.optimizers: list[MixedOptimizer] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TrainerBridge, (self.policy, self.fused)  # For a spawned process, which makes its own optimizers.
+        return TrainerBridge, (self.policy, self.fused, self.average)  # A spawned process makes its own optimizers.
 
     def overrule(self, dtype: str | None) -> None:
         """Take the place of the trainer's own mixed precision, which is `dtype` or off."""
@@ -39,12 +40,17 @@ class TrainerBridge:
         if (name := type(optimizer).__name__) in _STEP_IN_BACKWARD:
             raise ConfigError(f"{name} steps inside the backward pass, where nothing can be skipped. Use another.")
         if not isinstance(optimizer, MixedOptimizer):
-            return wrap(model, optimizer, precision=policy or self.policy, fused=self.fused)
+            return wrap(model, optimizer, precision=policy or self.policy, average=self.average, fused=self.fused)
         own = engine_of(optimizer).policy
         if (own.dtype, scale_settings(own)) != (self.policy.dtype, scale_settings(self.policy)):
             raise ConfigError(
                 f"The optimizer was wrapped for {show(own, 300)}, and the trainer for {show(self.policy, 300)}. "
                 "Give both the same precision, or pass a plain optimizer."
+            )
+        if self.average not in (None, decay := engine_of(optimizer).decay):
+            raise ConfigError(
+                f"The optimizer was wrapped with average={decay}, and the trainer with average={self.average}. "
+                "Give both the same, or pass a plain optimizer."
             )
         return optimizer
 

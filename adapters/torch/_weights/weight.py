@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from mpcore._access import Access
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import HALF, blocks, fill, laid_out_as, rounds_to
 from mpcore.torch._weights import masters
@@ -36,17 +37,42 @@ class Weight:
         self._loaded_fp32: Tensor | None = None  # What the model's own state dict held.
         self._wanted = "copy"  # The policy's kind of master.
         self._rounded_to = parameter.dtype  # The dtype that `master` is for. The user may have cast it since.
+        self._hidden: Tensor | None = None  # The parameter's own contents, while it shows another tensor,
+        self._shows_master = False  # and whether that is the master.
 
     @property
     def has_master(self) -> bool:
         return self.master is not OWN
 
+    @property
+    def is_hidden(self) -> bool:
+        return self._hidden is not None
+
+    @property
+    def own(self) -> Tensor:
+        """The parameter as training has it, whatever it shows."""
+        return self.parameter if self._hidden is None else self._hidden
+
+    def show(self, stand_in: Tensor, *, is_master: bool) -> None:
+        """Until `hide`, the parameter is the same object with the contents of `stand_in`, a leaf that has its own."""
+        _exchange(self.parameter, stand_in)
+        self._hidden, self._shows_master = stand_in, is_master
+
+    def hide(self) -> Tensor:
+        """Returns the stand-in, with any edits. The caller decides whether those count."""
+        stand_in = self.own
+        _exchange(self.parameter, stand_in)
+        self._hidden, self._shows_master = None, False
+        return stand_in
+
     def value(self, out: Tensor | None = None) -> Tensor:
         """The value that the next step would start from, in `out` or in a new tensor. This changes nothing else."""
-        weight, master, saved, loaded = self.parameter.detach(), self.master, self.saved_master, self._loaded_fp32
+        weight, master, saved, loaded = self.own.detach(), self.master, self.saved_master, self._loaded_fp32
         if out is None:
             dtype = torch.float32 if weight.dtype in HALF else weight.dtype
             out = torch.empty_like(weight, dtype=dtype, memory_format=torch.contiguous_format)
+        if self._shows_master:
+            return fill(out, self.parameter.detach())
         if self._was_resized():
             master, saved, loaded = OWN, None, None
         elif self.has_master and weight.dtype is not self._rounded_to:
@@ -81,6 +107,8 @@ class Weight:
     def assign(self, value: Tensor) -> None:
         """Set both the parameter and its master."""
         fill(self.parameter.detach(), value)
+        if self.is_hidden:
+            return
         self.match_parameter()
         self._wait_for(None, None)
         if self.has_master:
@@ -88,6 +116,8 @@ class Weight:
 
     def match_parameter(self, *, trained: bool = False) -> None:
         """Catch up with a parameter that was moved, cast, resized or thawed, or that a saved run had `trained`."""
+        if self.is_hidden:
+            return
         parameter = self.parameter
         self.accumulator.watch(compact=self._wanted in ("split", "stochastic"))
         if not self.has_master:
@@ -126,7 +156,7 @@ class Weight:
 
     def before_load(self, value: Tensor | None) -> None:
         """The model is about to load the parameter: from `value`, if that is wider."""
-        if self.master.stored is not None:
+        if self.master.stored is not None and not self.is_hidden:
             saved = self.saved_master
             if not saved and not self.master.stored.is_floating_point():  # The host has room for the whole master.
                 saved = (
@@ -159,16 +189,25 @@ class Weight:
 
     def _was_resized(self) -> bool:
         others = (self.master.stored, self.saved_master and self.saved_master[0], self._loaded_fp32)
-        return any(x is not None and x.shape != self.parameter.shape for x in others)
+        return any(x is not None and x.shape != self.own.shape for x in others)
 
     def _before_cast(self) -> tuple[Tensor, torch.dtype]:
         """The master, as a saved one: a cast such as `model.float()` may yet be undone."""
-        weight, stored = self.parameter.detach().to(self._rounded_to), self.master.stored
+        weight, stored = self.own.detach().to(self._rounded_to), self.master.stored
         if stored is not None and stored.is_floating_point():
             return stored, self._rounded_to
         return self.master.value(
             weight, weight if stored is None else stored.to(weight.device)
         ).float(), self._rounded_to
+
+
+def _exchange(parameter: Tensor, other: Tensor) -> None:
+    if not is_sharded(parameter):
+        return internals.swap_contents(parameter, other.requires_grad_(parameter.requires_grad))
+    for a, b in blocks(local(parameter).detach(), local(other).detach()):  # FSDP2 gathers from the shard's address.
+        before = a.clone()
+        a.copy_(b)
+        b.copy_(before)
 
 
 def weight_of(parameter: Tensor) -> Weight | None:

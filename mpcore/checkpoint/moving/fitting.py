@@ -80,6 +80,7 @@ class Fit:
             progress=saved.progress._replace(overflowed=now(saved.progress.overflowed)),
             groups=[replace(group, names=now(group.names)) for group in saved.groups],
             state=states,
+            averages=self.carried(saved.averages, are_weights=True),
         )
 
     def _state(self, name: str, saved: Mapping[str, State]) -> State:
