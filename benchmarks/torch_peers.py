@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from mpcore.kernels.plan import MEASURE, Variant, columns, passes
+from mpcore.kernels.plan import BYTES, MEASURE, Variant, columns, passes
 from mpcore.rules._rule import GRADIENT
 
 Build = Callable[[list[Tensor]], optim.Optimizer]
@@ -91,11 +91,12 @@ def sequence(parameters: list[Tensor], build: Build, precision: str) -> Callable
 def traffic(variant: Variant) -> list[tuple[list[int], list[int]]]:
     """For each pass, the columns that it only reads, and those that it rewrites."""
     touched = [(list(columns(sweep, variant)), sweep.stores) for sweep in (MEASURE, *passes(variant.trace.graph))]
+    touched = [([c for c in used if c not in variant.tops.values()], stores) for used, stores in touched]
     return [([GRADIENT], [c for c in used if c != GRADIENT]) if stores else (used, []) for used, stores in touched]
 
 
 def width(variant: Variant, column: int) -> int:
-    return 4 if variant.dtypes[column] == "fp32" else 2
+    return BYTES[variant.dtypes[column]]
 
 
 def bytes_moved(variant: Variant) -> int:

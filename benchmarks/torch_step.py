@@ -1,6 +1,6 @@
 """Each rule's whole step (check, unscale, clip, update, round) beside its fastest peer, and beside streaming.
 
-python benchmarks/torch_step.py [--device cpu] [--only rules masters sizes]
+python benchmarks/torch_step.py [--device cpu] [--only rules masters slots average sizes]
 """
 
 import argparse
@@ -19,7 +19,9 @@ from torch import nn
 import mpcore
 import mpcore.torch as mp
 from mpcore import rules
+from mpcore.kernels.averaging import averaged
 from mpcore.kernels.plan import Variant
+from mpcore.kernels.small_slots import encoded
 
 Step = Callable[[], object]
 GPT2, SMALL = SHAPES.values()
@@ -38,11 +40,18 @@ class Case(NamedTuple):
     rule: str = "adamw"
     precision: str = "fp16"
     master: str = "copy"
+    slots: str = "fp32"
+    average: float | None = None
 
 
 CASES = {
     "rules": [Case("GPT-2", GPT2, rule) for rule in RULES],
     "masters": [Case("GPT-2", GPT2, "adamw", "bf16", master) for master in ("copy", "split", "stochastic")],
+    "slots": [
+        Case("GPT-2", GPT2, "adamw", "bf16", *policy)
+        for policy in (("split", "bf16"), ("split", "8bit"), ("stochastic", "8bit"))
+    ],
+    "average": [Case("GPT-2", GPT2, master=master, average=0.999) for master in ("param", "copy")],
     "sizes": [
         *(Case(f"{size}M in {count}", spread(size * 10**6, count)) for size in (12, 124) for count in (100, 1000)),
         Case("1M in 1000", SMALL),
@@ -60,17 +69,25 @@ def give_gradients(model: nn.ParameterList) -> None:
 
 
 def ours(case: Case, device: str) -> Step:
-    scale = mpcore.LossScale(init_scale=1024) if case.precision == "fp16" else None
-    model, policy = parameters(case.shapes, device), mpcore.Policy(case.precision, master=case.master, loss_scale=scale)
-    opt = mp.wrap(model, mp.from_rule(RULES[case.rule], list(model)), precision=policy, clip_norm=1.0, fused=True)
+    scale = mpcore.LossScale(init_scale=1, growth_interval=2**30) if case.precision == "fp16" else None
+    policy = mpcore.Policy(case.precision, master=case.master, loss_scale=scale, slots=case.slots)
+    plain = mp.from_rule(RULES[case.rule], list(model := parameters(case.shapes, device)))
+    opt = mp.wrap(model, plain, precision=policy, clip_norm=1.0, average=case.average, fused=True)
     opt.scale(torch.ones(()))
     give_gradients(model)
-    return lambda: opt.step()
+    if case.master != "param":
+        return lambda: opt.step()
+    return lambda: (opt.scale(torch.ones(())), opt.step())  # fp32 gradients that were assigned are then unscaled.
 
 
 def peer(case: Case, device: str, build: torch_peers.Build) -> Step:
     give_gradients(model := parameters(case.shapes, device))
-    return torch_peers.sequence(list(model), build, case.precision)
+    step = torch_peers.sequence(list(model), build, case.precision)
+    if (decay := case.average) is None:
+        return step
+    weights = [parameter.detach() for parameter in model]
+    averages = [weight.clone() for weight in weights]
+    return lambda: (step(), torch._foreach_lerp_(averages, weights, 1 - decay))
 
 
 def with_peak(make: Callable[[], Step], device: str) -> tuple[Step, int]:
@@ -100,8 +117,9 @@ def captured(step: Step) -> Step:
 
 def row(case: Case, device: str, seconds: float) -> list[str]:
     size = sum(torch.Size(shape).numel() for shape in case.shapes)
-    variant = Variant(RULES[case.rule].trace(), case.precision, case.precision, case.master)
-    ours(case._replace(shapes=[(1,)]), device)()  # The compiler's memory is not the step's.
+    trace, dtype = encoded(RULES[case.rule], case.slots), "fp32" if case.master == "param" else case.precision
+    variant = Variant(averaged(trace) if case.average else trace, dtype, dtype, case.master.replace("param", "copy"))
+    ours(case._replace(shapes=[(1,), (5000,)]), device)()  # The compiler's memory is not the step's.
     builds = torch_peers.optimizers(case.rule, device)
     makers = {"mpcore": partial(ours, case, device)} | {n: partial(peer, case, device, b) for n, b in builds.items()}
     made = {name: with_peak(make, device) for name, make in makers.items()}
@@ -115,7 +133,9 @@ def row(case: Case, device: str, seconds: float) -> list[str]:
         times = interleaved(steps, seconds=seconds)
     best = min(builds, key=times.__getitem__)
     cells = [
-        f"{case.model}, {case.rule}, {case.precision}" + (f" {case.master}" if case.master != "copy" else ""),
+        f"{case.model}, {case.rule}, {case.precision}"
+        + f" {case.master}, {case.slots} slots"
+        + ", averaged" * bool(case.average),
         f"{1e3 * times['mpcore']:.2f}",
         ", ".join(f"{1e3 * times[name]:.2f} {name}" for name in builds),
         f"{times[best] / times['mpcore']:.2f}",

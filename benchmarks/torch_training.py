@@ -1,6 +1,7 @@
 """Whole training steps beside `torch.autocast`, `clip_grad_norm_` and fused AdamW, on the device at hand.
 
 python benchmarks/torch_training.py [--rows python experts ...] [--masters param copy] [--peaks]
+python benchmarks/torch_training.py --rows distilgpt2 --peaks --masters split+bf16 stochastic+8bit
 
 The limit is a plain bf16 model with the same clipping and optimizer, which keeps no fp32 value at all. The models have
 random weights, so nothing is downloaded. It needs transformers.
@@ -37,11 +38,12 @@ class Contender(NamedTuple):
 
 
 def contender(name: str, model: nn.Module, precision: str) -> Contender:
-    """`name` is "autocast", "limit", or one of mpcore's masters."""
+    """`name` is "autocast", "limit", or one of mpcore's masters with any slots, as in "split+8bit"."""
     is_scaled = precision == "fp16" and name != "limit"
     autocast = partial(torch.autocast, DEVICE, torch.float16 if is_scaled else torch.bfloat16)
     if name not in ("autocast", "limit"):
-        policy = mpcore.Policy(precision, master=name, loss_scale=mpcore.LossScale(**UNIT_SCALE) if is_scaled else None)
+        (master, _, slots), scale = name.partition("+"), mpcore.LossScale(**UNIT_SCALE) if is_scaled else None
+        policy = mpcore.Policy(precision, master=master, loss_scale=scale, slots=slots or "fp32")
         opt = mp.wrap(model, torch.optim.AdamW(model.parameters(), 1e-5), precision=policy, clip_norm=1.0, fused=True)
         return Contender(nullcontext, opt.scale, opt.step, opt.zero_grad)
     trained = list((model.bfloat16() if name == "limit" else model).parameters())
@@ -115,6 +117,7 @@ ROWS: dict[str, tuple[str, Callable[[str], Step]]] = {
     "experts": ("The step alone, on a random half of 512 tensors", partial(alone, [(64, 64)] * 512, "bf16", share=0.5)),
     "small": ("The step with its unscaling, fp16, 1,000 tensors of 1,024", partial(alone, SMALL, "fp16")),
     "large": ("The step with its unscaling, fp16, GPT-2", partial(alone, GPT2, "fp16")),
+    "distilgpt2": ("distilgpt2, 16 tokens", partial(whole, lambda: GPT2LMHeadModel(GPT2Config(n_layer=6)), (1, 16))),
 }
 ON_A_GPU: dict[str, tuple[str, Callable[[], nn.Module], tuple[int, int]]] = {
     "gpt2": ("GPT-2, 8 x 1,024 tokens", lambda: GPT2LMHeadModel(GPT2Config(use_cache=False)), (8, 1024)),

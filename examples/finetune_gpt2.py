@@ -2,6 +2,7 @@
 
 python examples/finetune_gpt2.py book.txt --export out/model
 python examples/finetune_gpt2.py book.txt --precision fp32 --checkpoint out/fp32.safetensors
+python examples/finetune_gpt2.py book.txt --master stochastic --slots 8bit    # Adam in six bytes a parameter
 torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt
 
 Under torchrun the model is sharded with FSDP2, and the ranks share each batch. Any number of them can go on with it.
@@ -34,6 +35,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("text", type=Path, help="a UTF-8 text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"])
+    parser.add_argument("--master", default="param", choices=["param", "copy", "split", "stochastic"])
+    parser.add_argument("--slots", default="fp32", choices=["fp32", "bf16", "8bit"])
     parser.add_argument("--checkpoint", type=Path, default=Path("out/gpt2.safetensors"))
     parser.add_argument("--export", type=Path, help="a folder for the trained model, which loads without mpcore")
     parser.add_argument("--steps", type=positive, default=20)
@@ -84,7 +87,8 @@ def main() -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()
     if size > 1:
         shard(model, device, size)
-    opt = mp.wrap(model, torch.optim.AdamW(model.parameters(), lr=1e-4), precision=args.precision, clip_norm=1.0)
+    policy = mpcore.Policy(args.precision, master=args.master, slots=args.slots)
+    opt = mp.wrap(model, torch.optim.AdamW(model.parameters(), lr=1e-4), precision=policy, clip_norm=1.0)
     scheduler = torch.optim.lr_scheduler.LinearLR(opt, start_factor=0.1, total_iters=10)
 
     done = 0
@@ -119,9 +123,10 @@ def main() -> None:
 
     if args.export:
         weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)) if size > 1 else None
-        if rank == 0:
-            model.save_pretrained(args.export, state_dict=weights)
-            tokenizer.save_pretrained(args.export)
+        with opt.as_fp32():
+            if rank == 0:
+                model.save_pretrained(args.export, state_dict=weights)
+                tokenizer.save_pretrained(args.export)
         say(f"Exported to {args.export}.")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from mpcore import _checks
 from mpcore._dtypes import precision_name
+from mpcore._encodings import SLOTS
 from mpcore._errors import ConfigError, listing, show, warn
 from mpcore._loss_scale import LossScale, checked_scale, static
 
@@ -33,13 +34,15 @@ class Policy:
         keep_fp32: Globs over the paths of modules and parameters that stay in fp32.
         loss_scale: A `LossScale`, a number for a static scale, None, or "auto": dynamic for fp16 alone.
         clip_norm: The limit that `wrap` uses when it is given none.
+        slots: How the optimizer's moments are stored: "fp32", "bf16" or "8bit". Arithmetic stays in fp32.
     """
 
     dtype: str
     master: str
     keep_fp32: tuple[str, ...]
     loss_scale: LossScale | float | str | None
-    clip_norm: float | None = None  # Older pickles lack it.
+    clip_norm: float | None = None  # Older pickles lack these two.
+    slots: str = "fp32"
 
     def __init__(
         self,
@@ -49,7 +52,10 @@ class Policy:
         keep_fp32: Iterable[str] = (),
         loss_scale: LossScale | float | str | None = "auto",
         clip_norm: float | None = None,
+        slots: str = "fp32",
     ) -> None:
+        if not isinstance(slots, str) or slots not in SLOTS:
+            raise ConfigError(f"slots: expected one of {listing(SLOTS)}, found {show(slots)}.")
         if not isinstance(master, str) or master not in _MASTERS:
             raise ConfigError(f"master: expected one of {listing(_MASTERS)}, found {show(master)}.")
         object.__setattr__(self, "dtype", precision_name(dtype))
@@ -62,6 +68,7 @@ class Policy:
         object.__setattr__(self, "keep_fp32", _globs(keep_fp32))
         object.__setattr__(self, "loss_scale", _loss_scale(loss_scale))
         object.__setattr__(self, "clip_norm", _checks.clip_norm(clip_norm))
+        object.__setattr__(self, "slots", slots)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, precision: object = None) -> "Policy":
@@ -92,7 +99,8 @@ def clip_norm_for(given: object, policy: Policy, earlier: float | None = None) -
 
 def to_plain(policy: Policy) -> dict[str, Any]:
     """The policy as a saved run records it. Clipping is the live run's choice, and no part of its state."""
-    return {key: value for key, value in asdict(policy).items() if key != "clip_norm"}
+    plain = {key: value for key, value in asdict(policy).items() if key != "clip_norm"}
+    return {key: value for key, value in plain.items() if (key, value) != ("slots", "fp32")}  # As version 1 has it.
 
 
 def from_plain(plain: dict[str, Any]) -> Policy:

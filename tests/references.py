@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def by_optax(name, *args, **options):
     def run(start, steps):
         import optax
 
-        transformation, weights = getattr(optax, name)(*args, **options), start
+        transformation, weights = attrgetter(name)(optax)(*args, **options), start
         state = transformation.init(weights)
         for gradients in steps:
             updates, state = transformation.update(gradients, state, weights)
@@ -76,6 +77,12 @@ CASES = [
     as_torch("adam", rules.adam, "Adam", lr=0.01, weight_decay=1e-6),
     Case("amsgrad", rules.adam(beta1=0, beta2=0.5, amsgrad=True), by_torch("Adam", betas=(0.0, 0.5), amsgrad=True)),
     as_torch("adamw", rules.adamw, "AdamW", lr=0.01, weight_decay=0.1),
+    Case("radam", rules.radam(beta2=0.9, weight_decay=1e-6), by_torch("RAdam", betas=(0.9, 0.9), weight_decay=1e-6)),
+    as_torch("nadam", rules.nadam, "NAdam", lr=0.01, momentum_decay=0.5, weight_decay=1e-6),
+    as_torch("adamax", rules.adamax, "Adamax", lr=0.01, weight_decay=1e-6, maximize=True),
+    as_torch("adadelta", rules.adadelta, "Adadelta", lr=10.0, weight_decay=1e-6),
+    Case("nadam-optax", rules.nadam(lr=0.01, momentum_decay=None), by_optax("nadam", 0.01)),
+    Case("ademamix", rules.ademamix(lr=0.01, beta3=0.99), by_optax("contrib.ademamix", 0.01, b3=0.99)),
     as_torch("rmsprop", rules.rmsprop, "RMSprop"),
     as_torch("centered", rules.rmsprop, "RMSprop", centered=True, momentum=0.5, weight_decay=1e-6),
     as_torch("adagrad", rules.adagrad, "Adagrad", lr_decay=0.1, weight_decay=1e-6),

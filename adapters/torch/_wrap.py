@@ -10,7 +10,6 @@ from mpcore import _checks
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy, as_policy, clip_norm_for
 from mpcore._signals import signals_held
-from mpcore.kernels.fallback import refusal
 from mpcore.torch._base.modules import checked_model
 from mpcore.torch._model import ddp, fsdp
 from mpcore.torch._model.casting import Casting
@@ -55,7 +54,7 @@ def wrap(
         if ranks:
             ranks.agree(ddp.TERMS, ddp.terms(casting.policy, clip_norm))
             ranks.agree("fused=False", fused is False)
-            ranks.agree("average", average)
+            ranks.agree("average and slots", (average, casting.policy.slots))
         return _wrap(casting, given, clip_norm, average, fused)
 
 
@@ -73,9 +72,7 @@ def _wrap(
         raise ConfigError("The optimizer holds none of this model's parameters. Build it from model.parameters().")
     narrow = _shards_to_widen(casting, optimizers)
     casting.check((parameter for parameter in engine.parameters if parameter not in narrow), training=True)
-    for path in engine.paths() if fused else ():
-        if path.startswith("generic: "):
-            raise refusal(path.removeprefix("generic: "))
+    engine.check_paths()
     loaded = state_dict.loaded_first(engine.inners)
     left_averages = [vars(optimizer).get(state_dict.LEFT_AVERAGES, {}) for optimizer in optimizers]
     for inner, averages in zip(engine.inners, left_averages, strict=True):

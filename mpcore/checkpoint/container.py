@@ -18,9 +18,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from mpcore._dtypes import Array
-from mpcore._errors import CheckpointError, show, show_path
+from mpcore._errors import CheckpointError, listing, show, show_path
 from mpcore.checkpoint.atomic import replacing
-from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.checkpoint.tensor import CARRIERS, ENCODINGS, Stored
 
 PathLike: TypeAlias = str | os.PathLike[str]
 OnProgress: TypeAlias = Callable[[int, int], object]  # Takes the bytes done and the bytes in all.
@@ -93,7 +93,7 @@ def pieces(array: Array) -> Iterator[memoryview]:
 
 
 def _header(tensors: Mapping[str, Stored], checksums: Mapping[str, int], manifest: str) -> bytes:
-    table = {key: {"crc32": f"{checksums[key]:08x}", "encoding": "plain"} for key in tensors}
+    table = {key: {"crc32": f"{checksums[key]:08x}", "encoding": x.encoding} for key, x in tensors.items()}
     header: dict[str, Any] = {
         "__metadata__": {
             "format": "mpcore",
@@ -233,18 +233,18 @@ class Reader:
             )
         return json.loads((b"{" + self._file.read(length - 1)).decode())
 
-    def _tensor(self, key: str, entry: Mapping[str, Any], encoding: object) -> Stored:
+    def _tensor(self, key: str, entry: Mapping[str, Any], encoding: str) -> Stored:
         dtype, shape = entry["dtype"], tuple(entry["shape"])
-        if encoding != "plain":
+        if encoding not in (known := ("plain", *ENCODINGS)):
             raise CheckpointError(
-                f"tensor {show(key)}: expected encoding 'plain', found {show(encoding)}. Upgrade mpcore."
+                f"tensor {show(key)}: expected the encodings {listing(known)}, found {show(encoding)}. Upgrade mpcore."
             )
         if dtype not in CARRIERS:
             raise CheckpointError(f"tensor {show(key)} has the unknown dtype {show(dtype)}. Upgrade mpcore.")
         sound = len(shape) <= _MAX_RANK and all(type(n) is int and 0 <= n < 2**48 for n in shape)
         if not sound or np.prod([max(n, 1) for n in shape], dtype=object) >= 2**56:
             raise CheckpointError(f"tensor {show(key)} claims the impossible shape {show(shape)}. {WAY_OUT}")
-        return Stored(dtype, shape, partial(self._fetch, key, dtype, shape))
+        return Stored(dtype, shape, partial(self._fetch, key, dtype, shape), encoding=encoding)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
-from mpcore.checkpoint import container
+from mpcore.checkpoint import container, packed
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Convert, Encoder, decode
 
@@ -79,9 +79,15 @@ def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict
         return {name: {"axes": entry.axes, "aliases": entry.aliases} for name, entry in named.items()}
 
     def state(index: int, name: str, saved: State) -> dict[str, Any]:
-        tensors.update({_slot_key(index, slot, name): tensor for slot, tensor in saved.slots.items()})
+        orders = {}
+        for slot, tensor in saved.slots.items():
+            tensors[_slot_key(index, slot, name)] = tensor.data if isinstance(tensor, packed.Packed) else tensor
+            if isinstance(tensor, packed.Packed) and list(tensor.order) != sorted(tensor.order):
+                orders[slot] = tensor.order
         native = encode(saved.native, f"the optimizer's state of {show(name)}")
-        return {"step": saved.step, "slots": list(saved.slots), "native": native}
+        return {"step": saved.step, "slots": list(saved.slots), "native": native} | (
+            {"orders": orders} if orders else {}
+        )
 
     def averages(index: int, named: Mapping[str, Stored]) -> dict[str, Any]:
         tensors.update({_average_key(index, name): tensor for name, tensor in named.items()})
@@ -132,13 +138,19 @@ def read(reader: container.Reader) -> Contents:
             for name, entry in manifest[kind].items()
         }
 
-    def beside(name: str, what: str, key: str) -> Stored:
-        if tensors[key].shape != (shape := weights[name].tensor.shape):
+    def beside(name: str, what: str, key: str, order: Any = None) -> Stored:
+        shape = weights[name].tensor.shape
+        if tensors[key].encoding != "plain":
+            return packed.from_file(tensors[key], shape, None if order is None else [_typed(x, int) for x in order])
+        if tensors[key].shape != shape:
             raise CheckpointError(f"{what} of {show(name)}: expected shape {shape}, found {tensors[key].shape}.")
         return tensors[key]
 
     def state(index: int, name: str, saved: Any) -> State:
-        slots = {x: beside(name, f"slot {show(x)}", _slot_key(index, x, name)) for x in _strings(saved["slots"])}
+        slots = {
+            slot: beside(name, f"slot {show(slot)}", _slot_key(index, slot, name), saved.get("orders", {}).get(slot))
+            for slot in _strings(saved["slots"])
+        }
         step = None if saved["step"] is None else _typed(saved["step"], int)
         if step is not None and not 0 <= step < 2**63:
             raise CheckpointError(f"the step count of {show(name)}: expected a count, found {show(step)}.")

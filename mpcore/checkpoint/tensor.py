@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from mpcore._dtypes import Array, widen
+from mpcore._encodings import WINDOWS
 from mpcore._errors import CheckpointError
 
 # Safetensors' names for the dtypes that NumPy has, and then for those that travel as their bits.
@@ -18,6 +19,7 @@ NUMPY_DTYPES = {
 CARRIERS = {
     tag: np.dtype(code) for tag, code in (NUMPY_DTYPES | {"BF16": "<u2", "F8_E4M3": "u1", "F8_E5M2": "u1"}).items()
 }
+ENCODINGS = {f"8bit-{window}": window for window in WINDOWS}  # Beside "plain".
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Stored:
     dtype: str  # A key of CARRIERS.
     shape: tuple[int, ...]
     fetch: Callable[[], Array]  # An array of the carrier dtype. From a file it is new, and has been checked.
+    encoding: str = field(default="plain", kw_only=True)  # Or what its bytes stand for.
 
     @property
     def nbytes(self) -> int:

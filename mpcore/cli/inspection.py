@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from mpcore.checkpoint.container import OnProgress, counter
+from mpcore.checkpoint.packed import Packed
 from mpcore.checkpoint.schema import Optimizer
 from mpcore.checkpoint.sources import Found
 from mpcore.checkpoint.tensor import Stored
@@ -33,7 +34,8 @@ def report(found: Found, progress: OnProgress, *, health: bool) -> Report:
         row: Report = key._asdict() | {"dtype": inventory.dtype_name(tensor), "shape": tensor.shape}
         if entry := {"weight": contents.weights, "buffer": contents.buffers}.get(key.kind, {}).get(key.name):
             row |= {"axes": entry.axes, "aliases": entry.aliases}
-        rows.append(row | {"bytes": tensor.nbytes} | (_measure(tensor) if health else {}))
+        on_disk = tensor.data if isinstance(tensor, Packed) else tensor
+        rows.append(row | {"bytes": on_disk.nbytes} | (_measure(tensor) if health else {}))
         advance(tensor.nbytes)
     return {
         "format": found.format,

@@ -8,6 +8,7 @@ import numpy as np
 from mpcore._dtypes import Array, widen
 from mpcore._errors import show
 from mpcore.checkpoint.foreign.fill_gaps import IMPORTED
+from mpcore.checkpoint.packed import Packed
 from mpcore.checkpoint.schema import Contents
 from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 
@@ -82,6 +83,8 @@ def describe(value: Any) -> Any:
 
 
 def dtype_name(tensor: Stored) -> str:
+    if isinstance(tensor, Packed):
+        return "8bit"
     return _DTYPES.get(tensor.dtype) or CARRIERS[tensor.dtype].name
 
 

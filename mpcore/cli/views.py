@@ -138,6 +138,7 @@ def config(report: Report) -> None:
         "Read as": report["dialect"],
         "dtype": policy["dtype"],
         "master": policy["master"],
+        "slots": policy.get("slots", "fp32"),
     }
     summary["keep_fp32"] = ", ".join(policy["keep_fp32"]) or "none"
     summary["clip_norm"] = policy["clip_norm"] or "none"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from typing import Any
 
 from mpcore._errors import ConfigError, listing, show
@@ -31,6 +32,7 @@ def read(root: Section, asked: str | None) -> Policy:
         "keep_fp32": _globs(root),
         "loss_scale": _loss_scale(root),
         "clip_norm": _clip_norm(root),
+        "slots": _slots(root),
     }
     _refuse_unknown(root, _KEYS)
     if is_open and asked is None:
@@ -48,6 +50,11 @@ def _globs(root: Section) -> list[str]:
     if any("\ufffd" in str(glob) for glob in globs):
         raise ConfigError(f"keep_fp32: {show(globs)} has characters in an unknown encoding. Save the file as UTF-8.")
     return list(map(str, globs))
+
+
+def _slots(root: Section) -> str:
+    word = re.sub(r"[-_ ]", "", str(root.word("slots", "fp32")))
+    return {"8": "8bit", "8bits": "8bit", "bfloat16": "bf16", "float32": "fp32", "32": "fp32"}.get(word, word)
 
 
 def _clip_norm(root: Section) -> float | None:

@@ -18,14 +18,15 @@ class Dialect:
     same: tuple[str, ...]  # The group's keys that are options of the same name.
     renamed: Mapping[str, str] = field(default_factory=dict)  # The others, each with its option.
     slots: Mapping[str, str] = field(default_factory=dict)  # The state's key for each slot.
-    adam: bool = False  # It has `betas`, and a key that turns Adam into AdamW.
+    adam: bool = False  # It has `betas`, and may have a key that decouples the decay.
+    carried: Mapping[str, str] = field(default_factory=dict)  # The state's key for each carried option.
 
     @property
     def keys(self) -> tuple[str, ...]:
         return (*self.same, *self.renamed, *(("betas", DECOUPLED) if self.adam else ()))
 
     def rule(self, group: Mapping[str, Any]) -> Rule:
-        definition = rules.adamw if self.adam and group.get(DECOUPLED) else self.definition
+        definition = rules.adamw if self.definition is rules.adam and group.get(DECOUPLED) else self.definition
         options = definition.defaults | {key: group[key] for key in self.same}
         for key, option in self.renamed.items():
             options[option] = group[key]
@@ -46,12 +47,27 @@ class Dialect:
 
 
 _COMMON = ("lr", "weight_decay", "maximize")
-_ADAM_SLOTS = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
+_MOMENTS = {"m": "exp_avg", "v": "exp_avg_sq"}
+_ADAM_SLOTS = _MOMENTS | {"v_max": "max_exp_avg_sq"}
+_DECOUPLED = {DECOUPLED: "decoupled_decay"}
 # By the name of the class in `torch.optim`.
 DIALECTS = {
     "SGD": Dialect(rules.sgd, (*_COMMON, "momentum", "dampening", "nesterov"), slots={"velocity": "momentum_buffer"}),
     "Adam": Dialect(rules.adam, (*_COMMON, "eps", "amsgrad"), slots=_ADAM_SLOTS, adam=True),
     "AdamW": Dialect(rules.adam, (*_COMMON, "eps", "amsgrad"), slots=_ADAM_SLOTS, adam=True),
+    "RAdam": Dialect(rules.radam, (*_COMMON, "eps"), _DECOUPLED, _MOMENTS, adam=True),
+    "NAdam": Dialect(
+        rules.nadam,
+        (*_COMMON, "eps", "momentum_decay"),
+        _DECOUPLED,
+        _MOMENTS,
+        adam=True,
+        carried={"product": "mu_product"},
+    ),
+    "Adamax": Dialect(rules.adamax, (*_COMMON, "eps"), slots={"m": "exp_avg", "v": "exp_inf"}, adam=True),
+    "Adadelta": Dialect(
+        rules.adadelta, (*_COMMON, "eps"), {"rho": "beta2"}, {"v": "square_avg", "v_change": "acc_delta"}
+    ),
     "RMSprop": Dialect(
         rules.rmsprop,
         (*_COMMON, "eps", "momentum", "centered"),

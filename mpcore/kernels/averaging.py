@@ -19,8 +19,9 @@ def averaged(trace: Trace) -> Trace:
             return element(op.column)
         return number(op.column) if op.column < rate else symbol(trace.graph.constants[op.column - rate])
 
-    weight, *slots = trace.graph.symbols(same)
+    weight, *rest = trace.graph.symbols(same)
+    slots, carried = rest[: len(trace.slots)], rest[len(trace.slots) :]
     stored = Symbol("stored", (weight,), wide=True)  # It differs from the weight after stochastic rounding.
     average = element(FIRST_SLOT + len(slots))
-    graph = build([weight, *slots, average + number(rate) * (stored - average)], rate + 1)
-    return Trace(graph, (*trace.slots, AVERAGE), (*trace.options, RATE))
+    graph = build([weight, *slots, average + number(rate) * (stored - average), *carried], rate + 1)
+    return Trace(graph, (*trace.slots, AVERAGE), (*trace.options, RATE), trace.encodings, trace.carried)

@@ -20,12 +20,14 @@ class Batch(ABC):
     """Tensors of one variant. `addresses[column, tensor]` must point at dense arrays of `variant.dtypes`.
 
     A tensor whose gradient has the address 0 is left alone. For stochastic rounding, `keys` must
-    hold each tensor's `name_key`.
+    hold each tensor's `name_key`, and for small slots `phases` its `first_phase`.
     """
 
     def __init__(self, variant: Variant, sizes: Sequence[int], chunk: int) -> None:
-        self._columns = np.zeros((variant.keys + 1, len(sizes)), np.int64)
+        self._columns = np.zeros((variant.phases + 1, len(sizes)), np.int64)
         self.addresses, self.keys = self._columns[: variant.keys], np.zeros(len(sizes), np.int32)
+        self.phases = self._columns[variant.phases]
+        self.carried: list[Any] = []  # After an update, the next values of the trace's carried options.
         self._dithers = variant.master == "stochastic"
         self._graph, chunks = variant.trace.graph, cut(sizes, chunk)
         self._chunks, self._first = np.stack([chunks.owner, chunks.start, chunks.length]), chunks.first[:-1]
@@ -46,7 +48,7 @@ class Batch(ABC):
     def updating(self, numbers: Sequence[Any], unscale: float, threads: Threads, steps: int = 0) -> Iterator[Array]:
         """`update`, pausing after each pass that reduces. The caller may add other shards' part to those sums."""
         if self._dithers:
-            self._columns[-1] = step_key(self.keys, np.array([steps]).astype(np.int32))
+            self._columns[-2] = step_key(self.keys, np.array([steps]).astype(np.int32))
         values: dict[int, Any] = {}
         for sweep in passes(self._graph):
             with np.errstate(all="ignore"):
@@ -63,6 +65,7 @@ class Batch(ABC):
             if sweep.sums:
                 yield sums
                 values.update(zip(sweep.sums, sums, strict=True))
+            self.carried = [values[index] for index in sweep.carried]
 
     @abstractmethod
     def _run(self, sweep: Pass, scalars: Array, unscale: float, threads: Threads) -> Array:

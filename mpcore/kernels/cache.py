@@ -39,7 +39,8 @@ def load(source: str, support: ModuleType) -> ModuleType:
 def _text(module: ModuleType) -> bytes:
     """The module's source, and that of the others whose code ends up in kernels."""
     path = Path(str(module.__file__))
-    return b"".join(file.read_bytes() for file in (path, path.with_name("lanes.py"), path.parents[1] / "_rounding.py"))
+    others = path.with_name("lanes.py"), path.parents[1] / "_rounding.py", path.parents[1] / "_encodings.py"
+    return b"".join(file.read_bytes() for file in (path, *others))
 
 
 def _folder() -> Path:

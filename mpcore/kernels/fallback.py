@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 
 from mpcore._errors import ConfigError, show, warn
+from mpcore.kernels import small_slots
 
 
 class Unfusable(Exception):
@@ -26,10 +27,12 @@ def building(device: object) -> Iterator[None]:
 
 
 class Choice:
-    """What the user's `fused` option allows."""
+    """What the user's `fused` option allows. Only the kernels can work on small `slots`."""
 
-    def __init__(self, fused: bool | None) -> None:
-        self.insists = fused is True
+    def __init__(self, fused: bool | None, slots: str = "fp32") -> None:
+        if fused is False and slots != "fp32":
+            raise small_slots.refusal(slots, "fused=False runs the optimizer itself, which needs fp32 state")
+        self.insists, self._slots = fused is True or slots != "fp32", slots
         self.never = "fused=False" if fused is False else None  # Why no more steps will be fused.
 
     def path(self, backend: Callable[[], str], why_generic: str | None = None) -> str:
@@ -42,10 +45,15 @@ class Choice:
     def fall_back(self, reason: Unfusable) -> None:
         """Raise if the user insists. After a broken kernel, warn and stop trying."""
         if self.insists:
-            raise refusal(str(reason)) from reason.__cause__
+            raise self.refusal(str(reason)) from reason.__cause__
         if isinstance(reason, Broken):
             self.never = str(reason)
             warn(f"Taking the slower generic path from here on, because {reason}.")
+
+    def refusal(self, reason: str) -> ConfigError:
+        if self._slots == "fp32":
+            return refusal(reason)
+        return small_slots.refusal(self._slots, f"only a fused rule can work on them, and {reason}")
 
 
 def refusal(reason: str) -> ConfigError:

@@ -9,21 +9,24 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from mpcore._encodings import BLOCK, INFINITY, KEPT, NAN, PER_ELEMENT, PER_STEP, SPARE, TINY, wrapped
 from mpcore._rounding import FP16_TINY, MIXERS, SPARE_BITS, TIE
 
-I16, I32, I64 = map(ir.IntType, (16, 32, 64))
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 HALF, FLOAT, DOUBLE = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-_BYTES = {I16: 2, FLOAT: 4}
+_BYTES = {I8: 1, I16: 2, FLOAT: 4}
 
 
 class Lanes:
     """The `width` elements from `index` on. Pointers are int64 addresses, and the values fp32 vectors.
 
     Without `has_fp16`, the processor cannot convert fp16, and LLVM would call functions that Numba does not link.
+    With a `count`, only so many of the elements exist.
     """
 
-    def __init__(self, builder: Any, width: int, index: Any, *, has_fp16: bool) -> None:
+    def __init__(self, builder: Any, width: int, index: Any, *, has_fp16: bool, count: Any = None) -> None:
         self.b, self._width, self._index, self._has_fp16 = builder, width, index, has_fp16
+        self._count = count
 
     def vector(self, kind: Any) -> Any:
         return ir.VectorType(kind, self._width)
@@ -118,15 +121,74 @@ class Lanes:
         bits = self._int("and_", self._unless_nan(x, b.add(self._bits(b.fadd(size, lift)), noise)), ~spare)
         return self.call("copysign", b.fsub(self._floats(bits), lift), x)
 
+    def phases(self, first: Any, step: Any, slot: int) -> Any:
+        b, lanes = self.b, [wrapped(slot + lane * PER_ELEMENT) for lane in range(self._width)]
+        steps = b.mul(b.fptosi(b.extract_element(step, I32(0)), I64), I64(PER_STEP))
+        start = b.add(b.add(first, steps), b.mul(self._index, I64(PER_ELEMENT)))
+        return b.add(self.spread(b.trunc(start, I32)), ir.Constant(self.vector(I32), lanes))
+
+    def to_bf16(self, pointer: Any, x: Any, phases: Any) -> None:
+        self._store(pointer, self._top(self._unless_nan(x, self.b.add(self._bits(x), self._int("lshr", phases, 16)))))
+
+    # A level, an exponent with its kept bits, fits 16 bits. So twice as many fit a register.
+    def encode(self, codes: Any, tops: Any, x: Any, phases: Any, places: int) -> None:
+        b, bits, short = self.b, self._bits(x), self._short
+        size = self._int("and_", bits, 0x7FFFFFFF)
+        if places == 128:
+            sound = self._below(size, INFINITY + 1, size, self.constant(NAN))
+        else:
+            sound = b.select(b.icmp_unsigned("<=", bits, self.constant(INFINITY)), bits, self.constant(NAN))
+        level = self._int("lshr", b.add(sound, self._int("lshr", phases, 32 - SPARE)), SPARE)
+        level = b.trunc(self._below(size, TINY, self.constant(0), level), self.vector(I16))
+        if self._count is not None:
+            lanes = ir.Constant(level.type, list(range(self._width)))
+            level = b.select(b.icmp_signed("<", lanes, self.spread(b.trunc(self._count, I16))), level, short(0))
+        largest = f"llvm.vector.reduce.umax.v{self._width}i16"
+        largest = cgutils.get_or_insert_function(b.module, ir.FunctionType(I16, [level.type]), largest)
+        top = b.lshr(b.call(largest, [level]), I16(KEPT))
+        b.store(b.trunc(top, I8), self._top_at(tops))
+        place = b.sub(level, self._floor(top, places))
+        is_inside = b.icmp_signed(">", place, short(0))
+        if places == 128:
+            code = b.select(is_inside, b.or_(place, b.and_(b.lshr(self._top(bits), short(8)), short(0x80))), short(0))
+        else:
+            code = b.select(is_inside, place, short(1))
+        self._store(codes, b.trunc(b.select(b.icmp_signed("==", level, short(0)), short(0), code), self.vector(I8)))
+
+    def decode(self, codes: Any, tops: Any, places: int) -> Any:
+        b, short = self.b, self._short
+        code = b.zext(self._load(codes, I8), self.vector(I16))
+        place = b.and_(code, short(places - 1))
+        bits = b.shl(b.add(place, self._floor(b.zext(b.load(self._top_at(tops)), I16), places)), short(SPARE - 16))
+        bits = b.or_(bits, b.shl(b.xor(code, place), short(8)))
+        return self._widen(b.select(b.icmp_signed("==", place, short(0)), short(0), bits), "bf16")
+
+    def _floor(self, top: Any, places: int) -> Any:
+        return self.spread(self.b.add(self.b.shl(top, I16(KEPT)), I16((1 << KEPT) - places)))
+
+    def _top_at(self, tops: Any) -> Any:
+        return self.b.inttoptr(self.b.add(tops, self.b.udiv(self._index, I64(BLOCK))), I8.as_pointer())
+
+    def _short(self, value: int) -> Any:
+        return ir.Constant(self.vector(I16), [value] * self._width)
+
     def _at(self, pointer: Any, kind: Any) -> Any:
         address = self.b.add(pointer, self.b.mul(self._index, I64(_BYTES[kind])))
         return self.b.inttoptr(address, self.vector(kind).as_pointer())
 
     def _load(self, pointer: Any, kind: Any) -> Any:
-        return self.b.load(self._at(pointer, kind), align=_BYTES[kind])
+        address = self._at(pointer, kind)
+        if self._count is not None:
+            address, source = cgutils.alloca_once(self.b, self.vector(kind), zfill=True), address
+            cgutils.raw_memcpy(self.b, address, source, self._count, _BYTES[kind])
+        return self.b.load(address, align=_BYTES[kind])
 
     def _store(self, pointer: Any, x: Any) -> None:
-        self.b.store(x, self._at(pointer, x.type.element), align=_BYTES[x.type.element])
+        address, size = self._at(pointer, x.type.element), _BYTES[x.type.element]
+        if self._count is None:
+            self.b.store(x, address, align=size)
+        else:
+            cgutils.raw_memcpy(self.b, address, cgutils.alloca_once_value(self.b, x), self._count, size)
 
     def _int(self, operation: str, bits: Any, number: int) -> Any:
         return getattr(self.b, operation)(bits, self.constant(number))

@@ -15,6 +15,7 @@ from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from mpcore._encodings import BLOCK
 from mpcore.kernels.lanes import DOUBLE, FLOAT, I32, I64, Lanes
 
 WIDTH = 16  # Elements at a time. It is the same on every processor, and so is the order of the sums.
@@ -75,12 +76,7 @@ def loop(body: Callable[..., list[Any]]) -> Any:
     The body returns the totals anew. In the end they go to the addresses in `sums`.
     """
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        length, *tuples = arguments
-        integers, scalars, sums = (
-            cgutils.unpack_tuple(builder, values, len(kind))
-            for values, kind in zip(tuples, signature.args[1:], strict=True)
-        )
+    def emit(builder: Any, length: Any, integers: Any, scalars: Any, sums: Any) -> None:
         whole = builder.and_(length, I64(-WIDTH))
         parts: list[list[Any]] = [[] for _ in sums]
         for width, start, stop in ((WIDTH, I64(0), whole), (1, whole, length)):
@@ -96,4 +92,26 @@ def loop(body: Callable[..., list[Any]]) -> Any:
         for part, address in zip(parts, sums, strict=True):
             builder.store(reduce(builder.fadd, part), builder.inttoptr(address, DOUBLE.as_pointer()))
 
-    return intrinsic(lambda _, length, integers, scalars, sums: (types.none(length, integers, scalars, sums), emit))
+    return _function(emit)
+
+
+def loop_by_blocks(body: Callable[..., list[Any]]) -> Any:
+    """The same for a body that encodes 8-bit slots, and so needs a whole block at a time. It has no sums."""
+
+    def emit(builder: Any, length: Any, integers: Any, scalars: Any, sums: Any) -> None:
+        whole = builder.and_(length, I64(-BLOCK))
+        for start, stop, count in ((I64(0), whole, None), (whole, length, builder.sub(length, whole))):
+            with cgutils.for_range_slice(builder, start, stop, I64(BLOCK)) as (index, _):
+                lanes = Lanes(builder, BLOCK, index, has_fp16=_has_fp16_instructions(), count=count)
+                body(lanes, *integers, *map(lanes.spread, scalars))
+
+    return _function(emit)
+
+
+def _function(emit: Callable[..., None]) -> Any:
+    def unpacked(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        length, *tuples = arguments
+        pairs = zip(tuples, signature.args[1:], strict=True)
+        emit(builder, length, *(cgutils.unpack_tuple(builder, values, len(kind)) for values, kind in pairs))
+
+    return intrinsic(lambda _, length, integers, scalars, sums: (types.none(length, integers, scalars, sums), unpacked))

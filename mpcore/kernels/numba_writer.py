@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from mpcore.kernels.plan import Pass, Variant, columns, indent, sweep_lines
+from mpcore._encodings import BLOCK, PER_ELEMENT
+from mpcore.kernels.plan import BYTES, Pass, Variant, columns, indent, sweep_lines
 from mpcore.rules._rule import GRADIENT
 
 # Run while Numba compiles, with `v` as the `Lanes` of one turn of the loop and `b` as LLVM's builder.
@@ -22,6 +23,10 @@ _FORMS = {
     "join": "v.join({0}, {1})",
     "split": "v.split({0}, {1}, {2})",
     "dither": "v.dither({0}, counter, '{dtype}')",
+    "phases": "v.phases(phase, {0}, {1})",
+    "to_bf16": "v.to_bf16({0}, {1}, {2})",
+    "encode": "v.encode({0}, {1}, {2}, {3}, {places})",
+    "decode": "v.decode({0}, {1}, {places})",
 }
 
 # `job` is the address of int64 values, in this order. The tables behind them are row-major.
@@ -31,7 +36,7 @@ _KERNEL = """\
 from mpcore.kernels import numba_support as nb
 
 
-@nb.loop
+@nb.{loop}
 def sweep(v, {parameters}):
     b = v.b
 {body}
@@ -79,17 +84,20 @@ def source(sweep: Pass, variant: Variant) -> str:
         return f"nb.load_int(addresses, {column} * tensors + tensor)"
 
     integers = {
-        f"p{column}": f"{entry(column)} + start * {4 if dtype == 'fp32' else 2}"
+        f"p{column}": f"{entry(column)} + " + (f"start // {BLOCK}" if dtype == "tops" else f"start * {BYTES[dtype]}")
         for column, dtype in columns(sweep, variant).items()
     }
     if variant.dithers(sweep):
         integers["counter"] = f"{entry(variant.keys)} + start"
+    if variant.encodes(sweep):
+        integers["phase"] = f"{entry(variant.phases)} + start * {PER_ELEMENT}"
     scalars = {"unscale": "nb.load_fp32(factor, 0)"} | {
         f"sx{index}": f"nb.load_fp32(scalars, {row} * tensors + tensor)" for row, index in enumerate(sweep.scalars)
     }
     sums = {f"total{row}": f"partials + 8 * ({row} * count + chunk)" for row in range(len(sweep.sums))}
     reductions = [sweep.graph.ops[index] for index in sweep.sums]
     return _KERNEL.format(
+        loop="loop_by_blocks" if variant.tops and sweep.stores else "loop",
         parameters=_items([*integers, *scalars, *sums]),
         body=indent(list(sweep_lines(sweep, variant, _FORMS)), 1),
         totals=_items(f"v.{op.kind}({total}, x{op.args[0]})" for total, op in zip(sums, reductions, strict=True)),

@@ -12,9 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpcore._dtypes import Array
+from mpcore._encodings import WINDOWS, slot_phase
 from mpcore.rules._graph import Graph, build, element
 from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Trace
 from mpcore.rules._symbols import REDUCTIONS, Symbol
+
+BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "int16": 2, "signed": 1, "unsigned": 1, "tops": 1}  # A top is a block's.
 
 
 class Variant(NamedTuple):
@@ -27,17 +30,24 @@ class Variant(NamedTuple):
 
     @property
     def dtypes(self) -> tuple[str, ...]:
-        """The dtypes along a row of addresses: the master, the gradient, the slots, any 16-bit weight.
+        """The dtypes along a row of addresses: the master, the gradient, the slots, any 16-bit weight, any `tops`.
 
         A split master is its remainders. A stochastic weight has none, and nothing touches that column.
         """
-        rounded = () if self.weight == "fp32" else (self.weight,)
+        slots = [*self.trace.encodings, *["fp32"] * (len(self.trace.slots) - len(self.trace.encodings))]
         return (
             "fp32" if self.master == "copy" else "int16",
             self.gradient,
-            *["fp32"] * len(self.trace.slots),
-            *rounded,
+            *slots,
+            *(() if self.weight == "fp32" else (self.weight,)),
+            *("tops" for slot in slots if slot in WINDOWS),
         )
+
+    @property
+    def tops(self) -> dict[int, int]:
+        """For the column of each 8-bit slot's codes, that of its tops."""
+        codes = [column for column, dtype in enumerate(self.dtypes) if dtype in WINDOWS]
+        return dict(zip(codes, range(self.keys - len(codes), self.keys), strict=True))
 
     @property
     def rounded(self) -> int | None:
@@ -49,8 +59,16 @@ class Variant(NamedTuple):
         """The column after the addresses, which holds the keys of stochastic rounding."""
         return len(self.dtypes)
 
+    @property
+    def phases(self) -> int:
+        """The last column, which holds the `first_phase` of the slots' dither."""
+        return self.keys + 1
+
     def dithers(self, sweep: "Pass") -> bool:
         return self.master == "stochastic" and bool(sweep.stores)
+
+    def encodes(self, sweep: "Pass") -> bool:
+        return bool(self.trace.encodings and sweep.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,26 +80,30 @@ class Pass:
     scalars: tuple[int, ...]  # Those of them that the sweep reads, in the order of its table.
     body: tuple[int, ...]  # The wide ops.
     sums: tuple[int, ...]  # The reductions that it computes, or else
-    stores: tuple[tuple[int, int], ...]  # the columns that it writes, each with its op.
+    stores: tuple[tuple[int, int], ...]  # the columns that it writes, each with its op,
+    carried: tuple[int, ...] = ()  # and the next values of the carried options.
 
 
 @cache
 def passes(graph: Graph) -> tuple[Pass, ...]:
     reductions = [index for index, op in enumerate(graph.ops) if op.kind in REDUCTIONS]
     depths = sorted({graph.ops[index].depth for index in reductions})
-    columns = [WEIGHT, *range(FIRST_SLOT, FIRST_SLOT + len(graph.outputs) - 1)]
+    wide = [index for index in graph.outputs if graph.ops[index].wide]
+    columns = [WEIGHT, *range(FIRST_SLOT, FIRST_SLOT + len(wide) - 1)]
     return (
         *(_pass(graph, sums=[i for i in reductions if graph.ops[i].depth == depth]) for depth in depths),
-        _pass(graph, stores=list(zip(columns, graph.outputs, strict=True))),
+        _pass(graph, stores=list(zip(columns, wide, strict=False)), carried=graph.outputs[len(wide) :]),
     )
 
 
-def _pass(graph: Graph, sums: Sequence[int] = (), stores: Sequence[tuple[int, int]] = ()) -> Pass:
+def _pass(
+    graph: Graph, sums: Sequence[int] = (), stores: Sequence[tuple[int, int]] = (), carried: tuple[int, ...] = ()
+) -> Pass:
     roots = [graph.ops[index].args[0] for index in sums] + [index for _, index in stores]
     body = graph.needed(roots, stop=["spread"])
     scalars = [graph.ops[index].args[0] for index in body if graph.ops[index].kind == "spread"]
-    prelude = graph.needed(scalars, stop=REDUCTIONS)
-    return Pass(graph, tuple(prelude), tuple(scalars), tuple(body), tuple(sums), tuple(stores))
+    prelude = graph.needed([*scalars, *carried], stop=REDUCTIONS)
+    return Pass(graph, tuple(prelude), tuple(scalars), tuple(body), tuple(sums), tuple(stores), carried)
 
 
 # The pass that comes before any rule's. It sums the squares of each gradient, for the norm and the skip.
@@ -121,11 +143,14 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
     """Print the work on one element or block, up to the sums, which are each language's own.
 
     Beside the ops, `forms` has "load" and "store", and for the master policies "reconcile", "join", "split" and
-    "dither". Pointers are called `p<column>`, and the scalar `x3` is `sx3` once rounded.
+    "dither", and for small slots "phases", "to_bf16", "encode" and "decode". Pointers are called `p<column>`, and the
+    scalar `x3` is `sx3` once rounded.
     """
-    ops, dtypes, weight = sweep.graph.ops, variant.dtypes, f"p{variant.rounded}"
+    ops, dtypes, tops, weight = sweep.graph.ops, variant.dtypes, variant.tops, f"p{variant.rounded}"
 
     def load(column: int) -> str:
+        if column in tops:
+            return forms["decode"].format(f"p{column}", f"p{tops[column]}", places=WINDOWS[dtypes[column]])
         return forms["load"].format(f"p{column}", dtype=dtypes[column])
 
     def load_master() -> str:
@@ -143,11 +168,20 @@ def sweep_lines(sweep: Pass, variant: Variant, forms: Mapping[str, str]) -> Iter
     # A compiler merges this with the same rounding in the weight's store.
     stored = forms["dither"].replace("{dtype}", variant.weight) if variant.dithers(sweep) else "{0}"
     yield from statements(
-        sweep.graph, sweep.body, {"element": "e{column}", "spread": "s{0}", "stored": stored, **forms}
+        sweep.graph,
+        sweep.body,
+        {"element": "e{column}", "spread": "s{0}", "stored": stored, "dithered": "{0}", **forms},
     )
     for column, index in sweep.stores:
         value = f"x{index}"
-        if column != WEIGHT or variant.master == "copy":
+        if ops[index].kind == "dithered":
+            phases = forms["phases"].format(f"x{ops[index].args[1]}", slot_phase(column - FIRST_SLOT) % 2**32)
+            if column in tops:
+                pointers = f"p{column}", f"p{tops[column]}"
+                yield forms["encode"].format(*pointers, value, phases, places=WINDOWS[dtypes[column]])
+            else:
+                yield forms["to_bf16"].format(f"p{column}", value, phases)
+        elif column != WEIGHT or variant.master == "copy":
             yield forms["store"].format(f"p{column}", value, dtype="fp32")
         if column == WEIGHT and variant.master == "split":
             yield forms["split"].format(f"p{WEIGHT}", weight, value)
@@ -163,6 +197,7 @@ def columns(sweep: Pass, variant: Variant) -> dict[int, str]:
         used.add(variant.rounded)
     if variant.master == "stochastic":
         used.discard(WEIGHT)
+    used |= {tops for codes, tops in variant.tops.items() if codes in used}
     return {column: variant.dtypes[column] for column in sorted(used)}
 
 

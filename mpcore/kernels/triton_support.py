@@ -9,13 +9,16 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from mpcore import _rounding
+from mpcore import _encodings, _rounding
 
 jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
 _STRIDE, _FP16_TINY = tl.constexpr(_rounding.STRIDE), tl.constexpr(_rounding.FP16_TINY)
 _TIE = tl.constexpr(_rounding.TIE)
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, _rounding.MIXERS)
+_BLOCK, _KEPT, _SPARE = map(tl.constexpr, (_encodings.BLOCK, _encodings.KEPT, _encodings.SPARE))
+_PER_STEP, _PER_ELEMENT = tl.constexpr(_encodings.PER_STEP), tl.constexpr(_encodings.PER_ELEMENT)
+_TINY, _INFINITY, _NAN = map(tl.constexpr, (_encodings.TINY, _encodings.INFINITY, _encodings.NAN))
 
 
 @jit
@@ -103,6 +106,48 @@ def dither_fp16(x: tl.tensor, counters: tl.tensor) -> tl.tensor:
     size = (bits >> 13 << 13).to(tl.float32, bitcast=True) - lift
     sign = x.to(tl.uint32, bitcast=True) >> 31 << 31
     return tl.where(x == x, (size.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True), x)
+
+
+@jit
+def phases(first: tl.tensor, step: tl.tensor, elements: tl.tensor) -> tl.tensor:
+    return first.to(tl.uint32) + step.to(tl.uint32) * _PER_STEP + elements.to(tl.uint32) * _PER_ELEMENT
+
+
+@jit
+def to_bf16(x: tl.tensor, phase: tl.tensor) -> tl.tensor:
+    return tl.where(x == x, (x.to(tl.uint32, bitcast=True) + (phase >> 16)) >> 16, 0x7FC0).to(tl.uint16)
+
+
+@jit
+def encode(
+    codes: tl.tensor, tops: tl.tensor, x: tl.tensor, phase: tl.tensor, mask: tl.tensor,
+    places: tl.constexpr, width: tl.constexpr,
+) -> None:  # fmt: skip
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    is_nan, is_alive, is_first = size > _INFINITY, size >= _TINY, tl.arange(0, width) % _BLOCK == 0
+    if places == 256:
+        is_nan = is_nan | (bits < 0)
+    if mask is not None:
+        is_alive, is_first = is_alive & mask, is_first & mask
+    level = tl.where(is_alive, (tl.where(is_nan, _NAN, size) + (phase >> (32 - _SPARE)).to(tl.int32)) >> _SPARE, 0)
+    top = tl.max(tl.reshape(level, [width // _BLOCK, _BLOCK]), 1, keep_dims=True) >> _KEPT
+    top = tl.reshape(tl.broadcast_to(top, [width // _BLOCK, _BLOCK]), [width])
+    place = level - ((top + 1) << _KEPT) + places
+    if places == 128:  # noqa: SIM108
+        code = tl.where(place > 0, place | ((bits >> 24) & 0x80), 0)
+    else:
+        code = tl.maximum(place, 1)
+    tl.store(codes, tl.where(is_alive, code, 0).to(tl.uint8), mask=mask)
+    tl.store(tops, top.to(tl.uint8), mask=is_first)
+
+
+@jit
+def decode(codes: tl.tensor, tops: tl.tensor, places: tl.constexpr) -> tl.tensor:
+    code = codes.to(tl.int32)
+    place = code & (places - 1)
+    bits = ((place + ((tops.to(tl.int32) + 1) << _KEPT) - places) << _SPARE) | ((code ^ place) << 24)
+    return tl.where(place > 0, bits, 0).to(tl.float32, bitcast=True)
 
 
 @jit

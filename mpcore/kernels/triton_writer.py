@@ -1,5 +1,6 @@
 """Prints passes, and the scaler's decision, as Triton kernels."""
 
+from mpcore import _encodings
 from mpcore.kernels.control import FINITE, STEPS, UNSCALE
 from mpcore.kernels.plan import MEASURE, Pass, Variant, columns, indent, passes, statements, sweep_lines
 from mpcore.rules._graph import Graph
@@ -43,9 +44,13 @@ _WIDE = _SHARED | {
     "join": "support.join(support.load({0}, MASK), support.load({1}, MASK))",
     "split": "support.split({0}, {1}, {2}, MASK)",
     "dither": "support.dither_{dtype}({0}, key + start.to(tl.uint32) + tl.arange(0, WIDTH).to(tl.uint32))",
+    "phases": "support.phases(phase + {1}, {0}, start + tl.arange(0, WIDTH))",
+    "to_bf16": "tl.store({0}, support.to_bf16({1}, {2}), mask=MASK)",
+    "encode": "support.encode({0}, {1}, {2}, {3}, MASK, {places}, WIDTH)",
+    "decode": "support.decode(support.load({0}, MASK), support.load({1}, MASK), {places})",
 }
 _TERMS = {"sum_abs": "tl.abs({0}.to(tl.float64))", "sum_squares": "{0}.to(tl.float64) * {0}.to(tl.float64)"}
-_ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16", "int16": "tl.int16"}
+_ELEMENTS = {"fp32": "tl.float32", "fp16": "tl.float16", "bf16": "tl.uint16", "int16": "tl.int16"}  # Or else bytes.
 
 _HEADER = """\
 import triton
@@ -128,17 +133,20 @@ def decision_source(graph: Graph) -> str:
 
 def _prelude(name: str, sweep: Pass, variant: Variant) -> str:
     graph, lines = sweep.graph, []
+    carried = {x: f"counts + {row} * tensors + tensor" for row, x in enumerate(variant.trace.carried_columns, 1)}
     for index in sweep.prelude:
         op = graph.ops[index]
         if op.kind in REDUCTIONS:
             lines.append(f"x{index} = tl.load(totals + {reductions(graph).index(index)} * tensors + tensor)")
         else:
             load = "step.to(tl.float64)" if op.column == STEP else f"tl.load(numbers + {op.column - 1})"
+            load = f"tl.load({carried[op.column]}).to(tl.float64)" if op.column in carried else load
             lines += statements(graph, [index], _SCALAR | {"number": load})
     for row, index in enumerate(sweep.scalars):
         lines.append(f"tl.store(scalars + {row} * tensors + tensor, x{index}.to(tl.float32))")
     if sweep.stores:
         lines += ["tl.debug_barrier()", "tl.store(counts + tensor, step)"]
+        lines += [f"tl.store({at}, x{x}.to(tl.float32))" for at, x in zip(carried.values(), sweep.carried, strict=True)]
     width = len(variant.trace.options) + len(graph.constants) + 1  # Padded, so that the table is never empty.
     return _PRELUDE.format(name=name, finite=FINITE, gradient=GRADIENT, width=width, body=indent(lines, 2))
 
@@ -155,13 +163,20 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
     if variant.dithers(sweep):
         name_key = f"tl.load(addresses + {variant.keys} * tensors + tensor)"
         before.append(f"key = support.step_key({name_key}, tl.load(control + {STEPS}))")
+    if variant.encodes(sweep):
+        before.append(f"phase = tl.load(addresses + {variant.phases} * tensors + tensor)")
 
     def block(width: int, *, hint: str, mask: str, add: str) -> list[str]:
-        lines = [
-            f"p{column} = tl.arange(0, {width}) + "
-            + hint.format(f"a{column}.to(tl.pointer_type({_ELEMENTS[dtype]})) + start")
-            for column, dtype in used.items()
-        ]
+        lines = []
+        for column, dtype in used.items():
+            base, places = (
+                f"a{column}.to(tl.pointer_type({_ELEMENTS.get(dtype, 'tl.uint8')}))",
+                f"tl.arange(0, {width})",
+            )
+            if dtype == "tops":
+                lines.append(f"p{column} = {base} + start // {_encodings.BLOCK} + {places} // {_encodings.BLOCK}")
+            else:
+                lines.append(f"p{column} = {places} + " + hint.format(f"{base} + start"))
         forms = {kind: form.replace("MASK", mask).replace("WIDTH", str(width)) for kind, form in _WIDE.items()}
         lines += sweep_lines(sweep, variant, forms)
         for row, index in enumerate(sweep.sums):
@@ -179,7 +194,7 @@ def _sweep(name: str, sweep: Pass, variant: Variant) -> str:
         block=BLOCK,
         tail_block=TAIL,
         before=indent(before, 2),
-        alignment=" | ".join(f"a{column}" for column in used) or "start",
+        alignment=" | ".join(f"a{column}" for column in used if used[column] != "tops") or "start",
         whole=indent(whole, 4),
         tail=indent(tail, 3),
         after=indent(after, 2),

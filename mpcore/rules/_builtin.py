@@ -6,7 +6,7 @@ from typing import Any
 
 from mpcore import _checks
 from mpcore.rules._rule import Definition, Function
-from mpcore.rules._symbols import Value, clip, maximum, norm, sign, sqrt, where
+from mpcore.rules._symbols import Value, abs, clip, maximum, norm, sign, sqrt, where
 
 
 class _Builtin(Definition):
@@ -16,7 +16,9 @@ class _Builtin(Definition):
         value, default = super().checked(key, value), self.defaults[key]
         if isinstance(default, bool):
             return _checks.flag(key, value)
-        if (value is None and default is None) or not isinstance(value, numbers.Real | str | None):
+        if (value is None and (default is None or key == "momentum_decay")) or not isinstance(
+            value, numbers.Real | str | None
+        ):
             return value
         if key.startswith("beta"):
             return _checks.real(key, value, "a number from 0 to below 1", lambda x: 0 <= x < 1)
@@ -28,9 +30,9 @@ class _Builtin(Definition):
         return bool(value) if isinstance(self.defaults[key], bool) else super().static(key, value)
 
 
-def _builtin(**slots: float | str) -> Callable[[Function], Definition]:
-    """Each slot starts from a number, or from the option of the given name."""
-    return lambda function: _Builtin(function, slots)
+def _builtin(*carried: str, **slots: float | str) -> Callable[[Function], Definition]:
+    """Each slot starts from a number, or from the option of the given name. `carried` options are returned last."""
+    return lambda function: _Builtin(function, slots, carried)
 
 
 @_builtin(velocity=0)
@@ -76,6 +78,68 @@ def adamw(
     g = -g if maximize else g
     change, *slots = _adam_change(g, m, v, v_max, step, lr, beta1, beta2, eps, amsgrad, eps_before_correction)
     return w * (1 - lr * weight_decay) - change, *slots
+
+
+@_builtin(m=0, v=0)
+def radam(
+    w: Value, g: Value, m: Value, v: Value, *, step: Value,
+    lr: Value = 1e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-8, weight_decay: Value = 0.0,
+    decoupled_decay: bool = False, eps_before_correction: bool = True, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Rectified Adam, which is SGD with momentum until `v` has seen enough. Optax has `eps_before_correction` off."""
+    w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
+    change, m, v, _ = _adam_change(g, m, v, v, step, lr, beta1, beta2, eps, False, eps_before_correction)
+    longest = 2 / (1 - beta2) - 1
+    length = longest - 2 * step * beta2**step / (1 - beta2**step)
+    trust = sqrt(abs((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length)))
+    return w - where(length > 5, trust * change, lr / (1 - beta1**step) * m), m, v
+
+
+@_builtin("product", m=0, v=0)
+def nadam(
+    w: Value, g: Value, m: Value, v: Value, *, step: Value,
+    lr: Value = 2e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-8, weight_decay: Value = 0.0,
+    momentum_decay: "Value | None" = 4e-3, product: Value = 1.0, decoupled_decay: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adam with Nesterov's momentum, which warms up. With `momentum_decay=None` it is constant, as in Optax.
+
+    `product` is that of the momenta before the first step. Each tensor then keeps its own.
+    """
+    w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
+    m, v = _average(m, g, beta1), beta2 * v + (1 - beta2) * g * g
+    if momentum_decay is None:
+        now, following, so_far = beta1, beta1, beta1**step
+    else:
+        now, following = (beta1 * (1 - 0.5 * 0.96 ** (x * momentum_decay)) for x in (step, step + 1))
+        so_far = product = product * now
+    blend = (1 - now) / (1 - so_far) * g + following / (1 - so_far * following) * m
+    correction = sqrt(1 - beta2**step)
+    return w - lr * correction * (blend / (sqrt(v) + eps * correction)), m, v, product
+
+
+@_builtin(m=0, v=0)
+def adamax(
+    w: Value, g: Value, m: Value, v: Value, *, step: Value,
+    lr: Value = 2e-3, beta1: Value = 0.9, beta2: Value = 0.999, eps: Value = 1e-8, weight_decay: Value = 0.0,
+    decoupled_decay: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adam whose `v` is a fading maximum of the gradient's size. With `decoupled_decay` it is Optax's `adamaxw`."""
+    w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
+    m, v = _average(m, g, beta1), maximum(beta2 * v, abs(g) + eps)
+    return w - lr / (1 - beta1**step) * (m / v), m, v
+
+
+@_builtin(m=0, v=0, m_slow=0)
+def ademamix(
+    w: Value, g: Value, m: Value, v: Value, m_slow: Value, *, step: Value,
+    lr: Value = 1e-3, beta1: Value = 0.9, beta2: Value = 0.999, beta3: Value = 0.9999, alpha: Value = 5.0,
+    eps: Value = 1e-8, weight_decay: Value = 0.0,
+) -> tuple[Value, ...]:  # fmt: skip
+    """AdamW with `alpha` times a second, slow momentum. To warm up, schedule `alpha` and `beta3`."""
+    m, v, m_slow = _average(m, g, beta1), beta2 * v + (1 - beta2) * g * g, _average(m_slow, g, beta3)
+    correction = sqrt(1 - beta2**step)
+    change = lr * correction * ((1 / (1 - beta1**step) * m + alpha * m_slow) / (sqrt(v) + eps * correction))
+    return w * (1 - lr * weight_decay) - change, m, v, m_slow
 
 
 @_builtin(m=0, v=0)
@@ -156,8 +220,25 @@ def adagrad(
     return w - lr / (1 + (step - 1) * lr_decay) * direction, sum_squares
 
 
+@_builtin(v=0, v_change=0)
+def adadelta(
+    w: Value, g: Value, v: Value, v_change: Value, *,
+    lr: Value = 1.0, beta2: Value = 0.9, eps: Value = 1e-6, weight_decay: Value = 0.0,
+    decoupled_decay: bool = False, maximize: bool = False,
+) -> tuple[Value, ...]:  # fmt: skip
+    """Adadelta, whose decay `rho` is `beta2`. MXNet has `decoupled_decay` on, and no learning rate."""
+    w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
+    v = beta2 * v + (1 - beta2) * g * g
+    change = sqrt(v_change + eps) / sqrt(v + eps) * g
+    return w - lr * change, v, beta2 * v_change + (1 - beta2) * change * change
+
+
 def decay(w: Value, weight_decay: Value) -> Value:
     return where(weight_decay == 0, 0, weight_decay * w)  # Not 0 * w, which is NaN for a bias that masks with -inf.
+
+
+def _decayed(w: Value, g: Value, lr: Value, weight_decay: Value, decoupled: bool) -> tuple[Value, Value]:
+    return (w * (1 - lr * weight_decay), g) if decoupled else (w, g + decay(w, weight_decay))
 
 
 def _average(old: Value, new: Value, beta: Value) -> Value:

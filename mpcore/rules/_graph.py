@@ -103,6 +103,7 @@ def operations(xp: Any, cast: Callable[[Any, Any], Any]) -> Operations:
         "sqrt": xp.sqrt,
         "where": lambda condition, a, b: xp.where(condition != 0, a, b),
         "spread": lambda x: cast(x, xp.float32),
+        "dithered": lambda x, step: x,
         "float32": lambda x: double(cast(x, xp.float32)),
         "sum_abs": lambda x: abs(double(x)).sum(),
         "sum_squares": lambda x: (double(x) ** 2).sum(),

@@ -4,14 +4,14 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mpcore import _checks
 from mpcore._errors import ConfigError, listing, show
-from mpcore.rules._graph import Graph, build, element, number
+from mpcore.rules._graph import NUMPY, Graph, build, element, evaluate, number
 from mpcore.rules._symbols import Symbol, spread
 
 Function: TypeAlias = Callable[..., Any]
@@ -22,15 +22,25 @@ STEP = 0  # The first column of its numbers. The run-time options follow, then t
 
 @dataclass(frozen=True, eq=False)
 class Trace:
-    """A rule under one choice of its static options. The graph's outputs are the weight, then the slots."""
+    """A rule under one choice of its static options. The graph's outputs are the weight, then the slots.
+
+    A `carried` option is an fp32 number that each tensor keeps, like its count. The next values are the last outputs.
+    """
 
     graph: Graph
     slots: tuple[str, ...]  # Only those that these options use.
     options: tuple[str, ...]  # The run-time ones.
+    encodings: tuple[str, ...] = ()  # Of the first slots. The others are fp32.
+    carried: tuple[str, ...] = ()
 
     def numbers(self, options: Mapping[str, Any]) -> list[Any]:
         """The graph's numbers that follow the step."""
         return [*map(options.__getitem__, self.options), *self.graph.constants]
+
+    @property
+    def carried_columns(self) -> list[int]:
+        """Among the graph's numbers."""
+        return [STEP + 1 + self.options.index(key) for key in self.carried]
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,18 @@ class Rule:
         value = self.definition.slots[slot]
         return float(self.options[value] if isinstance(value, str) else value)
 
+    def carried_after(self, steps: int) -> dict[str, float]:
+        """The carried options after so many steps under these options, for a saved run that lacks them."""
+        trace, options = self.trace(), dict(self.options)
+        graph = replace(trace.graph, outputs=trace.graph.outputs[1 + len(trace.slots) :])
+        graph = replace(build(graph.symbols(lambda op: number(op.column)), 0), constants=graph.constants)
+        for step in range(1, steps + 1 if trace.carried else 0):
+            values = evaluate(graph, NUMPY, [], [np.float64(float(x)) for x in (step, *trace.numbers(options))])
+            options |= zip(trace.carried, map(np.float32, values), strict=True)
+            if not any(abs(value) >= np.finfo(np.float32).tiny for value in values):  # A product has died away.
+                return dict.fromkeys(trace.carried, 0.0)
+        return {key: float(options[key]) for key in trace.carried}
+
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(f'{key}={value!r}' for key, value in self.options.items())})"
 
@@ -59,10 +81,10 @@ class Rule:
 class Definition:
     """What `@rule` makes of a function. Call it with options to get a `Rule`."""
 
-    def __init__(self, function: Function, slots: Mapping[str, float | str]) -> None:
+    def __init__(self, function: Function, slots: Mapping[str, float | str], carried: tuple[str, ...] = ()) -> None:
         functools.update_wrapper(self, function)
         self.name: str = getattr(function, "__name__", type(function).__name__)
-        self.function, self.slots = function, slots
+        self.function, self.slots, self.carried = function, slots, carried
         parameters = inspect.signature(function).parameters.values()
         positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         if len(positional) != FIRST_SLOT + len(slots):
@@ -124,7 +146,11 @@ class Definition:
         if self._takes_step:
             arguments["step"] = number(STEP)
         inputs = [element(column) for column in range(FIRST_SLOT + len(self.slots))]
-        weight, *slots = self._outputs(self.function(*inputs, **arguments))
+        result, carried = self.function(*inputs, **arguments), {}
+        if self.carried:
+            result, values = result[: -len(self.carried)], result[-len(self.carried) :]
+            carried = {key: x for key, x in zip(self.carried, values, strict=True) if x is not arguments[key]}
+        weight, *slots = self._outputs(result)
 
         # A slot that the rule only passes through takes no memory.
         pairs = dict(zip(self.slots, zip(inputs[FIRST_SLOT:], slots, strict=True), strict=True))
@@ -133,7 +159,8 @@ class Definition:
         used = {name: (old, new) for name, (old, new) in pairs.items() if new is not old or old.payload in read}
         for column, (old, _) in enumerate(used.values(), FIRST_SLOT):
             old.payload = column
-        return Trace(build([weight, *(new for _, new in used.values())], 1 + len(dynamic)), tuple(used), dynamic)
+        graph = build([weight, *(new for _, new in used.values()), *carried.values()], 1 + len(dynamic))
+        return Trace(graph, tuple(used), dynamic, carried=tuple(carried))
 
     def _outputs(self, result: Any) -> list[Symbol]:
         values = list(result) if isinstance(result, tuple | list) else [result]

@@ -31,7 +31,8 @@ def check(cupy, variant, rule, before):
 
     rows = [list(map(cupy.asarray, row)) for row in before]
     batch = OnGpu(variant, [len(row[0]) for row in rows], CHUNK)
-    batch.addresses[:], batch.keys[:] = np.array([[array.data.ptr for array in row] for row in rows]).T, KEY
+    batch.addresses[:] = np.array([[array.data.ptr for array in row] for row in rows]).T
+    batch.keys[:] = batch.phases[:] = KEY
     sums = batch.measure(None)
     batch.update(np.array([3.0, *variant.trace.numbers(rule.options)]), 0.25, None, STEPS)
     assert_equal_rows(variant, rule, before, [[array.get() for array in row] for row in rows])

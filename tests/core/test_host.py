@@ -22,6 +22,7 @@ from tests.kernel_checks import (
     assert_equal_rows,
     assert_guards_stand,
     conversion_rows,
+    encoding_case,
     guarded,
     keep,
     rounding_case,
@@ -31,7 +32,7 @@ from tests.kernel_checks import (
 def update(variant, rule, rows, threads=1):
     batch = HostBatch(variant, [len(row[0]) for row in rows])
     batch.addresses[:] = np.array([[array.ctypes.data for array in row] for row in rows]).T
-    batch.keys[:] = KEY
+    batch.keys[:] = batch.phases[:] = KEY
     sums = batch.measure(Threads(lambda: threads))
     batch.update(np.array([3.0, *variant.trace.numbers(rule.options)]), 0.25, Threads(lambda: threads), STEPS)
     return sums
@@ -63,6 +64,13 @@ def test_the_smaller_masters_round_every_value_as_the_reference_does(dtype, mast
     variant, before = rounding_case(dtype, master)
     update(variant, keep(), rows := [[array.copy() for array in row] for row in before])
     assert_equal_rows(variant, keep(), before, rows)
+
+
+@pytest.mark.parametrize("slots", ["bf16", "8bit"])
+def test_small_slots_encode_every_kind_of_value_as_the_reference_does(slots):
+    rule, variant, before = encoding_case(slots)
+    update(variant, rule, rows := [[array.copy() for array in row] for row in before])
+    assert_equal_rows(variant, rule, before, rows)
 
 
 def python(code, **environment):

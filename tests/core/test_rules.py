@@ -16,7 +16,7 @@ def by_reference(rule, start, steps):
     for name, w in start.items():
         slots = [np.full_like(w, rule.initial(slot)) for slot in variant.trace.slots]
         for step, gradients in enumerate(steps, 1):
-            numbers = [step, *variant.trace.numbers(rule.options)]
+            numbers = [step, *variant.trace.numbers({**rule.options, **rule.carried_after(step - 1)})]
             w, _, *slots = reference.update(variant, [w, gradients[name], *slots], numbers, 1.0)
         found[name] = w
     return found

@@ -64,7 +64,7 @@ def launched(variant, rule, rows):
     _memory.quiesce()
     offsets = [kernel_checks.GUARD * x.itemsize for x in rows[0]]
     batch.addresses[:] = (np.array(list(map(_memory.addresses, arrays))) + offsets).T
-    batch.keys[:] = kernel_checks.KEY
+    batch.keys[:] = batch.phases[:] = kernel_checks.KEY
     sums = batch.measure(None)
     batch.update(list(map(np.float64, [3, *variant.trace.numbers(rule.options)])), 0.25, None, kernel_checks.STEPS)
     after = [[x.asnumpy().view(old.dtype) for x, old in zip(row, rows[0], strict=True)] for row in arrays]
@@ -79,6 +79,12 @@ def test_it_equals_the_reference_and_stays_in_bounds(rule, dtype, master):
     sums, after = launched(variant, rule, rows)
     np.testing.assert_allclose(sums, [reference.measure(variant, row) for row in rows], rtol=1e-12)
     kernel_checks.assert_equal_rows(variant, rule, rows, after)
+
+
+@pytest.mark.parametrize("slots", ["bf16", "8bit"])
+def test_small_slots_encode_every_kind_of_value_as_the_reference_does(slots):
+    rule, variant, rows = kernel_checks.encoding_case(slots)
+    kernel_checks.assert_equal_rows(variant, rule, rows, launched(variant, rule, rows)[1])
 
 
 def test_it_rounds_every_kind_of_value_at_random_as_the_reference_does():

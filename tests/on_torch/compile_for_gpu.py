@@ -19,6 +19,7 @@ from mpcore import LossScale, rules
 from mpcore._scaler import Clip
 from mpcore.kernels import cache, control, triton_support, triton_writer
 from mpcore.kernels.plan import Variant
+from tests.kernel_checks import Changed
 
 INTEGERS, SINGLES = ("chunks", "addresses", "groups", "first", "places"), ("scalars", "counts")
 VARIANTS = {
@@ -31,7 +32,8 @@ VARIANTS = {
     "rmsprop": (rules.rmsprop(centered=True, momentum=0.9), "fp16"),
     "adagrad": (rules.adagrad(), "bf16"),
     "split": (rules.adamw(), "bf16", "split"),
-    "stochastic": (rules.adamw(), "fp16", "stochastic"),
+    "stochastic": (Changed(rules.adamw(), "bf16", average=True), "fp16", "stochastic"),
+    "8bit": (Changed(rules.adamw(), "8bit"), "bf16", "stochastic"),
 }
 
 

@@ -155,7 +155,7 @@ class App:
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("held", [lambda model, opt: {"model": model, "opt": opt}, lambda *run: {"app": App(*run)}])
-@pytest.mark.parametrize(("precision", "kind"), [("bf16", optim.NAdam), (COPY, optim.AdamW)])
+@pytest.mark.parametrize(("precision", "kind"), [("bf16", optim.NAdam), ("bf16", optim.ASGD), (COPY, optim.AdamW)])
 def test_a_distributed_checkpoint_brings_a_fresh_optimizer_all_that_was_saved(precision, kind, held, tmp_path):
     dcp.save(held(*(run := trained(precision, kind=kind))), checkpoint_id=tmp_path)
     model = Net(1)
@@ -164,7 +164,7 @@ def test_a_distributed_checkpoint_brings_a_fresh_optimizer_all_that_was_saved(pr
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("precision", "kind", "lacks"), [("bf16", optim.NAdam, "state"), (COPY, optim.SGD, "masters")])
+@pytest.mark.parametrize(("precision", "kind", "lacks"), [("bf16", optim.ASGD, "state"), (COPY, optim.SGD, "masters")])
 def test_a_state_dict_that_a_distributed_checkpoint_filled_in_part_is_refused(precision, kind, lacks, tmp_path):
     saved = trained(precision, kind=kind)
     dcp.save({"model": saved[0], "opt": saved[1]}, checkpoint_id=tmp_path)

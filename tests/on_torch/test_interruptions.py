@@ -241,7 +241,7 @@ def test_inside_a_search_the_model_may_be_saved_and_another_thread_may_read(path
 
 def test_the_hook_of_a_second_optimizer_finds_the_first_unchanged():
     model, seen = nn.Linear(2, 2), []
-    first, second = optim.NAdam([model.weight]), optim.NAdam([model.bias])
+    first, second = optim.ASGD([model.weight]), optim.ASGD([model.bias])
     opt = mp.wrap(model, [first, second], precision=fixed(8, master="copy"))
     second.register_step_pre_hook(lambda *_: seen.append(opt.state_dict()["state"]))
     opt.scale(model(X).sum()).backward()

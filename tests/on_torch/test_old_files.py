@@ -177,7 +177,7 @@ def test_the_live_optimizer_must_fit(path):
     mp.load(path, other := net(1))
     torch.testing.assert_close(other.state_dict(), model.state_dict())
     torch.save({"model": model.state_dict(), "optimizer": train(*run(optim.Adamax))[1].state_dict()}, path)
-    with pytest.raises(CheckpointError, match="'Adadelta'"):
+    with pytest.raises(CheckpointError, match="'adadelta'"):
         mp.load(path, *run(optim.Adadelta))
 
 

@@ -52,7 +52,7 @@ def test_torchs_optimizers_keep_their_arithmetic(backend, name, options, size):
     assert_same_path(run.masters(), by_torch(name, **options)(start, steps), start)
 
 
-@pytest.mark.parametrize("name", ["Adadelta", "Adafactor", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "Rprop"])
+@pytest.mark.parametrize("name", ["Adafactor", "ASGD", "Muon", "Rprop"])
 def test_any_other_optimizer_runs_unchanged_and_resumes_exactly(name, path):
     start, steps = random_arrays(SHAPES, 0), gradients_of(SHAPES, 1, 4)
     first, second, third = (run_of(lambda model: getattr(optim, name)(model.parameters()), start) for _ in range(3))

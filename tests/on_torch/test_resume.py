@@ -66,7 +66,7 @@ def moments(opt):
     [
         (optim.Adam, torch.float32, 3),
         (optim.Adam, torch.float16, 3),
-        (optim.NAdam, torch.float32, 3),
+        (optim.ASGD, torch.float32, 3),
         (optim.Adam, torch.float32, 0),
     ],
 )

@@ -26,7 +26,7 @@ OPTIMIZERS = {
     "adamw": lambda params: optim.AdamW(params, lr=0.01, foreach=False),
     "sgd": lambda params: optim.SGD(params, lr=0.1, momentum=0.9, foreach=False),
     "lamb": lambda params: mp.from_rule(rules.lamb(lr=0.01), params),
-    "nadam": lambda params: optim.NAdam(params, foreach=False),
+    "nadam": lambda params: type("Own", (optim.NAdam,), {})(params, foreach=False),  # Which is not fused.
 }
 
 

@@ -6,6 +6,7 @@ import weakref
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import distributed, optim
@@ -19,6 +20,7 @@ import mpcore
 import mpcore.torch as mp
 from mpcore import Policy
 from mpcore.torch._base import shards as _shards
+from mpcore.torch._base import tensors as _tensors
 from tests.contract import fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
 from tests.on_torch.test_sharded import OPTIMIZERS, SCALED, shard, tensor_parallel
@@ -73,6 +75,51 @@ def halves(tmp_path_factory):
 def test_a_run_of_two_ranks_goes_on_in_one_process_and_on_three(halves):
     second_half(*halves)
     launch(3, second_half, *halves)
+
+
+def small_run(seed=0, *, sharded=True):
+    """On two ranks the shards of the first two weights are whole blocks, and those of the third are not."""
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 1056), torch.nn.Linear(1056, 5), torch.nn.Linear(5, 821))
+    model = fully_shard(model, mesh=init_device_mesh("cpu", (2,))) if sharded else model
+    return model, adamw(model, Policy("fp32", slots="8bit"), average=0.5)
+
+
+def steps_on_given_gradients(model, opt, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        for parameter in model.parameters():
+            parameter.grad = _tensors.laid_out_as(parameter.detach(), torch.randn(parameter.shape), torch.float32)
+        opt.step()
+    return masters(opt), {name: whole(average) for name, average in opt.averages().items()}
+
+
+def small_slots_and_averages(folder):
+    model, opt = small_run()
+    steps_on_given_gradients(model, opt, range(2))
+    mp.save(folder / "small", model, opt)
+    dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=folder / "small-named")
+    dcp.save({"m": model, "o": opt}, checkpoint_id=folder / "small-as-it-is")
+    with opt.as_fp32(average=True):
+        (plain := small_run(sharded=False)[0]).load_state_dict({k: whole(x) for k, x in opt.averages().items()})
+        assert_equal(model(batch(0)).detach(), plain(batch(0)).detach())
+    expected = steps_on_given_gradients(model, opt, range(2, 4))
+    for load in (
+        lambda model, opt: mp.load(folder / "small", model, opt),
+        lambda model, opt: load_named(folder / "small-named", model, opt),
+        lambda model, opt: dcp.load({"m": model, "o": opt}, checkpoint_id=folder / "small-as-it-is"),
+    ):
+        load(*(resumed := small_run(seed=1)))
+        assert_equal(steps_on_given_gradients(*resumed, range(2, 4)), expected)
+    alone = steps_on_given_gradients(*small_run(sharded=False), range(4))
+    assert_equal(*([each[f"{layer}.weight"] for each in run for layer in (0, 1)] for run in (expected, alone)))
+
+
+def test_small_slots_and_averages_shard_and_resume_exactly(tmp_path):
+    launch(2, small_slots_and_averages, tmp_path)
+    stored = safetensors.torch.load_file(tmp_path / "small")
+    assert [stored[f"slots/0/m/{k}.weight"].dtype for k in range(3)] == [torch.uint8, torch.uint8, torch.bfloat16]
+    mp.load(tmp_path / "small", *small_run(sharded=False))
 
 
 def test_the_command_line_reads_it(halves, tmp_path):

@@ -13,6 +13,7 @@ from unittest import mock
 import accelerate
 import lightning.pytorch as pl
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from torch import nn, optim
@@ -303,7 +304,9 @@ def test_gpt2_with_dropout_and_the_default_optimizer_resumes_within_an_epoch(tas
     assert_same(*(trainers.Result(each.model, each.optimizer.optimizer) for each in (resumed, whole)))
 
 
-def test_the_best_model_is_loaded_saved_and_trained_on(task):
+@pytest.mark.parametrize("master", ["param", "split"])
+def test_the_best_model_is_loaded_saved_and_trained_on(task, master):
+    task = replace(task, precision=mpcore.Policy("bf16", master=master))
     trainer = gpt2_trainer(task, load_best_model_at_end=True, metric_for_best_model="loss", greater_is_better=True)
     trainer.create_accelerator_and_postprocess()  # As a hyperparameter search does.
     trainer.train()
@@ -311,13 +314,32 @@ def test_the_best_model_is_loaded_saved_and_trained_on(task):
     assert trainer.evaluate()["eval_loss"] == trainer.state.best_metric
     assert trainer.predict(trainer.eval_dataset).predictions.dtype == "float32"
     trainer.save_model(task.folder / "final")
-    saved = transformers.GPT2LMHeadModel.from_pretrained(task.folder / "final", dtype=torch.float32).state_dict()
-    live, masters = trainer.model.state_dict(), trainer.optimizer.optimizer.masters()
-    assert all(torch.equal(saved[name], live[name].cpu().float()) for name in live)
-    assert all(torch.equal(master.to(live[name].dtype), live[name]) for name, master in masters.items())
+    for folder in ("final", "checkpoint-4"):
+        saved = transformers.GPT2LMHeadModel.from_pretrained(task.folder / folder).state_dict()
+        assert all(torch.equal(saved[name], x.cpu()) for name, x in trainer.optimizer.optimizer.masters().items())
+        assert all((x != x.bfloat16()).any() for x in saved.values() if x.ndim > 1)
     trainer.model_init = None
     trainer.train()
     assert trainer.optimizer.optimizer.stats.steps == 24
+
+
+@pytest.mark.parametrize("master", ["copy", "split"])
+def test_accelerate_and_lightning_keep_an_average_and_export_the_masters(task, master):
+    options = {"precision": mpcore.Policy("bf16", master=master), "average": 0.5}
+    accelerator = mp.accelerate.wrap(trainers.new_accelerator(replace(task, precision=None)), **options)
+    model, opt = accelerator.prepare(net := task.model(), task.optimizers(net)[0])
+    accelerator.backward(model(**{key: x[None].to(accelerator.device) for key, x in task.data()[0].items()})["loss"])
+    opt.step()
+    accelerator.save_model(model, task.folder)
+    exports = [(opt.optimizer, safetensors.torch.load_file(task.folder / "model.safetensors"))]
+
+    trainer = pl.Trainer(accelerator="cpu", max_steps=2, barebones=True)
+    mp.lightning.wrap(trainer, **options).fit(Module(task), DataLoader(task.data(), 4))
+    trainer.save_checkpoint(task.folder / "weights.ckpt", weights_only=True)
+    exports.append((trainer.optimizers[0], torch.load(task.folder / "weights.ckpt")["state_dict"]))
+    for mixed, saved in exports:
+        assert all(torch.equal(saved[name], x.cpu()) for name, x in mixed.masters().items())
+        assert not any(torch.equal(saved[name], x.cpu()) for name, x in mixed.averages().items())
 
 
 def test_a_model_that_the_trainer_does_not_prepare_is_wrapped_too(task):

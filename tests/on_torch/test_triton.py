@@ -33,6 +33,7 @@ from tests.kernel_checks import (
     assert_equal_rows,
     assert_guards_stand,
     conversion_rows,
+    encoding_case,
     guarded,
     keep,
     rounding_case,
@@ -62,7 +63,7 @@ def update(variant, rule, rows, device):
     ]
     batch = _triton.TritonBatch(variant, [len(row[0]) for row in rows], [0] * len(rows), device)
     batch.addresses[:] = np.array([[tensor[GUARD:].data_ptr() for tensor in row] for row in tensors]).T
-    batch.keys[:] = KEY
+    batch.keys[:] = batch.phases[:] = KEY
     sums, counts = batch.measure().tolist(), torch.full((len(rows),), 2.0, device=device)
     control_row = control.pack(start(mpcore.LossScale())._replace(steps=STEPS), Verdict(True, 0.25, 0))
     batch.update([variant.trace.numbers(rule.options)], counts, _device.upload(np.array(control_row), device))
@@ -97,6 +98,12 @@ def test_the_smaller_masters_round_every_value_as_the_reference_does(gpu, dtype,
     variant, rows = rounding_case(dtype, master)
     before = [[np.concatenate(column)[:: 1 if gpu.device == "cuda" else 7] for column in zip(*rows, strict=True)]]
     assert_equal_rows(variant, keep(), before, update(variant, keep(), before, gpu.device)[0])
+
+
+@pytest.mark.parametrize("slots", ["bf16", "8bit"])
+def test_small_slots_encode_every_kind_of_value_as_the_reference_does(gpu, slots):
+    rule, variant, before = encoding_case(slots)
+    assert_equal_rows(variant, rule, before, update(variant, rule, before, gpu.device)[0])
 
 
 def test_more_chunks_than_one_block_of_partial_sums_add_up(gpu):

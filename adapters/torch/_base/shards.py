@@ -32,6 +32,16 @@ def pieces(tensor: Any) -> int:
     return int(math.prod(size for size, placement in sizes if not placement.is_replicate()))
 
 
+def run_of(tensor: Any) -> tuple[int, int] | None:
+    """If each rank's part is a run of the whole tensor's elements: the length of a full one, and this rank's place."""
+    mesh, held = tensor.device_mesh, local(tensor)
+    cuts = [(axis, each) for axis, each in enumerate(tensor.placements) if not each.is_replicate()]
+    if not held.is_contiguous() or cuts[1:] or any(type(x).__name__ != "Shard" or x.dim for _, x in cuts):
+        return None
+    rows = -(-len(tensor) // pieces(tensor)) if cuts else 0
+    return rows * math.prod(tensor.shape[1:]), mesh.get_local_rank(cuts[0][0]) if cuts else 0
+
+
 def placed_as(model: Any, value: Any) -> Any:
     """A DTensor `value` cut as `model` is. This sums a `Partial` one, which all its ranks must then do."""
     if is_sharded(value) and is_sharded(model) and value.placements != model.placements:

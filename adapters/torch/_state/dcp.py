@@ -10,6 +10,7 @@ from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._state.native import RECORD
+from mpcore.torch._step.dialects import carried_state
 from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.generic import Session, after_pre_hooks
 from mpcore.torch._step.inner import InnerOptimizer
@@ -30,6 +31,7 @@ def prime(engine: Engine) -> None:
             for place, entry in completed(inner, {}).items():
                 inner.optimizer.state[inner.parameters[place]] = entry
                 inner.unstepped.add(inner.parameters[place])
+            inner.conform(inner.optimizer.state, inner.optimizer.param_groups)
             if not inner.dialect:
                 with Session(inner, steps=1).running() as session:
                     session.give(inner.gradients(), unscale=1.0)
@@ -63,6 +65,10 @@ def make_room(state_dict: dict[str, Any], inners: Sequence[InnerOptimizer]) -> b
     fitting = [root for root, rest in known.items() if all(str(x[1]) in places for x in rest if x[0] == "state")]
     if len(fitting) != 1:
         return False
+    for position, group in enumerate(state_dict["param_groups"]):  # It insists on each key, and a run may lack these.
+        saved = {path[4] for path in known[fitting[0]] if path[:4] == ("param_groups", position, RECORD, "averages")}
+        if averages := group[RECORD].get("averages"):
+            group[RECORD]["averages"] = {name: x for name, x in averages.items() if name in saved}
     for path in known[fitting[0]]:
         described = metadata.state_dict_metadata[paths[(*fitting[0], *path)]]
         if path[0] == "state" and len(path) == 3:
@@ -100,6 +106,7 @@ def completed(inner: InnerOptimizer, state: dict[int, Any]) -> dict[int, Any]:
                 inner.dialect.slots[slot]: torch.full_like(parameter.detach(), rule.initial(slot), dtype=dtype)
                 for slot in rule.trace().slots
             }
+            state[place] |= carried_state(inner.dialect, rule, 0)
     return state
 
 
@@ -107,7 +114,8 @@ def is_blank(inner: InnerOptimizer, entry: Any) -> bool:
     """Whether `completed` made an entry, which is then not loaded. SGD would take its buffer for an earlier step."""
     if not inner.dialect or not isinstance(entry, dict) or entry.get("step") != 0:
         return False
-    kind, slots = type(inner.optimizer), [value for key, value in entry.items() if key != "step"]
+    scalars = {"step", *inner.dialect.carried.values()}
+    kind, slots = type(inner.optimizer), [value for key, value in entry.items() if key not in scalars]
     # Adagrad cannot make its state again, and ranks must not each judge by their own shard.
     is_zero = (isinstance(x, Tensor) and not is_sharded(x) and not x.any() for x in slots)
     return kind is torch.optim.SGD or (kind is not torch.optim.Adagrad and all(is_zero))

@@ -17,11 +17,13 @@ from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
 from mpcore.dialects.torch_optimizers import IMPLEMENTATION_KEYS
+from mpcore.rules._rule import Rule
 from mpcore.torch._base.tensors import map_tensors, revive
 from mpcore.torch._state import native, rng
 from mpcore.torch._state.pending_load import PendingLoad
 from mpcore.torch._state.state_dict import Loaded
 from mpcore.torch._state.training import FRAMEWORK, Training
+from mpcore.torch._step.dialects import carried_state
 from mpcore.torch._step.inner import InnerOptimizer
 
 
@@ -78,14 +80,17 @@ def _loaded(plan: Plan, inners: Sequence[InnerOptimizer], found: Mapping[Tensor,
     has_rests = plan.is_native and len(saved.native or ()) == len(inners)
     rests: list[Any] = saved.native if has_rests else [{}] * len(inners)
     for inner, rest in zip(inners, rests, strict=True):
-        hyperparameters, last_lrs, state = [], {}, {}
+        hyperparameters, rules, last_lrs, state = [], [], {}, {}
         for position, (group, _) in enumerate(inner.groups()):
             groups = {held[p]: group_of[held[p]] for p in group["params"] if plan.is_native and held.get(p) in group_of}
             values, last_lrs[position] = _hyperparameters(inner, group, groups, plan.guide.strict)
             hyperparameters.append(values)
+            rules += [inner.rule(values)] * len(group["params"])
         for place, parameter in enumerate(inner.parameters):
-            if held.get(parameter) in saved.state:
-                state[place] = _native_state(inner, saved.state[held[parameter]])
+            if (name := held.get(parameter, "")) in saved.state:
+                # Before its optimizer became a rule, a run was saved with the optimizer's own keys.
+                has_rule = not plan.is_native or name not in group_of or group_of[name].rule
+                state[place] = _native_state(inner, saved.state[name], rules[place] if has_rule else None)
             if held.get(parameter) not in group_of and (entry := inner.optimizer.state.get(parameter)):
                 state[place] = entry  # What the file has no say on keeps its state.
         loaded.natives.append(native.join(inner, state, hyperparameters, rest))
@@ -137,10 +142,10 @@ def _values(inner: InnerOptimizer, own: dict[str, Any], group: schema.Group) -> 
     return {key: value for key, value in values.items() if key != "param_names"} | kept
 
 
-def _native_state(inner: InnerOptimizer, saved: schema.State) -> Any:
+def _native_state(inner: InnerOptimizer, saved: schema.State, rule: Rule | None) -> Any:
     if None in saved.native:
         return saved.native[None]
-    if not inner.dialect:
+    if not inner.dialect or not rule:
         return saved.native | saved.slots
     if unknown := saved.slots.keys() - inner.dialect.slots.keys():
         raise CheckpointError(
@@ -148,4 +153,6 @@ def _native_state(inner: InnerOptimizer, saved: schema.State) -> Any:
             "The rule has changed since it was saved."
         )
     step = {} if saved.step is None else {"step": torch.tensor(saved.step, dtype=torch.float32, device="cpu")}
-    return step | {inner.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | saved.native
+    lacks_carried = saved.slots and not saved.native.keys() >= {*inner.dialect.carried.values()}
+    carried = carried_state(inner.dialect, rule, saved.step or 0) if lacks_carried else {}
+    return step | carried | {inner.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | saved.native

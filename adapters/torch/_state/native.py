@@ -22,7 +22,8 @@ def export(inner: InnerOptimizer) -> dict[str, Any]:
     native = copy_on_masters(inner).state_dict()
     for place, entry in list(native["state"].items()) if inner.dialect else ():
         if isinstance(step := entry.get("step"), Tensor):  # The fused path's counts are views of one tensor.
-            native["state"][place] = entry | {"step": step.to("cpu", copy=True)}
+            keys = entry.keys() & {"step", *inner.dialect.carried.values()} if inner.dialect else ()
+            native["state"][place] = entry | {key: torch.as_tensor(entry[key]).to("cpu", copy=True) for key in keys}
             if inner.unstepped and inner.parameters[place] in inner.unstepped and step == 0:
                 del native["state"][place]
     return native
@@ -31,6 +32,7 @@ def export(inner: InnerOptimizer) -> dict[str, Any]:
 def restore(inner: InnerOptimizer, native: dict[str, Any], *, exact: bool) -> None:
     """If `exact`, its floats have the dtypes that they should keep."""
     saved = native.get("state", {})
+    inner.conform(saved, native.get("param_groups", ()))
     inner.drop_unstepped()
     for place, weight in enumerate(inner.weights):
         if weight.access:  # Without its master, a parameter that is frozen just now would have its state rounded.
@@ -46,6 +48,8 @@ def restore(inner: InnerOptimizer, native: dict[str, Any], *, exact: bool) -> No
             for key, value in state.items() if is_sharded(wide) else ():
                 if isinstance(value, Tensor) and key != "step" and value.shape == wide.shape:
                     state[key] = laid_out_as(wide.detach(), value, value.dtype)  # It may have come whole.
+    if inner.slots != "fp32":  # Another loader may have widened them.
+        inner.conform(inner.optimizer.state, inner.optimizer.param_groups)
 
 
 def _is_step(key: object) -> bool:
@@ -64,7 +68,7 @@ def _by_parameter(inner: InnerOptimizer, native: dict[str, Any]) -> dict[str, An
     for group in native["param_groups"]:
         for place in filter(saved.__contains__, group["params"]):
             wide, entry = parameters[place], saved[place]
-            dtype = wide.dtype if wide.is_floating_point() else None
+            dtype = wide.dtype if wide.is_floating_point() and inner.slots == "fp32" else None
             state[wide] = placed = map_tensors(partial(Tensor.to, device=wide.device, dtype=dtype), entry, _is_step)
             if isinstance(entry, dict) and isinstance(step := entry.get("step"), Tensor):
                 on_device = group.get("fused") or group.get("capturable")

@@ -1,5 +1,6 @@
 """A load that has been checked, and has changed nothing yet. Files and state dicts both end in its `commit`."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -44,6 +45,8 @@ class PendingLoad:
         streamed = [engine for engine, x in self.optimizers.items() if x.is_on_disk and not _may_refuse(engine)]
         for engine, loaded in self.optimizers.items():
             engine.access.refuse_lent("A load of the optimizer")
+            for inner, own in zip(engine.inners, loaded.natives, strict=True):
+                inner.check_slots(own.get("param_groups", ()))
             announce_new_averages(() if self.at_wrap else engine.inners, loaded.averages)
         with signals_held():
             with self._undone_on_error([engine for engine in self.optimizers if engine not in streamed]):
@@ -178,7 +181,8 @@ def _fetched(inner: InnerOptimizer, own: dict[str, Any]) -> Any:
         return replicated(parameter, value) if is_factor else value
 
     if "state" in own:
-        own = own | {"state": dict(own["state"])}
+        own = own | {"state": {place: copy.copy(entry) for place, entry in own["state"].items()}}
+        inner.conform(own["state"], own["param_groups"])
         for place in own["state"].keys() & range(len(inner.parameters)):
             own["state"][place] = resolve(own["state"][place], partial(read, inner.parameters[place]))
     return resolve(own, revive)

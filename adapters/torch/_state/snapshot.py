@@ -2,13 +2,14 @@
 
 import numbers
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from mpcore._errors import CheckpointError, show
-from mpcore.checkpoint import container, schema
+from mpcore.checkpoint import container, packed, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import is_sharded, local
@@ -16,6 +17,7 @@ from mpcore.torch._base.tensors import HALF, blocks, describe, is_plain, map_ten
 from mpcore.torch._state import native, rng
 from mpcore.torch._state.rank_writers import Gathering, write_replica
 from mpcore.torch._state.training import FRAMEWORK, Training
+from mpcore.torch._step import small_slots
 from mpcore.torch._step.engine import Engine
 from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._weights.weight import waiting
@@ -81,7 +83,7 @@ class Snapshot:
                 if place in state and (not isinstance(state[place], dict) or state[place]):
                     name = self._training.names[parameter][0]
                     if is_sharded(parameter):
-                        map_tensors(partial(_refuse_local, name), state[place])
+                        map_tensors(partial(_refuse_local, name), state[place], partial(_is_tops, inner))
                     states[name] = self._state(inner, parameter, state[place])
             for weight in filter(inner.averages.kept_for, inner.weights):
                 name = self._training.names[weight.parameter][0]
@@ -115,17 +117,31 @@ class Snapshot:
         slots = {}
         for slot, key in keys.items():
             value = own.get(key)
-            if isinstance(value, Tensor) and value.shape == parameter.shape and is_plain(local(value)):
+            if inner.dialect and (window := small_slots.window_of(own, key)):
+                slots[slot] = self._packed({x: own.pop(x) for x in small_slots.keys(key, window)}, key, window)
+            elif isinstance(value, Tensor) and value.shape == parameter.shape and is_plain(local(value)):
                 stored = self._gathering.store(value) if self._gathering and is_sharded(value) else store(value)
                 assert stored
                 slots[slot] = stored
                 del own[key]
         return schema.State(max(int(step), 0) if countable else None, slots, own)  # type: ignore[arg-type]
 
+    def _packed(self, parts: dict[str, Tensor], key: str, window: str) -> Stored:
+        """Shards whose blocks are not the whole tensor's are stored as their values, so that no bit changes."""
+        codes, tops = parts.values()
+        if not self._gathering or not is_sharded(codes):
+            return small_slots.stored(codes, tops, window)
+        values = replace(self._gathering.store(codes, partial(small_slots.values, parts, key)), dtype="BF16")
+        return packed.from_values(values, window) if small_slots.has_whole_blocks(codes) else values
+
 
 def _is_finite(buffer: Tensor) -> bool:
     floating = buffer.is_floating_point() and buffer.element_size() > 1
     return not floating or all(block.isfinite().all() for (block,) in blocks(local(buffer)))
+
+
+def _is_tops(inner: InnerOptimizer, key: object) -> bool:
+    return inner.slots == "8bit" and str(key).endswith(small_slots.TOPS)
 
 
 def _refuse_local(name: str, state: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mpcore._encodings import LARGEST_FP32
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
 from mpcore.checkpoint.tensor import Stored
@@ -24,6 +25,7 @@ from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, bits, map_tensors, rounds_to
 from mpcore.torch._state import dcp, native
 from mpcore.torch._state.native import MASTER, RECORD
+from mpcore.torch._step import small_slots
 from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._weights.weight import Weight, waiting
 
@@ -55,6 +57,8 @@ def pack(inners: Sequence[InnerOptimizer], progress: Progress, *, is_primed: boo
     offset = 0
     for inner in inners:
         state, rest = native.split(own := native.export(inner))
+        if inner.dialect and inner.slots == "8bit":
+            state = {place: small_slots.decoded(entry, inner.dialect) for place, entry in state.items()}
         if dcp.may_read():
             state = dcp.completed(inner, state)
         if len(inners) == 1:  # Where a plain optimizer of the same class looks for them.
@@ -202,11 +206,7 @@ def loaded_first(inners: Sequence[InnerOptimizer]) -> Loaded | None:
     for inner in inners:
         has_record = any(group.get(RECORD) for group in inner.optimizer.param_groups)
         loaded = unpack(inner.optimizer.state_dict(), [inner]) if has_record else Loaded([{}], [{}])
-        states = loaded.natives[0].get("state", {}).values()
-        slots = (x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor))
-        if any(
-            x.dtype in HALF for x in (*loaded.masters.values(), *(slots if inner.dialect or inner.is_stock else ()))
-        ):
+        if any(x.dtype in HALF for x in (*loaded.masters.values(), *_fp32_slots(inner, loaded))):
             raise CheckpointError(
                 "The state dict was loaded into a plain optimizer over 16-bit parameters, which rounded its masters "
                 "and moments, so the loss would spike. Wrap first, and then load the model's and the optimizer's."
@@ -218,6 +218,14 @@ def loaded_first(inners: Sequence[InnerOptimizer]) -> Loaded | None:
         whole.rounded_to |= loaded.rounded_to
         whole.progress = whole.progress or loaded.progress
     return whole if any(whole.natives) else None
+
+
+def _fp32_slots(inner: InnerOptimizer, loaded: Loaded) -> list[Tensor]:
+    """Those that are known to have been saved in fp32."""
+    states = loaded.natives[0].get("state", {}).values() if inner.dialect or inner.is_stock else ()
+    slots = [x for state in states if isinstance(state, dict) for x in state.values() if isinstance(x, Tensor)]
+    were_small = loaded.progress and loaded.progress.policy.slots != "fp32"
+    return [x for x in slots if not (were_small and x.dtype is torch.bfloat16 and x.numel() > LARGEST_FP32)]
 
 
 def leave_for_wrap(inner: InnerOptimizer, spare: Mapping[Tensor, dict[str, Tensor]], progress: Progress) -> None:

@@ -1,9 +1,11 @@
 """Which optimizers are known to equal a rule."""
 
+import torch
 from torch import optim
 
 from mpcore._errors import listing
 from mpcore.dialects.torch_optimizers import DIALECTS, IMPLEMENTATION_KEYS, Dialect
+from mpcore.rules._rule import Rule
 from mpcore.torch._base import internals
 from mpcore.torch._step.guard import Guard
 from mpcore.torch._step.rule_optimizer import RuleOptimizer
@@ -15,8 +17,14 @@ def dialect_of(optimizer: optim.Optimizer) -> Dialect | None:
     """Only an exact type is trusted: a subclass may have changed the arithmetic."""
     if type(optimizer) is RuleOptimizer:
         definition = optimizer.definition
-        return Dialect(definition, tuple(definition.defaults), slots={slot: slot for slot in definition.slots})
+        slots, carried = ({key: key for key in keys} for keys in (definition.slots, definition.carried))
+        return Dialect(definition, tuple(definition.defaults), slots=slots, carried=carried)
     return _DIALECTS.get(type(optimizer))
+
+
+def carried_state(dialect: Dialect, rule: Rule, steps: int) -> dict[str, torch.Tensor]:
+    values = rule.carried_after(steps)
+    return {dialect.carried[key]: torch.tensor(x, dtype=torch.float32, device="cpu") for key, x in values.items()}
 
 
 def obstacle(optimizer: optim.Optimizer, dialect: Dialect | None) -> str | None:

@@ -52,6 +52,8 @@ class Engine:
         self.model, self.policy, self.clip_norm, self.fused = casting.model, casting.policy, clip_norm, fused
         self.inners, self.access = inners, Access()
         list_parameters(inners, casting.names)
+        for inner in inners:
+            inner.slots = self.policy.slots
         device = next((parameter.device for parameter in self.parameters), torch.device("cpu"))
         self._scaler, self._window = Scaler(self.policy, device), Window(inners, self.policy)
         self._routes = [Route(inner, self._scaler.settings, fused) for inner in inners]
@@ -61,6 +63,10 @@ class Engine:
         self._later_clip: Clip | None = None  # One that `clip_in_step` has left to the coming step.
         self._captured: list[object] = []  # A CUDA graph uses the memory of these for as long as it is replayed.
         self.has_taken_over = self._has_stepped = False
+
+    def check_paths(self) -> None:
+        for route in self._routes:
+            route.check()
 
     def take_over(self, casting: Casting) -> None:
         """Give the parameters their dtypes and the model its autocast, and be the only one who steps."""
@@ -84,6 +90,8 @@ class Engine:
             listed = [inner.listed() for inner in self.inners]
             dtypes = {p: p.dtype for parameters in listed for p in parameters if p not in known}
             check_disjoint(listed, casting.names)
+            for inner in self.inners:
+                inner.check_slots(inner.optimizer.param_groups)
             casting.check(dtypes, training=True)
             list_parameters(self.inners, casting.names, tracked)
             casting.for_training(list(map(tracked, dtypes)), keep_dtypes=keep_dtypes)
@@ -92,6 +100,7 @@ class Engine:
             for inner in self.inners:
                 inner.ranks = ranks
                 inner.widen_state(dtypes)
+                inner.conform(inner.optimizer.state, inner.optimizer.param_groups)
                 inner.find_halves()
                 for weight in inner.weights:
                     weight.access = self.access

@@ -26,7 +26,7 @@ from mpcore.rules._rule import FIRST_SLOT, GRADIENT, WEIGHT, Rule, Trace
 from mpcore.torch._base.device import is_capturing, not_ready_for_capture, runs_triton
 from mpcore.torch._base.shards import Totals, local, pieces
 from mpcore.torch._base.tensors import PRECISIONS, is_plain, laid_out_as, same_layout
-from mpcore.torch._step import slots, triton
+from mpcore.torch._step import slots, small_slots, triton
 from mpcore.torch._step.averages import Averages
 from mpcore.torch._step.dialects import obstacle
 from mpcore.torch._step.inner import InnerOptimizer
@@ -190,7 +190,8 @@ class FusedUpdater:
         parameter, name = self._inner.parameters[place], show(self._inner.names[place])
         state = self._inner.optimizer.state.get(parameter, {})
         self._backend(place)
-        for key, tensor in {"gradient": gradient, **{key: state.get(key) for key in dialect.slots.values()}}.items():
+        keys = (small_slots.keys(key, small_slots.window_of(state, key) or "fp32")[0] for key in dialect.slots.values())
+        for key, tensor in {"gradient": gradient, **{key: state.get(key) for key in keys}}.items():
             if key != "gradient" and tensor is not None and not _has_memory(local(tensor)):
                 raise Unfusable(f"the {key} of {name} is sparse, or has no memory")
             if tensor is not None and tensor.shape != parameter.shape:
@@ -209,7 +210,8 @@ class FusedUpdater:
             self._check(place, dialect, None)
         except (Unfusable, ConfigError):
             return False
-        return parameter.requires_grad and all(state.get(key) is not None for key in ("step", *keys))
+        are_there = (state.get(key) is not None or small_slots.window_of(state, key) for key in ("step", *keys))
+        return parameter.requires_grad and all(are_there)
 
     def _build(self, dialect: Dialect, gradients: Gradients, criteria: Criteria) -> None:
         inner = self._inner
@@ -222,7 +224,6 @@ class FusedUpdater:
         held = list(map(local, inner.parameters))
         # An absent gradient is expected in the dtype that others have beside such a parameter.
         dtypes = {inner.parameters[place].dtype: gradient.dtype for place, gradient in present.items()}
-        traces = [_trace(rule, inner.averages) for rule in self.rules]
         keys = [[dialect.slots[slot] for slot in rule.trace().slots] for rule in self.rules]
         listed = [k for k in range(len(held)) if k in present or self._has_stepped(k, keys[group_of[k]], dialect)]
         starts = [_address(held[place]) for place in listed if held[place].numel()]
@@ -238,7 +239,8 @@ class FusedUpdater:
             self._elsewhere |= gradient is not None and gradient.device != parameter.device
             nbytes[place], kind = held[place].numel() * dtype.itemsize, inner.weights[place].master.kind
             precisions = PRECISIONS[parameter.dtype], PRECISIONS[dtype]
-            variant = Variant(traces[group_of[place]], *precisions, kind if kind != "param" else "copy")
+            trace = small_slots.trace_for(parameter, self.rules[group_of[place]], inner.slots)
+            variant = Variant(_with_average(trace, inner.averages), *precisions, kind if kind != "param" else "copy")
             places_of.setdefault((variant, parameter.device, pieces(parameter)), []).append(place)
 
         buckets = []
@@ -262,14 +264,20 @@ class FusedUpdater:
         inner.unstepped |= {parameter for parameter, state in zip(parameters, states, strict=True) if not state}
         # PyTorch's SGD keeps no count. All that its rule asks is whether a step is the first.
         counts = [state.get("step", float(state.get("momentum_buffer") is not None)) for state in states]
-        bucket.counts = slots.gather(counts, bucket.device)
-        for state, count in zip(states, bucket.counts.unbind(), strict=True):
-            state["step"] = count
+        keys, rules = ["step"], [self.rules[group_of[place]] for place in places]
+        for option in bucket.variant.trace.carried:
+            keys.append(key := dialect.carried[option])
+            counts += [state.get(key, rule.options[option]) for state, rule in zip(states, rules, strict=True)]
+        bucket.counts = slots.gather(counts, bucket.device).view(len(keys), -1)
+        for (key, state), count in zip(product(keys, states), bucket.counts.view(-1).unbind(), strict=True):
+            state[key] = count
 
         stored = [inner.weights[place].master.stored for place in places]
         masters = [local(p) if x is None else x for p, x in zip(parameters, stored, strict=True)]
         addresses[WEIGHT] = list(map(_address, masters))
         bucket.kernels.keys[:] = [name_key(inner.names[place]) for place in places]
+        if bucket.variant.trace.encodings:
+            bucket.kernels.phases[:] = [small_slots.first_phase(inner.names[k], inner.parameters[k]) for k in places]
         if bucket.variant.rounded is not None:
             addresses[bucket.variant.rounded] = list(map(_address, parameters))
         bucket.kept_alive += [local(tensor).detach() for tensor in (*masters, *parameters)]
@@ -277,14 +285,19 @@ class FusedUpdater:
         self._weights += len(weights)
         for column, slot in enumerate(bucket.variant.trace.slots, FIRST_SLOT):
             if slot == AVERAGE:
-                tensors = [inner.averages.tensors[parameter] for parameter in parameters]
-            else:
-                key = dialect.slots[slot]
-                slots.allocate(key, parameters, states, [self.rules[group_of[place]].initial(slot) for place in places])
-                tensors = [state[key] for state in states]
-            addresses[column] = [_address(local(tensor)) for tensor in tensors]
-            self._watched += tensors
-            bucket.kept_alive += map(local, tensors)
+                self._point(bucket, column, [inner.averages.tensors[parameter] for parameter in parameters])
+                continue
+            key, encoding = dialect.slots[slot], bucket.variant.dtypes[column]
+            slots.allocate(key, parameters, states, [rule.initial(slot) for rule in rules], encoding)
+            first, *others = small_slots.keys(key, encoding)
+            self._point(bucket, column, [state[first] for state in states])
+            for tops in others:
+                self._point(bucket, bucket.variant.tops[column], [state[tops] for state in states])
+
+    def _point(self, bucket: Bucket, column: int, tensors: Sequence[Tensor]) -> None:
+        bucket.kernels.addresses[column] = [_address(local(tensor)) for tensor in tensors]
+        self._watched += tensors
+        bucket.kept_alive += map(local, tensors)
 
 
 def _addressable(gradient: Tensor, parameter: Tensor) -> Tensor:
@@ -302,13 +315,13 @@ def _has_memory(tensor: Tensor) -> bool:
     return is_plain(tensor) and bool(_address(tensor) or not tensor.numel())
 
 
-def _trace(rule: Rule, averages: Averages) -> Trace:
-    return rule.trace() if averages.decay is None else averaged(rule.trace())
+def _with_average(trace: Trace, averages: Averages) -> Trace:
+    return trace if averages.decay is None else averaged(trace)
 
 
 def _numbers(rule: Rule, group: int, averages: Averages) -> list[Any]:
     """A rule's run-time numbers. They are checked here so that a step cannot fail half way."""
-    trace = _trace(rule, averages)
+    trace = _with_average(rule.trace(), averages)
     numbers = trace.numbers({**rule.options, RATE: averages.rate})
     for key, value in zip(trace.options, numbers, strict=False):
         if not (

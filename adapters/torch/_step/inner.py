@@ -12,12 +12,14 @@ from torch.optim import Optimizer
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.moving.names import outside
 from mpcore.dialects.torch_optimizers import Dialect
+from mpcore.kernels.small_slots import encoded
 from mpcore.rules._rule import Rule
 from mpcore.torch._base import internals
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import placed_as
-from mpcore.torch._base.tensors import HALF, map_tensors
+from mpcore.torch._base.tensors import HALF, PRECISIONS, map_tensors
 from mpcore.torch._model.fsdp import is_narrow_shard, too_narrow
+from mpcore.torch._step import small_slots
 from mpcore.torch._step.averages import Averages
 from mpcore.torch._step.dialects import dialect_of
 from mpcore.torch._weights.weight import Weight, waiting, weight_of
@@ -34,6 +36,7 @@ class InnerOptimizer:
         self.last_lrs: dict[int, Any] = {}  # By group.
         self.unstepped: set[Tensor] = set()  # Parameters whose state was made ahead of a step, which may be skipped.
         self.averages = Averages()
+        self.slots = "fp32"  # The policy's.
 
     @property
     def name(self) -> str:
@@ -97,6 +100,21 @@ class InnerOptimizer:
         """Reconcile the weights whose loaded values have waited for a step."""
         for weight in filter(waiting.__contains__, self.weights) if waiting else ():
             weight.reconcile()
+
+    def check_slots(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Refuse a rule whose slots cannot be as small as the policy asks."""
+        for rule in filter(None, map(self.rule, groups if self.slots != "fp32" else ())):
+            encoded(rule, self.slots)
+
+    def conform(self, states: Mapping[Any, Any], groups: Sequence[Mapping[str, Any]]) -> None:
+        """Give the slots in `states` their encodings. `groups` list its keys: the parameters, or their places."""
+        parameters = iter(self.listed())
+        for group in groups if self.dialect else ():
+            assert self.dialect
+            rule = self.dialect.rule(group)
+            for key, parameter in zip(group["params"], parameters, strict=False):
+                if parameter.dtype in PRECISIONS:
+                    small_slots.conform(states.get(key), parameter, self.dialect, rule, self.slots)
 
     def widen_state(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:
         """Make fp32 the state that was 16 bits wide only because its parameter, of `dtypes`, was."""

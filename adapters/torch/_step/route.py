@@ -12,11 +12,17 @@ from mpcore.torch._step.updater import Criteria, Gradients, Updater
 
 class Route:
     def __init__(self, inner: InnerOptimizer, settings: LossScale, fused: bool | None) -> None:
-        self.inner, self.fused, self._choice = inner, FusedUpdater(inner, settings), Choice(fused)
+        self.inner, self.fused, self._choice = inner, FusedUpdater(inner, settings), Choice(fused, inner.slots)
         self._why_generic = self._choice.never  # In the latest step.
 
     def path(self) -> str:
         return self._choice.path(self.fused.backend, self._why_generic)
+
+    def check(self) -> None:
+        """Refuse what is already known to rule out a fused step, if only that will do."""
+        if self._choice.insists and (path := self.path()).startswith("generic: "):
+            raise self._choice.refusal(path.removeprefix("generic: "))
+        self.inner.check_slots(self.inner.optimizer.param_groups)
 
     @property
     def always_generic(self) -> bool:

@@ -74,10 +74,13 @@ class RuleOptimizer(torch.optim.Optimizer):
         for slot in trace.slots:
             if slot not in state:
                 state[slot] = torch.full_like(weight, rule.initial(slot))
-        targets = [local(parameter), *(local(state[slot]) for slot in trace.slots)]
-        numbers = [torch.as_tensor(x, dtype=torch.float64) for x in (state["step"], *trace.numbers(rule.options))]
-        inputs = [local(weight), gradient, *targets[1:]]
-        outputs = evaluate(trace.graph, _operations(parameter), inputs, numbers)
+        carried = {x: state.setdefault(x, torch.tensor(rule.options[x], dtype=torch.float32)) for x in trace.carried}
+        slots = [local(state[slot]) for slot in trace.slots]
+        numbers = state["step"], *trace.numbers({**rule.options, **carried})
+        inputs, targets = [local(weight), gradient, *slots], [local(parameter), *slots, *carried.values()]
+        outputs = evaluate(
+            trace.graph, _operations(parameter), inputs, [torch.as_tensor(x, dtype=torch.float64) for x in numbers]
+        )
         # An output may be an input, passed on as it is, which an earlier copy would overwrite.
         outputs = [x.clone() if any(x is given for given in inputs) else x for x in outputs]
         for target, output in zip(targets, outputs, strict=True):
@@ -89,7 +92,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         for index, parameter in zip(indices, (p for g in self.param_groups for p in g["params"]), strict=True):
             if parameter.dtype in HALF:  # PyTorch has just rounded the slots to the parameter's dtype.
                 for slot, value in state_dict["state"].get(index, {}).items():
-                    if slot in self.definition.slots:
+                    if slot in (*self.definition.slots, *self.definition.carried):
                         self.state[parameter][slot] = value.to(parameter.device, torch.float32)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -12,15 +12,28 @@ from mpcore.torch._base import internals
 from mpcore.torch._base.device import upload
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import laid_out_as
+from mpcore.torch._step import small_slots
 
 _SMALL, _PACK = 1 << 12, 1024  # Slots of up to so many elements are packed, so many at a time.
 
 
-def allocate(key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, Any]], starts: Sequence[float]) -> None:
-    """Make each `state[key]` an fp32 tensor in its parameter's layout.
+def allocate(
+    key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, Any]], starts: Sequence[float], encoding: str
+) -> None:
+    """Give each state that slot, in `encoding` and in its parameter's layout."""
+    for parameter, state, start in zip(parameters, states, starts, strict=True):
+        if small_slots.window_of(state, key) or (encoding != "fp32" and state.get(key) is not None):
+            small_slots.convert(state, key, parameter, encoding)
+        elif encoding != "fp32":
+            small_slots.start(state, key, parameter, encoding, start)
+    if encoding == "fp32":
+        _allocate_fp32(key, parameters, states, starts)
 
-    Small ones are packed side by side. Scattered over the heap, they cost more in cache misses than in work.
-    """
+
+def _allocate_fp32(
+    key: str, parameters: Sequence[Tensor], states: Sequence[dict[str, Any]], starts: Sequence[float]
+) -> None:
+    """Small ones are packed side by side. Scattered over the heap, they cost more in cache misses than in work."""
     small = [
         index
         for index, (parameter, state) in enumerate(zip(parameters, states, strict=True))

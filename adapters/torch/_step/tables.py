@@ -44,11 +44,9 @@ class Bucket:
             self.kernels = TritonBatch(variant, sizes, self._rows.tolist(), device)
         else:
             self.kernels = HostBatch(variant, sizes)
-        self.counts = torch.empty(0)  # Each tensor's steps. Its state's "step" is a view of this.
+        self.counts = torch.empty(0)  # Rows of the steps and the carried options. The tensors' states hold views.
         self.parameters: list[Tensor] = []
-        self.kept_alive: list[
-            Tensor
-        ] = []  # Keeps the addressed memory alive, and so its address from being used again.
+        self.kept_alive: list[Tensor] = []  # The addressed memory, so that its address is not used again.
 
     def measure(self) -> Array:
         """The sum of the squares of each gradient. This waits for the device."""
@@ -71,17 +69,22 @@ class Bucket:
         else:
             arguments = self._host_numbers(numbers), decision.unscale, THREADS, decision.steps
             yield from map(torch.from_numpy, self.kernels.updating(*arguments))
+            for row, values in enumerate(self.kernels.carried, 1):
+                np.copyto(self.counts.numpy()[row], values, where=self._present())
         # Autograd must see writes through pointers.
         torch.autograd.graph.increment_version(list(compress(self.parameters, self._present().tolist())))
 
     def _host_numbers(self, numbers: Sequence[Sequence[Any]]) -> list[Any]:
         """Counts the step, as a GPU's kernels do by themselves."""
-        counts, present = self.counts.numpy(), self._present()
+        (counts, *carried), present = self.counts.numpy(), self._present()
         counts += present
         table = np.array([list(map(float, group)) for group in numbers]).T
         columns = table[:, 0] if len(self._groups) == 1 else table[:, self._rows]
         first = counts[present.argmax()]
-        return [counts.astype(np.float64) if (counts[present] != first).any() else np.float64(first), *columns]
+        found = [counts.astype(np.float64) if (counts[present] != first).any() else np.float64(first), *columns]
+        for column, values in zip(self.variant.trace.carried_columns, carried, strict=True):
+            found[column] = values.astype(np.float64)
+        return found
 
     def _present(self) -> Array:
         present: Array = self.kernels.addresses[GRADIENT] != 0

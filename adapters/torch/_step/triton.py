@@ -33,12 +33,12 @@ def _kernels(variant: Variant) -> Any:
 class TritonBatch:
     """Tensors of one variant on one device. The launches depend on its passes, not on its tensors.
 
-    `addresses` and `keys` are to be filled as those of the core's `Batch` are.
+    `addresses`, `keys` and `phases` are to be filled as those of the core's `Batch` are.
     """
 
     def __init__(self, variant: Variant, sizes: Sequence[int], groups: Sequence[int], device: torch.device) -> None:
-        self._columns = np.zeros((variant.keys + 1, len(sizes)), np.int64)
-        self.addresses, self.keys = self._columns[: variant.keys], self._columns[variant.keys]
+        self._columns = np.zeros((variant.phases + 1, len(sizes)), np.int64)
+        self.addresses, (self.keys, self.phases) = self._columns[: variant.keys], self._columns[variant.keys :]
         kernels, sweeps, chunks = _kernels(variant), passes(variant.trace.graph), cut(sizes, CHUNK)
         self._chunks = upload(np.stack([chunks.owner, chunks.start, chunks.length]), device)
         self._first, self._groups = upload(chunks.first, device), upload(np.array(groups, np.int64), device)
@@ -75,7 +75,10 @@ class TritonBatch:
         self._add_measured(self._partials, self._first, places, sums)
 
     def update(self, numbers: Sequence[Sequence[Any]], counts: Tensor, row: Tensor) -> None:
-        """Apply the rule, with each group's `numbers`, unless the control `row` says to skip."""
+        """Apply the rule, with each group's `numbers`, unless the control `row` says to skip.
+
+        `counts` has a row of the tensors' steps, and one for each carried option.
+        """
         for _ in self.updating(numbers, counts, row):
             pass
 
@@ -140,14 +143,17 @@ def check(variant: Variant, rule: Rule, device: torch.device) -> None:
     if (variant, device) in _checked:
         return
     # Whole blocks with a tail; and, one element into its memory, a tensor that is not aligned.
-    rows = reference.sample(variant, [2 * BLOCK + 3, 2 * TAIL])
-    tensors = [[upload(array.view(f"i{array.itemsize}"), device) for array in row] for row in rows]
-    rows[1], tensors[1] = [array[1:] for array in rows[1]], [tensor[1:] for tensor in tensors[1]]
+    rows = reference.sample(variant, [2 * BLOCK + 3, 2 * TAIL - 1])
+    tensors = [
+        [upload(np.pad(array.view(f"i{array.itemsize}"), (shift, 0)), device)[shift:] for array in row]
+        for shift, row in enumerate(rows)
+    ]
     trial = reference.Trial(variant, rule, rows)
     batch = TritonBatch(variant, trial.sizes, [0, 0], device)
     batch.addresses[:] = np.array([[tensor.data_ptr() for tensor in row] for row in tensors]).T
     trial.check_sums(np.array(batch.measure().tolist()))
     row = upload(np.array(control.pack(start(LossScale()), Verdict(True, trial.UNSCALE, 0.0))), device)
-    batch.update([trial.numbers], upload(np.full(2, trial.STEP - 1, np.float32), device), row)
+    counts = [trial.STEP - 1, *(trial.numbers[column - 1] for column in variant.trace.carried_columns)]
+    batch.update([trial.numbers], upload(np.array(counts, np.float32).repeat(2), device), row)
     trial.check_update([[tensor.cpu().numpy() for tensor in row] for row in tensors])
     _checked.add((variant, device))

@@ -24,7 +24,7 @@ from mpcore.dialects.torch_optimizers import DECOUPLED, DIALECTS
 
 FRAMEWORK = "torch"
 SUFFIXES = ("",)
-_CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW", "rmsprop": "RMSprop", "adagrad": "Adagrad"}
+_CLASSES = {name.lower(): name for name in DIALECTS}  # By rule.
 _IMPLEMENTATION = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 
 
@@ -94,7 +94,9 @@ def _hyperparameters(group: Group) -> dict[str, Any]:
         raise CheckpointError(f"torch has no optimizer for the rule {show(group.rule)}. {optimizer_state.ALONE}")
     dialect = DIALECTS[_CLASSES[group.rule]]
     scheduled = {key: group.native[key] for key in ("initial_lr", "max_lr", "min_lr") if key in group.native}
-    decoupled = {DECOUPLED: group.rule == "adamw"} if dialect.adam else {}
+    decoupled = {DECOUPLED: group.rule == "adamw"} if group.rule in ("adam", "adamw") else {}
+    if group.options.get("momentum_decay", 0) is None:
+        raise CheckpointError(f"torch's NAdam has no constant momentum, as this run has. {optimizer_state.ALONE}")
     values = dialect.group(group.options | {"momentum": group.options.get("momentum") or 0.0})
     return values | decoupled | _IMPLEMENTATION | scheduled
 
@@ -109,9 +111,11 @@ def _entry(group: Group, state: State) -> Any:
         return state.native[None]
     if not group.options or not state.slots:  # The slots of an unknown class have its own names.
         return state.native | state.slots
-    keys = DIALECTS[_CLASSES.get(group.rule or "", "Adam")].slots
+    dialect = DIALECTS[_CLASSES.get(group.rule or "", "Adam")]
+    values = dialect.definition(**group.options).carried_after(state.step or 0) if dialect.carried else {}
+    carried = {dialect.carried[key]: np.array(value, np.float32) for key, value in values.items()}
     step = {} if state.step is None or group.rule == "sgd" else {"step": np.array(state.step, np.float32)}
-    return step | {keys[slot]: tensor for slot, tensor in state.slots.items()} | state.native
+    return step | carried | {dialect.slots[slot]: tensor for slot, tensor in state.slots.items()} | state.native
 
 
 def _scaler(saved: Optimizer) -> dict[str, Any]:

@@ -55,7 +55,7 @@ _DIFFERENCES = {
     "For the former, use from_rule(rules.adamw(eps_before_correction=True)).",
 }
 RECOGNISED = {*DIALECTS, *_SIGNATURES}
-_STANDARD = {*RECOGNISED, "Adamax", "SparseAdam", "RuleOptimizer"}
+_STANDARD = {*RECOGNISED, "SparseAdam", "RuleOptimizer"}
 
 
 def is_state_dict(value: Any) -> bool:
@@ -186,13 +186,14 @@ def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str 
         name = next((known for known in _DIALECTS if known.lower() == hint), hint)
     if name == EITHER_ADAM and DECOUPLED in group:
         name = "AdamW" if group[DECOUPLED] else "Adam"
+    keys = {key for entry in entries.values() for key in entry}
+    name = "Adamax" if name == UNKNOWN and "exp_inf" in keys and "betas" in group else name
     dialect = _DIALECTS.get(name)
     switches = ("correct_bias", "grad_averaging", *(() if name == "FusedLAMB" else ("bias_correction",)))
     if dialect is None or not all(group.get(key, True) for key in switches):
         return name, None
     # Another class may have the same options, as AdaBelief has Adam's, but then its state differs.
-    keys = {key for entry in entries.values() for key in entry}
-    return (name, dialect) if keys <= {"step", *dialect.slots.values()} else (UNKNOWN, None)
+    return (name, dialect) if keys <= {"step", *dialect.slots.values(), *dialect.carried.values()} else (UNKNOWN, None)
 
 
 def _rule(dialect: Dialect, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
@@ -223,9 +224,10 @@ def _state(entry: Any, shape: tuple[int, ...], dialect: Dialect | None, group_st
     slots = {str(slot): native.pop(key) for slot, key in fitting.items() if isinstance(native[key], Stored)}
     if not dialect:
         return State(step, slots, native)
+    carried = {key: native.pop(key) for key in dialect.carried.values() if key in native}
     wrong = [key for key, value in native.items() if key != "step" and value is not None]
     if wrong or any(tensor.dtype not in (*evidence.FLOATS, "C64") for tensor in slots.values()):
         raise ValueError(f"expected floating slots of the shape {shape}")
     if dialect.definition is not rules.sgd and (step is None or (dialect.adam and not slots.keys() >= {"m", "v"})):
         raise ValueError("expected a step count and all the moments in a parameter's state")
-    return State(step, slots)
+    return State(step, slots, carried)

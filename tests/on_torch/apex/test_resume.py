@@ -62,7 +62,7 @@ TRICKS = [
         ("O2", optim.Adam, ORDERS + TRICKS),
         ("O2", FusedLAMB, ORDERS[::5] + TRICKS),
         ("O2", lambda p: FusedSGD(p, lr=1, momentum=0.9, dampening=0.5), ORDERS[::7]),
-        ("O2", optim.NAdam, ORDERS[::7]),
+        ("O2", optim.ASGD, ORDERS[::7]),
         ("O2", lambda p: optim.SGD(p, lr=1), ORDERS[::7]),
         ("O1", optim.Adam, ORDERS[::7]),
         ("O3", optim.Adam, ORDERS[::7]),
