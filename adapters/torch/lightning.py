@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -57,9 +58,14 @@ def wrap(trainer: _T, *, precision: Any, average: float | None = None, fused: bo
     plugin = extend(pl.plugins.Precision(), _Plugin)
     plugin.precision, plugin.mpcore_bridge, plugin._trainer = _FLAGS[bridge.policy.dtype], bridge, given
     given.strategy.precision_plugin = plugin
-    extend(given.strategy, _Strategy)
+    given.strategy.lightning_module_state_dict = partial(_state_dict_of_masters, given.strategy)
     extend(given.fit_loop.epoch_loop, _EpochLoop)
     return trainer
+
+
+def _state_dict_of_masters(strategy: Any) -> Any:
+    with masters_shown(strategy.lightning_module):
+        return type(strategy).lightning_module_state_dict(strategy)
 
 
 class _Plugin(Extension):
@@ -115,13 +121,6 @@ class _Plugin(Extension):
     def _without_autocast(self) -> torch.autocast:
         """Under manual optimization, the backward pass and the step are inside `training_step`."""
         return torch.autocast(self._trainer.strategy.root_device.type, enabled=False)
-
-
-class _Strategy(Extension):
-    def lightning_module_state_dict(self) -> Any:
-        own: Any = super()
-        with masters_shown(self.lightning_module):
-            return own.lightning_module_state_dict()
 
 
 class _EpochLoop(Extension):
