@@ -38,7 +38,7 @@ def test_an_impossible_option_is_named(key, options):
 
 def test_it_is_a_frozen_value_with_its_arguments_as_attributes():
     policy = Policy("bf16", master="param", keep_fp32=["head"], loss_scale=8)
-    assert dataclasses.astuple(policy) == ("bf16", "param", ("head",), 8, None)
+    assert dataclasses.astuple(policy) == ("bf16", "param", ("head",), 8, None, "fp32")
     assert dataclasses.replace(policy, keep_fp32="*.bias").keep_fp32 == ("*.bias",)
     with pytest.raises(dataclasses.FrozenInstanceError):
         policy.dtype = "fp16"

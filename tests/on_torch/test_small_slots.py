@@ -122,7 +122,9 @@ def test_the_golden_file_opens_with_its_moments_and_its_average():
     found = [
         torch.tensor(x) for x in (*saved.slots["weight"].values(), saved.weights["weight"], saved.averages["weight"])
     ]
-    torch.testing.assert_close(found[:2], [0.1 * gradient, 0.001 * gradient**2], rtol=0.125, atol=1e-12)
+    # One gradient is all but zero, and so lies below its block's range.
+    torch.testing.assert_close(found[0], 0.1 * gradient, rtol=0.125, atol=1e-8)
+    torch.testing.assert_close(found[1], 0.001 * gradient**2, rtol=0.125, atol=1e-12)
     torch.testing.assert_close(found[3], found[2] / 2)
     assert saved.policy == Policy("fp32", slots="8bit")
 

@@ -23,6 +23,7 @@ from mpcore.rules._rule import Rule, Trace
 from mpcore.torch._base.shards import is_sharded, local, run_of
 from mpcore.torch._base.tensors import DTYPES, fetch, from_numpy, laid_out_as, same_layout, to_numpy
 
+_BF16 = torch.bfloat16, "BF16"
 TOPS = "_tops"  # They are each rank's own, and no DTensor.
 
 
@@ -53,9 +54,10 @@ def conform(state: Any, parameter: Tensor, dialect: Dialect, rule: Rule, slots: 
     trace = trace_for(parameter, rule, slots)
     wanted = dict(zip(trace.slots, trace.encodings, strict=False))
     for slot, key in dialect.slots.items() if isinstance(state, dict) else ():
-        value = state.get(key)
-        is_small = value is not None and value.dtype in (torch.bfloat16, "BF16")
-        if window_of(state, key) or (value is not None and (is_small or slot in wanted)):
+        value: Any = state.get(key)
+        is_dense = isinstance(value, Stored) or (isinstance(value, Tensor) and not value.is_sparse)
+        changes = is_dense and value.shape == parameter.shape and (slot in wanted or value.dtype in _BF16)
+        if changes or window_of(state, key):
             convert(state, key, parameter, wanted.get(slot, "fp32"))
 
 
