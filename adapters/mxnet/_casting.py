@@ -1,5 +1,6 @@
 """Applying a policy to a net: the dtype of each parameter, and the casts of the forward pass."""
 
+import math
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -16,16 +17,21 @@ from mpcore.mxnet._modules import (
     checked_net,
     is_buffer,
     is_stock,
+    layer_parameters,
     multiplies,
     norm_parameters,
     own_parameters,
     parameter_names,
+    refuse_lent,
+    shape_of,
     standing_in,
     walk,
 )
-from mpcore.mxnet._tensors import DTYPES, check_range, is_half, precision
+from mpcore.mxnet._tensors import DTYPES, check_range, is_half, precision, without_halves
 from mpcore.mxnet._training import Training
 from mpcore.mxnet._weight import Weight, reduce_exactly
+
+_SMALL = 2**16  # Up to this size a parameter that no layer reads saves too little to risk its digits.
 
 
 class Casting:
@@ -38,6 +44,7 @@ class Casting:
                 "A run that was saved in it loads in either of those."
             )
         self.net, self.names = checked_net(net), parameter_names(net)
+        refuse_lent(self.names, "wrap" if training else "A cast of the net itself, and not of a copy,")
         self._policy, self._training = policy, training
         paths, self._blocks = zip(*walk(net), strict=True)
         kept = kept_paths(policy, [*paths[1:], *(name for each in self.names.values() for name in each)])
@@ -48,7 +55,9 @@ class Casting:
         self._operands = free & {p for block in self._blocks if multiplies(block) for p in block._reg_params.values()}
         norms = {parameter for block in self._blocks for parameter in norm_parameters(block)}
         dense = {p for p in free - norms if p._grad_stype == "default"}  # MXNet makes no sparse gradients in fp16.
-        self._halves = set() if training and policy.master == "param" else dense
+        worth = self._operands | {p for block in self._blocks for p in layer_parameters(block)}
+        worth |= {p for p in dense if math.prod(max(n, 0) for n in shape_of(p) or ()) > _SMALL}
+        self._halves = set() if training and policy.master == "param" else dense & worth
 
     def check(self, weights: Iterable[Weight]) -> None:
         """Refuse values that `apply` would make infinite."""
@@ -89,6 +98,8 @@ def _load_parameters(net: Block, *args: Any, **options: Any) -> None:
     def postpone(parameter: Parameter, *given: Any, **keywords: Any) -> None:
         if Weight.of(parameter).is_rounded:
             check_range(names[parameter][0], given[0], CheckpointError)
+        if precision(parameter.dtype) == "fp32" and not (keywords.get("cast_dtype") or any(given[2:3])):
+            given = (without_halves(given[0]), *given[1:])
         loads.append((parameter, given, keywords))
 
     names = parameter_names(net)

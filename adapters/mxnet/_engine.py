@@ -14,7 +14,7 @@ from mxnet.gluon import Block
 from mxnet.ndarray import NDArray
 
 from mpcore._access import Access
-from mpcore._errors import ConfigError, show
+from mpcore._errors import ConfigError, no_average, show
 from mpcore._lazy import LazyMapping
 from mpcore._scaler import Clip, judge
 from mpcore._stats import Progress
@@ -29,7 +29,6 @@ from mpcore.mxnet._modules import is_buffer
 from mpcore.mxnet._tensors import classic
 from mpcore.mxnet._true_scale import TrueScale
 from mpcore.mxnet._watched import WatchedGradient
-from mpcore.mxnet._weight import Weight
 
 Updaters: TypeAlias = Sequence[FusedUpdater | GenericUpdater]  # One for each context.
 
@@ -45,9 +44,11 @@ class Engine:
         self.access, self._choice = Access(), Choice(fused)
         self._fused: dict[int, FusedUpdater] = {}
         self._is_reduced = False  # Since the latest backward pass.
+        self.told_of_small_edits = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a net takes its trainer along, which then watches the copy's arrays."""
+        self.access.refuse_lent("A copy or a pickle of the trainer")
         return Engine, (self.net, self.inner, self.clip_norm, self._wants_fused)
 
     def take_over(self, earlier: "Engine | None") -> None:
@@ -81,16 +82,26 @@ class Engine:
         return self._choice.path(lambda: backend(self.inner, contexts))
 
     def masters(self) -> Mapping[str, NDArray]:
-        def value(weight: Weight) -> NDArray:
-            with self.access.lock:
-                return weight.value()
+        return self._by_name(lambda place: self.inner.weights[place].value())
 
-        named = zip(self.inner.names, self.inner.weights, strict=True)
-        return LazyMapping({name: weight for name, weight in named if not is_buffer(weight.parameter)}, value)
+    def averages(self) -> Mapping[str, NDArray]:
+        if self.inner.averages.decay is None:
+            raise no_average()
+        return self._by_name(self.inner.averages.value)
+
+    def _by_name(self, value: Callable[[int], NDArray]) -> Mapping[str, NDArray]:
+        def read(place: int) -> NDArray:
+            with self.access.lock, mx.autograd.pause():
+                return value(place)
+
+        places = (place for place, parameter in enumerate(self.inner.parameters) if not is_buffer(parameter))
+        return LazyMapping({self.inner.names[place]: place for place in places}, read)
 
     # Between two steps.
 
     def scale(self, loss: Any, kvstore: Any) -> Any:
+        if self.access.lent:  # The net is an fp32 one.
+            return loss
         scale = self.progress.scaler.scale
         self.true_scale.begin(scale)
         scaled = self.true_scale.scaled(loss, scale)
@@ -121,6 +132,7 @@ class Engine:
         self._is_reduced = True
 
     def gradients(self, allreduce_grads: Callable[[], None]) -> Mapping[str, NDArray]:
+        self.access.refuse_lent("gradients()")
         gradients = self._checked_gradients()
         if not self._is_reduced and any(gradient.is_fresh for gradient in gradients):
             allreduce_grads()
@@ -196,7 +208,9 @@ class Engine:
         if inner.built is None:
             inner.built = list(objects_in(inner.optimizer))
         if verdict.finite:
+            inner.averages.start()
             self._apply(updaters, contexts, verdict.unscale, shared)
+            inner.averages.follow({item.place for item in replicas[0]} if isinstance(updaters[0], FusedUpdater) else ())
         inner.progress = self.progress.after(verdict, worst, inner.names)
 
     def _prepared(self, contexts: Sequence[mx.Context], replicas: list[list[Item]]) -> Updaters:

@@ -14,6 +14,7 @@ from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
 from mpcore.checkpoint.foreign.mxnet_runs import slots_of
 from mpcore.dialects.mxnet_optimizers import Dialect
+from mpcore.kernels.averaging import RATE, averaged
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
@@ -24,7 +25,7 @@ from mpcore.mxnet._dialects import dialect_of, obstacle
 from mpcore.mxnet._generic import Item
 from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._tensors import PRECISIONS, at_least_fp32, precision
-from mpcore.rules._rule import GRADIENT, Rule
+from mpcore.rules._rule import GRADIENT, Rule, Trace
 
 
 def _thread_count() -> int:
@@ -71,7 +72,7 @@ class FusedUpdater:
     def prepare(self, items: Sequence[Item]) -> None:
         """Take this step's arrays. Raises Unfusable."""
         self._items, rule = items, self._rule(0.0, 0.0)
-        trace = rule.trace()
+        trace = self._trace(rule)
         known = [trace, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype, item.dithers))]
         if _same(known, self._known):
             return
@@ -117,11 +118,15 @@ class FusedUpdater:
         optimizer._update_count(places)
         steps = np.array([optimizer._index_update_count[place] for place in places], np.float64)
         rule = self._rule(*(np.array(get(places), np.float64) for get in (optimizer._get_lrs, optimizer._get_wds)))
-        numbers = [steps, *(np.asarray(x, np.float64) for x in rule.trace().numbers(rule.options))]
+        options = {**rule.options, RATE: self._inner.averages.rate}
+        numbers = [steps, *(np.asarray(x, np.float64) for x in self._trace(rule).numbers(options))]
+        slots = self._slots
+        if self._averages:
+            slots = [[*own, self._inner.averages.arrays[place]] for own, place in zip(slots, places, strict=True)]
         _memory.quiesce()
         for variant, kernels, positions in self._batches:
             last = None if variant.rounded else -1
-            rows = [(items[p].wide, items[p].gradient, *self._slots[p], items[p].weight)[:last] for p in positions]
+            rows = [(items[p].wide, items[p].gradient, *slots[p], items[p].weight)[:last] for p in positions]
             kernels.addresses[:] = [_memory.addresses(column) for column in zip(*rows, strict=True)]
             own = [x[positions] if x.ndim else x for x in numbers]
             kernels.update(own, unscale * optimizer.rescale_grad, _THREADS, run_steps)
@@ -134,6 +139,13 @@ class FusedUpdater:
         assert dialect
         return dialect
 
+    @property
+    def _averages(self) -> bool:
+        return self._replica == 0 and self._inner.averages.decay is not None
+
+    def _trace(self, rule: Rule) -> Trace:
+        return averaged(rule.trace()) if self._averages else rule.trace()
+
     def _rule(self, lr: Any, wd: Any) -> Rule:
         return native_rule(self._dialect, vars(self._inner.optimizer), lr, wd)
 
@@ -142,7 +154,7 @@ class FusedUpdater:
         states = [inner.state(self._replica, item.place, item.wide) for item in items]
         if self._states and _same(states, self._states):
             return
-        wanted, self._slots, self._states = self._batches[0].variant.trace.slots, [], []
+        wanted, self._slots, self._states = self._rule(0.0, 0.0).trace().slots, [], []
         for position, item in enumerate(items):
             slots = slots_of(dialect, states[position])
             if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.

@@ -1,6 +1,7 @@
 """The generic path: the user's own optimizer, run on fp32 masters and unscaled fp32 gradients."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import mxnet as mx
@@ -9,6 +10,7 @@ from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
 from mpcore.mxnet._inner import InnerOptimizer
+from mpcore.mxnet._modules import standing_in
 from mpcore.mxnet._tensors import classic, dithered, widened
 
 
@@ -49,7 +51,10 @@ class GenericUpdater:
             inner.state(self._replica, item.place, item.wide)
         if items:
             gradients = [widened(item.gradient) * unscale for item in items]
-            inner.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
+            # An optimizer may recognise a parameter by its array, or read it through `param_dict`.
+            shown = {inner.parameters[x.place]: partial(_given, x.master) for x in items if x.master is not None}
+            with standing_in("data", shown):
+                inner.updaters[self._replica]([item.place for item in items], gradients, [item.wide for item in items])
         for item in items:
             if item.dithers:
                 dithered(item.wide, inner.names[item.place], steps).copyto(item.weight)
@@ -68,3 +73,7 @@ class GenericUpdater:
                 item.weight.copyto(classic(weight.parameter._data[replica]))
                 if item.master is not None:
                     item.master.copyto(weight.masters[replica])
+
+
+def _given(master: NDArray, ctx: mx.Context | None = None) -> NDArray:
+    return master.as_in_context(ctx or master.context)

@@ -1,6 +1,7 @@
 """What a trainer knows, by name and in one layout, whether it is wrapped or plain."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import mxnet as mx
@@ -11,6 +12,7 @@ from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
 from mpcore.checkpoint.moving.names import outside
 from mpcore.mxnet import _objects, _state
+from mpcore.mxnet._averages import Averages
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._tensors import at_least_fp32, widened
@@ -43,10 +45,17 @@ class InnerOptimizer:
         sources = _updaters(trainer)
         self.progress: Progress | None = earlier.progress if earlier else getattr(sources[0], "mpcore_progress", None)
         self.last_lr: float | None = earlier.last_lr if earlier else None
+        # What a load left with a plain trainer, for a later `wrap`. None stands for a run that kept no average.
+        self.left_averages: dict[int, NDArray | None] = dict(getattr(sources[0], "mpcore_averages", {}))
         self.updaters: list[Any] = []
         for replica in range(len(trainer._updaters)):
             states = sources[min(replica, len(sources) - 1)].states
             self.updaters.append(self._updater({k: x if earlier else self._adopt(k, x) for k, x in states.items()}))
+
+    @cached_property
+    def averages(self) -> Averages:
+        """`wrap` sets these."""
+        return Averages(self.weights, None, {})
 
     def rule(self, lr: float, wd: float) -> Rule | None:
         """The rule that the optimizer is known to equal."""
@@ -107,7 +116,7 @@ class InnerOptimizer:
         for updater in _updaters(trainer):
             updater.states = {index: _state.on_context(state, mx.cpu()) for index, state in states.items()}
             updater.states_synced = dict.fromkeys(states, False)
-            updater.mpcore_progress = self.progress  # For a later `wrap`.
+            updater.mpcore_progress, updater.mpcore_averages = self.progress, self.left_averages  # For a later `wrap`.
 
     def _updater(self, states: Mapping[int, Any]) -> Any:
         """One whose states are copied to their context, in fp32, when they are next used."""

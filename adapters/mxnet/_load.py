@@ -51,6 +51,7 @@ def load(
     guide = Guide.of(strict, rename, layout)
     with sources.about(path, "load"), mx.autograd.pause():
         training = Training(net, trainer)
+        training.access.refuse_lent("A load of the trainer")
         guide.check_layout(name for each in training.names.values() for name in each)
         inner, live = training.inner, training.live_tensors(training.names)
         with sources.loading(path, training.describe(guide.plain_rename)) as contents:
@@ -66,6 +67,7 @@ def load_states(path: container.PathLike, net: Block, trainer: Trainer) -> None:
     """Load all but the weights themselves. The file's masters count wherever the weights are their rounding."""
     with container.about(path, "load"), mx.autograd.pause():
         training, kind = Training(net, trainer), mxnet_files.kind(path)
+        training.access.refuse_lent("A load of the trainer")
         assert training.inner
         if kind == "params":
             raise CheckpointError("expected states, found MXNet's own .params file. Give it to `net.load_parameters`.")
@@ -109,6 +111,7 @@ def _load_mxnets_states(file: mxnet_files.States, training: Training, inner: Inn
     trained = (name for name, p in zip(inner.names, inner.parameters, strict=True) if p.grad_req != "null")
     if saved.state and (absent := [name for name in trained if name not in saved.state]):
         warn(f"The file has no state for {listing(absent)}, so they start afresh.")
+    pending.take_averages({}, inner.names)
     _commit(training, pending, masters=masters)
 
 
@@ -135,7 +138,7 @@ def _commit(
                 weight.restore(fetch(x).astype(np.float32, copy=False) if (x := masters[name]) else None)
                 weight.reconcile()
         if pending and inner and trainer:
-            pending.commit(trainer._contexts)
+            pending.commit(trainer._contexts, is_wrapped=training.engine is not None)
             if not training.engine:
                 inner.hand_back(trainer)
         training.access.end()

@@ -1,7 +1,7 @@
 """What a net's structure says about its parameters: their names, their kinds and their axes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.moving.names import join
 from mpcore.mxnet._tensors import precision
 
+LENT = "_is_lent"  # A parameter has this attribute inside `as_fp32`.
 _NORM = re.compile(r"Norm(?![a-z])")
 _LAYERS = (nn.Dense, nn.conv_layers._Conv, rnn.HybridRecurrentCell, rnn.rnn_layer._RNNLayer)
 
@@ -57,6 +58,15 @@ def is_buffer(parameter: Parameter) -> bool:
     return bool(is_constant(parameter) or statistic or not parameter._differentiable)
 
 
+def is_lent(parameter: Parameter) -> bool:
+    return bool(vars(parameter).get(LENT))
+
+
+def refuse_lent(parameters: Iterable[Parameter], what: str) -> None:
+    if any(map(is_lent, parameters)):
+        raise ConfigError(f"{what} cannot happen inside as_fp32. Move it out of that block.")
+
+
 def is_stock(block: Block, method: str) -> bool:
     return bool(getattr(type(block), method).__module__.startswith("mxnet."))
 
@@ -65,6 +75,13 @@ def multiplies(block: Block) -> bool:
     """Whether it is one of Gluon's own dense, convolution or recurrent layers, and not in float64."""
     known = isinstance(block, _LAYERS) and is_stock(block, "hybrid_forward")
     return known and all(precision(parameter.dtype) for parameter in block._reg_params.values())
+
+
+def layer_parameters(block: Block) -> list[Parameter]:
+    """An embedding's table; and in an imported graph, those that are named as a layer's are."""
+    if isinstance(block, SymbolBlock):
+        return [p for p in own_parameters(block) if p.name.endswith(("weight", "bias"))]
+    return own_parameters(block) if isinstance(block, nn.Embedding) else []
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The trainer that `wrap` returns: Gluon's interface over an engine."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mxnet as mx
@@ -12,6 +13,7 @@ from mpcore._errors import ConfigError
 from mpcore._stats import Stats
 from mpcore.checkpoint.container import PathLike
 from mpcore.mxnet import _load, _old_pickles, _save
+from mpcore.mxnet._as_fp32 import as_fp32
 from mpcore.mxnet._engine import Engine
 
 SCALED_TWICE = (
@@ -53,6 +55,17 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         """The fp32 weights by name. Each is copied as it is read."""
         return self.mpcore_engine.masters()
 
+    def averages(self) -> Mapping[str, NDArray]:
+        """The averages that `wrap(average=...)` keeps, by name. Each is copied as it is read."""
+        return self.mpcore_engine.averages()
+
+    def as_fp32(self, *, average: bool = False) -> AbstractContextManager[None]:
+        """Inside this block the net is a plain fp32 one, whose parameters are the masters or else their averages.
+
+        Edits of them count. The block has gradients of its own, and those from before it come back at its end.
+        """
+        return as_fp32(self.mpcore_engine, average=_checks.flag("average", average))
+
     def gradients(self) -> Mapping[str, NDArray]:
         """The unscaled fp32 gradients by name, summed over the contexts, but not yet clipped or divided by the batch
         size. Edits to them count in the next step."""
@@ -85,7 +98,12 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
     def _amp_loss_scaler(self, _: object) -> None:
         raise ConfigError(SCALED_TWICE)
 
+    def _init_params(self) -> None:
+        self.mpcore_engine.access.refuse_lent("allreduce_grads")  # The kvstore would keep what the net shows.
+        super()._init_params()
+
     def _allreduce_grads(self) -> None:
+        self.mpcore_engine.access.refuse_lent("allreduce_grads")
         allreduce = super()._allreduce_grads
         with self.mpcore_engine.access.held():
             self._match_contexts()

@@ -1,13 +1,13 @@
 """What a trainer is to load, from a file of ours or of MXNet's. All is checked before `commit` changes anything."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from itertools import count
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.foreign.mxnet_runs import arrays_in, signed, slots_of
-from mpcore.checkpoint.loading import Plan
+from mpcore.checkpoint.loading import Plan, warn_of_new_averages
 from mpcore.checkpoint.moving import conventions
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
@@ -25,6 +25,7 @@ class PendingLoad:
         self._inner, self._optimizer = inner, _state.clone(inner.optimizer)  # With the attributes that it will have.
         self._changes: _hyperparameters.Changes = []  # For the objects inside it, and for its scheduler.
         self._states, self._counts = dict(inner.updaters[0].states), dict(inner.counts)
+        self._averages: dict[int, Stored | None] = {}  # By place. None starts one again.
         self._progress = inner.progress
         self._last_lr: float | None = None
 
@@ -33,6 +34,7 @@ class PendingLoad:
         named = zip(inner.names, inner.parameters, strict=True)
         held = {name: parameter for name, parameter in named if name in plan.tensors and not is_buffer(parameter)}
         pending, saved = cls(inner), plan.optimizer_of(held.keys())
+        averages = saved.averages
         with container.malformed("manifest"):
             if plan.is_native:
                 _check_order(saved.native.get("order"), inner)
@@ -43,6 +45,7 @@ class PendingLoad:
                 targets = {name: _target(inner, rate, p) for name, p in held.items()}
                 saved = plan.converted(saved, targets, {name for name, p in held.items() if p.grad_req == "null"})
             pending.take_states(saved, {name: plan.tensors[name] for name in held})
+        pending.take_averages(averages, held)
         pending._progress = saved.progress
         if is_wrapped and inner.progress:
             pending._progress = saved.progress.under(inner.progress.policy)
@@ -76,8 +79,20 @@ class PendingLoad:
                 self._states[place] = self._native_state(name, state, template)
                 self._counts |= {} if state.step is None else {place: state.step}
 
-    def commit(self, contexts: list[Any]) -> None:
+    def take_averages(self, saved: Mapping[str, Stored], loaded: Container[str]) -> None:
+        """Those of the `loaded` parameters. It comes after the checks, since it may warn."""
+        names = self._inner.names
+        self._averages = {place: saved.get(name) for place, name in enumerate(names) if name in loaded}
+        kept = (names[place] for place in self._inner.averages.places)
+        warn_of_new_averages(name for name in kept if name in loaded and name not in saved)
+
+    def commit(self, contexts: list[Any], *, is_wrapped: bool) -> None:
         inner = self._inner
+        for place, stored in self._averages.items():
+            if not is_wrapped:
+                inner.left_averages[place] = stored and fetch(stored)
+            elif inner.averages.decay is not None:
+                inner.averages.replace(place, stored and fetch(stored))
         vars(inner.optimizer).update(vars(self._optimizer))
         for each, attributes in self._changes:
             _objects.update(each, attributes)

@@ -69,7 +69,12 @@ def _optimizer(inner: InnerOptimizer) -> schema.Optimizer:
     }
     if not dialect and _hyperparameters.goes_by_position(optimizer, len(inner.names)):
         native["order"] = inner.names
-    return schema.Optimizer(inner.progress or Progress.start(Policy("fp32")), groups, saved, native)
+    averages = {inner.names[k]: _average(inner, k) for k in sorted(inner.averages.places, key=inner.names.__getitem__)}
+    return schema.Optimizer(inner.progress or Progress.start(Policy("fp32")), groups, saved, native, averages)
+
+
+def _average(inner: InnerOptimizer, place: int) -> Stored:
+    return store(inner.averages.arrays.get(place)) or _stored(inner.names[place], inner.weights[place])
 
 
 def _groups(inner: InnerOptimizer, parameters: dict[str, Parameter]) -> Iterator[schema.Group]:

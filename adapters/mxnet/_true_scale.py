@@ -17,10 +17,10 @@ from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy, scale_settings
-from mpcore.mxnet._modules import parameter_names, walk
+from mpcore.mxnet._modules import is_lent, parameter_names, walk
 from mpcore.mxnet._subclass import HANDLE, watcher
 from mpcore.mxnet._tensors import classic, is_half
-from mpcore.mxnet._watched import WatchedGradient
+from mpcore.mxnet._watched import WatchedGradient, refuse_clipping
 
 _LOCK = threading.RLock()  # Each context's passes may run in a thread of their own.
 _OUTPUT_LAYER = re.compile(r'"op": "(SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss)"')
@@ -44,7 +44,7 @@ class TrueScale:
         self.scales = not scale_settings(policy).min_scale == scale_settings(policy).max_scale == 1
         self._probes: dict[tuple[Any, ...], tuple[NDArray, float]] = {}
         self._gradients: dict[Parameter, tuple[Any, list[WatchedGradient]]] = {}
-        self._shows_true_scale = self._can_unscale()
+        self.shows_true_scale = self._can_unscale()
         self._awaits_pass = False  # `scale` was called, and no pass has come through it since.
         self._stepped = self._graph_is_checked = False
         self._watch = watcher(self._lend, _LOSS_METHODS, backward=partialmethod(_backward, self), _is_scaled=True)
@@ -56,13 +56,13 @@ class TrueScale:
         """Watch the parameter's gradients before the user can take views of them."""
         with mx.autograd.pause():
             for gradient in self.gradients(parameter):
-                if self._shows_true_scale and self.scales and not is_half(parameter):
+                if self.shows_true_scale and self.scales and not is_half(parameter):
                     gradient.keep_apart()
 
     def gradients(self, parameter: Parameter) -> list[WatchedGradient]:
         """One for each context. Gluon replaces the arrays whenever it casts, moves or freezes the parameter."""
         arrays, gradients = self._gradients.get(parameter, (None, []))
-        if arrays is not parameter._grad:
+        if arrays is not parameter._grad and not is_lent(parameter):
             gradients = WatchedGradient.of(parameter)
             self._gradients[parameter] = parameter._grad, gradients
             self._variables |= _variables(parameter._data or ())
@@ -82,8 +82,10 @@ class TrueScale:
             self.collect()
             if self._stepped:
                 self._probes = {}
-            self._shows_true_scale, self._stepped, self._awaits_pass = self._can_unscale(), False, True
-            adding = [p for p in self._parameters if p.grad_req == "add" and self._shows_true_scale and self.scales]
+            self.shows_true_scale, self._stepped, self._awaits_pass = self._can_unscale(), False, True
+            for gradient in () if self.shows_true_scale else self._all():
+                gradient.seen = None
+            adding = [p for p in self._parameters if p.grad_req == "add" and self.shows_true_scale and self.scales]
             for gradient in (gradient for parameter in adding for gradient in self.gradients(parameter)):
                 gradient.keep_apart()
                 if gradient.is_apart and gradient.divisor not in (None, scale):
@@ -126,7 +128,9 @@ class TrueScale:
     def checked(self, named: Iterable[tuple[str, Parameter]]) -> list[WatchedGradient]:
         """The gradients of these parameters on all contexts. Refuses any that does not have this trainer's scale."""
         self.collect()
-        return [self._checked(name, gradient) for name, parameter in named for gradient in self.gradients(parameter)]
+        gradients = [self._checked(name, each) for name, parameter in named for each in self.gradients(parameter)]
+        refuse_clipping(gradients)
+        return gradients
 
     def _checked(self, name: str, gradient: WatchedGradient) -> WatchedGradient:
         others = gradient.origins - {self}
@@ -141,11 +145,11 @@ class TrueScale:
 
     def shown_scale(self, scale: float) -> float:
         """The scale of a gradient after a look."""
-        return 1.0 if self._shows_true_scale else scale
+        return 1.0 if self.shows_true_scale else scale
 
     def common_scale(self, gradients: Sequence[WatchedGradient], scale: float) -> float:
         """Bring `gradients` to one scale, and return it. If none had a look they stay scaled, which saves a pass."""
-        unseen = scale if self._shows_true_scale else 1.0
+        unseen = scale if self.shows_true_scale else 1.0
         if all(gradient.divisor == unseen and not gradient.is_apart for gradient in gradients):
             return scale
         for gradient in gradients:
@@ -192,7 +196,7 @@ class TrueScale:
         with _LOCK, mx.autograd.pause():
             if key not in self._probes:
                 (probe := mx.nd.zeros_like(like)).attach_grad()
-                self._probes[key] = probe, scale if self._shows_true_scale else 1.0
+                self._probes[key] = probe, scale if self.shows_true_scale else 1.0
             return self._probes[key][0]
 
     def _check_graph(self, loss: NDArray) -> None:

@@ -5,17 +5,19 @@ of an array asks for its `handle`. So the weight and its gradient each get a cla
 the gradient's array or of a view of it, and the first one after a pass unscales and checks the gradient.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Parameter
+from mxnet.gluon import Parameter, ParameterDict, utils
 from mxnet.ndarray import NDArray
 
+from mpcore._errors import ConfigError, show
+from mpcore.mxnet import _by_hand
 from mpcore.mxnet._subclass import HANDLE, plain_type, subclass, watcher
+from mpcore.mxnet._twin import FLAG, USES, Twin
 
-_FLAG = NDArray._fresh_grad
 _ALIASES = ("detach", "as_np_ndarray", "as_nd_ndarray", "__getitem__")  # Their results may share the memory.
 
 
@@ -23,6 +25,7 @@ class Source(Protocol):
     """A trainer's loss scale."""
 
     scales: bool  # Whether it is ever other than 1.
+    shows_true_scale: bool  # Whether a look takes it out.
 
     def collect(self) -> None:
         """Have each of its gradients `note` the passes so far."""
@@ -34,7 +37,11 @@ class Source(Protocol):
 class WatchedGradient:
     def __init__(self, parameter: Parameter, replica: int) -> None:
         self._weight, self._shown = parameter._data[replica], parameter._grad[replica]
-        self._adds = parameter.grad_req == "add"
+        self.name, self._adds = parameter.name, parameter.grad_req == "add"
+        self._operators = _by_hand.weight_operators(parameter, replica)
+        self._twin: Twin | None = None
+        self._uses = 0  # Of an fp16 weight, in the graphs that were recorded since the last pass.
+        self.seen: NDArray | None = None  # A gradient that stays scaled, as the user first found it.
         self.array: NDArray = NDArray.detach(self._shown)  # The same memory. Using it is no look.
         self.sources: list[Source] = []  # Those of the trainers that hold the parameter come first.
         self.origins: set[Source | None] = set()  # The scales that its passes went through. None is a bare pass.
@@ -66,17 +73,29 @@ class WatchedGradient:
             spare = self.array.detach()
             spare.handle, self._shown.handle = HANDLE.__get__(self._shown), spare.handle
 
+    def use(self) -> NDArray:
+        """What a recorded operation reads in the place of an fp16 weight."""
+        self.catch_up()
+        self._uses += 1
+        if self._uses <= USES:
+            return self._weight
+        if self._twin is None:
+            self._twin = Twin(self._weight, "add" if self._adds else "write")
+            self._watch()
+        return self._twin.read()
+
     def note(self) -> None:
         """Take note of the passes since the last call."""
-        if not _FLAG.fget(self._weight):
+        if not self._was_reached():
             return
+        self._uses, self.seen = 0, None
         found = ((source, divisor) for source in self.sources if (divisor := source.divisor()))
         origin, divisor = next(found, (None, 1.0))
         if not self._adds or ((self.origins - {origin} or self.overflowed()) and self._was_cleared()):
             self.origins, self._finite = set(), None
         self.origins.add(origin)
         self.is_fresh, self.divisor = True, divisor
-        _FLAG.fset(self._weight, False)  # Last, so that the next call makes up for one that Ctrl-C cut short.
+        FLAG.fset(self._weight, False)  # Last, so that the next call makes up for one that Ctrl-C cut short.
 
     def look(self, *, check: bool = True) -> None:
         """Bring the gradient to the scale at which it is shown, and `check` it before an edit can hide an overflow."""
@@ -113,13 +132,19 @@ class WatchedGradient:
     def clear(self) -> None:
         """After a step."""
         self.is_fresh, self.origins, self._finite = False, set(), None
+        self._uses, self.seen = 0, None
 
     def catch_up(self) -> None:
         """`note` any new pass, together with all the other gradients that it reached."""
-        if _FLAG.fget(self._weight):
+        if self._was_reached():
             for source in self.sources:
                 source.collect()
             self.note()
+
+    def _was_reached(self) -> bool:
+        if self._twin:
+            self._twin.hand_over(self.array)
+        return bool(FLAG.fget(self._weight))
 
     def _was_cleared(self) -> bool:
         """Whether `zero_grad` dropped the earlier passes. Without a separate array, any look is taken for that."""
@@ -130,7 +155,23 @@ class WatchedGradient:
 
         def on_use(handle: Any) -> Any:
             self.look()
+            if any(origin and origin.scales and not origin.shows_true_scale for origin in self.origins):
+                if _by_hand.called_from(utils.clip_global_norm):
+                    raise _by_hand.clipping_refused(self.name)
+                if _by_hand.called_from(Parameter.zero_grad, ParameterDict.zero_grad):
+                    self.seen = None
+                elif self.seen is None and self.array.stype == "default":
+                    with mx.autograd.pause():
+                        self.seen = self.array.copy()
             return handle
+
+        def weight_handle(array: NDArray) -> Any:
+            if self._uses > USES and _by_hand.called_from(mx.autograd.grad):
+                raise ConfigError(
+                    f"{show(self.name)} is in fp16 and was used more than {USES} times, so its gradient is summed in "
+                    "an fp32 array that `autograd.grad` cannot see. Call `backward`, or name it in `keep_fp32`."
+                )
+            return HANDLE.__get__(array)
 
         def is_fresh(array: NDArray) -> bool:
             self.catch_up()
@@ -144,8 +185,19 @@ class WatchedGradient:
 
         # A view has the class of its array, and a gradient of its own.
         grad = property(lambda array: shown if array is weight else plain.grad.fget(array))
-        subclass(weight, grad=grad, _fresh_grad=property(is_fresh, set_fresh))
+        members = self._operators | ({"handle": property(weight_handle, HANDLE.__set__)} if self._twin else {})
+        subclass(weight, grad=grad, _fresh_grad=property(is_fresh, set_fresh), **members)
         watcher(on_use, _ALIASES, _mpcore=self)(shown)
+
+
+def refuse_clipping(gradients: Sequence[WatchedGradient]) -> None:
+    """Those of one step, if the user has shrunk them while they were scaled."""
+    seen = [(each, each.seen) for each in gradients if each.seen is not None and not each.overflowed()]
+    clipped = [each for each, before in seen if _by_hand.was_clipped(before, each.array)]
+    if clipped or (seen and _by_hand.were_wiped([(each.seen, each.array) for each in gradients if each.is_fresh])):
+        raise _by_hand.clipping_refused((clipped or gradients)[0].name)
+    for gradient in gradients:
+        gradient.seen = None
 
 
 def note_passes(parameters: Iterable[Parameter]) -> None:

@@ -10,7 +10,9 @@ from mpcore._access import Access
 from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy, clip_norm_for
 from mpcore._stats import Progress
+from mpcore.checkpoint.loading import warn_of_new_averages
 from mpcore.kernels.fallback import refusal
+from mpcore.mxnet._averages import Averages
 from mpcore.mxnet._casting import Casting
 from mpcore.mxnet._engine import Engine, engine_of
 from mpcore.mxnet._inner import InnerOptimizer
@@ -29,6 +31,7 @@ def wrap(
     *,
     precision: Any,
     clip_norm: float | None = None,
+    average: float | None = None,
     fused: bool | None = None,
 ) -> MixedTrainer:
     """Put `net` into mixed precision, in place, and return the trainer to train it with.
@@ -41,6 +44,7 @@ def wrap(
         precision: "fp16", "fp32", a NumPy dtype, or an `mpcore.Policy`.
         clip_norm: The largest global norm of the gradients, unscaled and divided by the batch size.
             None takes the policy's, or else that of an earlier wrap; `math.inf` turns clipping off.
+        average: The decay of an fp32 average of the masters, such as 0.999. By default an earlier wrap's, or none.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
     casting = Casting(net, policy := as_policy(precision), training=True)
@@ -49,6 +53,10 @@ def wrap(
         # All that can be refused is refused before the net changes.
         inner = InnerOptimizer(trainer, casting.names, earlier.inner if earlier else None)
         limit = clip_norm_for(clip_norm, policy, earlier.clip_norm if earlier else None)
+        before = earlier.inner.averages if earlier else inner.averages
+        decay = _checks.decay(before.decay if average is None else average)
+        left, inner.left_averages = inner.left_averages, {}
+        inner.averages = Averages(inner.weights, decay, left | before.arrays)
         engine = Engine(net, inner, limit, None if fused is None else _checks.flag("fused", fused))
         _check_can_skip(trainer)
         if len(set(inner.parameters)) < len(inner.parameters):
@@ -57,6 +65,7 @@ def wrap(
             raise refusal(path.removeprefix("generic: "))
         weights = [weight for weight in inner.weights if not is_buffer(weight.parameter)]
         casting.check(weights)
+        warn_of_new_averages(inner.names[k] for k in inner.averages.places if k in left and left[k] is None)
         inner.progress = inner.progress.under(policy) if inner.progress else Progress.start(policy)
 
         inner.take_masters()

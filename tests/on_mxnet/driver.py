@@ -53,11 +53,11 @@ def trainer_for(net, optimizer="sgd", **options):
     return gluon.Trainer(list(net.collect_params().values()), optimizer, options)
 
 
-class Weights(gluon.Block):
-    """Bare parameters, and a loss that has the gradients it is given."""
+class Weights(gluon.nn.Embedding):
+    """Bare parameters, and a loss that has the gradients it is given. As a table's, even small ones are rounded."""
 
     def __init__(self, weights, contexts=None):
-        super().__init__()
+        gluon.HybridBlock.__init__(self)
         for name, values in weights.items():
             values = np.array(values, np.float32)
             setattr(self, name, self.params.get(name, shape=values.shape, grad_req="add", init="zeros"))

@@ -32,14 +32,14 @@ def draw(seed, size=1.0):
 class Torch:
     name = "torch"
 
-    def __init__(self, make, seed=0, precision="fp32"):
+    def __init__(self, make, seed=0, precision="fp32", **options):
         layers = {"embed": nn.Embedding(3, 3), "conv": nn.Conv2d(3, 3, 3), "bn": nn.BatchNorm2d(3)}
         self.net = nn.ModuleDict(layers | {"ln": nn.LayerNorm(3), "fc": nn.Linear(3, 3)}).eval()
         statistics = {"bn.running_mean": draw(seed + 9)["bn.bias"], "bn.running_var": draw(seed + 9)["bn.weight"] ** 2}
         self.net.load_state_dict({k: torch.tensor(x) for k, x in (draw(seed) | statistics).items()}, strict=False)
         parameters = self.net.parameters()
         self.opt = make(parameters) if callable(make) else mpcore.torch.from_rule(make, parameters)
-        self.opt = mpcore.torch.wrap(self.net, self.opt, precision=precision) if precision else self.opt
+        self.opt = mpcore.torch.wrap(self.net, self.opt, precision=precision, **options) if precision else self.opt
 
     def step(self, gradients):
         scale = self.opt.scale(torch.ones(())).item() if hasattr(self.opt, "scale") else 1
@@ -70,7 +70,7 @@ class Torch:
 class Gluon:
     name = "mxnet"
 
-    def __init__(self, make, seed=0, precision="fp32"):
+    def __init__(self, make, seed=0, precision="fp32", **options):
         self.net = n = gluon.nn.Block()
         n.embed, n.conv, n.bn = (
             gluon.nn.Embedding(3, 3),
@@ -85,7 +85,9 @@ class Gluon:
         n.bn.running_mean.set_data(mx.nd.array(draw(seed + 9)["bn.bias"]))
         n.bn.running_var.set_data(mx.nd.array(draw(seed + 9)["bn.weight"] ** 2))
         self.opt = gluon.Trainer(n.collect_params(), make() if callable(make) else mpcore.mxnet.from_rule(make))
-        self.opt = mpcore.mxnet.wrap(n, self.opt, precision=precision, fused=False) if precision else self.opt
+        self.opt = (
+            mpcore.mxnet.wrap(n, self.opt, precision=precision, fused=False, **options) if precision else self.opt
+        )
 
     @staticmethod
     def _leaf(name):

@@ -63,8 +63,8 @@ def test_a_net_trains_as_it_does_in_fp32(master, kind, hybridize):
         assert step(net, trainers[1]) == pytest.approx(step(plain, trainers[0]), rel=1e-2)
         assert net(nd.array(X)).dtype is np.float32
     for name, parameter in net._collect_params_with_prefix().items():
-        is_norm = "Norm" in type(net[int(name[0])]).__name__
-        assert parameter.data().dtype is (np.float32 if is_norm or master == "param" else np.float16), name
+        is_kept = type(net[int(name[0])]).__name__.endswith(("Norm", "PReLU"))
+        assert parameter.data().dtype is (np.float32 if is_kept or master == "param" else np.float16), name
 
 
 def test_weights_that_onednn_reordered_are_updated_in_their_own_order():

@@ -436,3 +436,20 @@ def test_a_users_rule_moves_without_a_word(source, target, path):
     one.save(path)
     assert not said(other.load, path)
     assert parting(one, other) < 1e-4
+
+
+@pytest.mark.parametrize(("source", "target"), [(Torch, Gluon), (Gluon, Torch)], ids=lambda x: x.name)
+def test_an_average_moves_with_its_weight(source, target, path):
+    def averages(run):
+        named = run.opt.averages().items()
+        arrays = {name: x.numpy() if isinstance(x, torch.Tensor) else x.asnumpy() for name, x in named}
+        return {name.replace("gamma", "weight").replace("beta", "bias"): x for name, x in arrays.items()}
+
+    first, second = train(start(source, "sgd", average=0.5), range(2)), start(target, "sgd", 1, average=0.5)
+    first.save(path)
+    second.load(path)
+    np.testing.assert_equal(averages(second), averages(first))
+    assert not np.array_equal(averages(second)["fc.weight"], second.weights()["fc.weight"])
+    expected, found = (averages(train(run, [2])) for run in (first, second))
+    for name, average in expected.items():
+        np.testing.assert_allclose(found[name], average, atol=1e-6)
