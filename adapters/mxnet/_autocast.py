@@ -78,7 +78,7 @@ class Forward:
             args = without_halves(args)
         for parameter in own_parameters(self.block) if self.method == "forward" else ():
             _reads.stand_in(parameter)  # It may have been cast since `install`.
-        outer = _reads.RECORDS.set(_reads.RECORDS.get() or mx.autograd.is_recording())
+        outer = _reads.IN_CALL.set(True)
         try:
             result = (partial(self._hybrid, forward) if self.method == "hybrid_forward" else forward)(*args, **keywords)
         except mx.MXNetError as error:
@@ -86,7 +86,7 @@ class Forward:
                 error.add_note(_DTYPES_DIFFER)
             raise
         finally:
-            _reads.RECORDS.reset(outer)
+            _reads.IN_CALL.reset(outer)
         return without_halves(result) if self.is_root else result
 
     def _hybrid(self, forward: Callable[..., Any], F: Any, /, *args: Any, **keywords: Any) -> Any:

@@ -94,7 +94,8 @@ class Engine:
             with self.access.lock, mx.autograd.pause():
                 return value(place)
 
-        places = (place for place, parameter in enumerate(self.inner.parameters) if not is_buffer(parameter))
+        floats = ((k, p) for k, p in enumerate(self.inner.parameters) if np.dtype(p.dtype).kind == "f")
+        places = (place for place, parameter in floats if not is_buffer(parameter))
         return LazyMapping({self.inner.names[place]: place for place in places}, read)
 
     # Between two steps.

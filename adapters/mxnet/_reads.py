@@ -1,19 +1,22 @@
 """What a forward pass gets when it reads an fp16 parameter: fp32 values, whose gradients are summed in fp32."""
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Parameter
 
+from mpcore.mxnet._modules import shape_of
+from mpcore.mxnet._subclass import subclass
 from mpcore.mxnet._tensors import is_half, without_halves
 from mpcore.mxnet._watched import WatchedGradient
 
-# Inside a net's call, whether that call is recorded. None outside.
-RECORDS: ContextVar[bool | None] = ContextVar("records", default=None)
+IN_CALL = ContextVar("in_call", default=False)  # Of a net, in this thread.
 SUBGRAPH = "__subgraph_name__"  # The attribute of the symbols in the body of a `foreach` or a `while_loop`.
+_EDITS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 def stand_in(parameter: Parameter) -> None:
@@ -47,11 +50,24 @@ def _data(parameter: Parameter, ctx: mx.Context | None = None) -> Any:
     array, caller = type(parameter).data(parameter, ctx), sys._getframe(1)
     if caller.f_globals.get("__name__") == "mxnet.gluon.block":  # Gluon fetches it for a layer, or for a graph.
         return used(parameter, array) if caller.f_code.co_name in ("_call_cached_op", "<listcomp>") else array
-    # Code that pauses a recorded call may be about to edit the array.
-    return widened(used(parameter, array)) if RECORDS.get() in (False, mx.autograd.is_recording()) else array
+    if not IN_CALL.get() or not is_half(parameter):
+        return array
+    wide = widened(used(parameter, array))
+    if not mx.autograd.is_recording():
+        subclass(wide, **{name: partialmethod(_edit, getattr(type(wide), name), parameter) for name in _EDITS})
+    return wide
+
+
+def _edit(wide: Any, method: Callable[..., Any], parameter: Parameter, *args: Any) -> Any:
+    """An edit of the widened copy is one of the parameter. That of a slice ends in an assignment to the whole."""
+    result = method(wide, *args)
+    if wide.shape == shape_of(parameter):
+        with mx.autograd.pause():
+            parameter.set_data(wide)
+    return result
 
 
 def _var(parameter: Parameter) -> Any:
     symbol = type(parameter).var(parameter)
     by_gluon = sys._getframe(1).f_globals.get("__name__") == "mxnet.gluon.block"
-    return symbol if by_gluon or RECORDS.get() is None or not is_half(parameter) else widened(symbol)
+    return symbol if by_gluon or not IN_CALL.get() or not is_half(parameter) else widened(symbol)

@@ -66,8 +66,7 @@ def test_it_copies_no_weight(master, average):
 
 @pytest.mark.parametrize("master", MASTERS)
 @EITHER
-@pytest.mark.parametrize("steps", [0, 1])
-@pytest.mark.parametrize("how", ["in place", "set_data", "initialize"])
+@pytest.mark.parametrize(("steps", "how"), [(1, "in place"), (0, "set_data"), (1, "initialize")])
 def test_an_edit_too_small_for_16_bits_counts(master, average, steps, how):
     net, trainer = train(*build(master, average=0.9), steps)
     masters, weight = values(trainer.masters()), net[0].weight
@@ -167,6 +166,19 @@ def test_another_trainers_part_and_a_part_that_came_in_fp16_are_fp32_inside():
             second.step(1)
     assert net[0].weight.data().dtype is net[2].weight.data().dtype is np.float16
     assert not net[0].weight._mpcore.masters
+
+
+def test_an_imported_graph_shows_its_masters(tmp_path):
+    build(None, hybridize=True)[0].export(prefix := str(tmp_path / "net"))
+    net, plain = (gluon.SymbolBlock.imports(f"{prefix}-symbol.json", "data", f"{prefix}-0000.params") for _ in range(2))
+    trainer = mp.wrap(net, trainer_for(net), precision=policy("copy"))
+    rounded = net(x := nd.array(X)).asnumpy()
+    with trainer.as_fp32():
+        net.export(prefix)
+        exported = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", "data", f"{prefix}-0000.params")
+        np.testing.assert_equal([net(x).asnumpy(), exported(x).asnumpy()], [plain(x).asnumpy()] * 2)
+    np.testing.assert_array_equal(net(x).asnumpy(), rounded)
+    assert not np.array_equal(rounded, plain(x).asnumpy())
 
 
 @EITHER

@@ -128,6 +128,19 @@ def test_a_run_that_kept_none_starts_them_from_its_masters_and_one_that_keeps_no
         mp.wrap(*unwrapped, precision="fp16", average=0.9)
 
 
+def test_integer_codes_have_none_and_a_sparse_gradient_is_no_obstacle():
+    net = nn.Embedding(3, 2, sparse_grad=True)
+    net.codes = net.params.get("codes", shape=(2,), dtype="int8", grad_req="null", init="ones")
+    net.initialize(mx.init.One())
+    trainer = mp.wrap(net, trainer_for(net, lr=1), precision=policy("copy"), average=0.75)
+    with autograd.record():
+        trainer.scale(nd.Embedding(nd.zeros(1), net.weight.data(), 3, 2, sparse_grad=True)).backward()
+    trainer.step(1)
+    assert list(trainer.averages()) == list(trainer.masters()) == ["weight"]
+    with trainer.as_fp32(average=True):
+        assert (net.weight.data()[:, 0].asnumpy().tolist(), net.codes.data().dtype) == ([0.75, 1, 1], np.int8)
+
+
 @pytest.mark.parametrize("decay", [1, -0.1, "0.9", True, float("nan")])
 def test_a_bad_decay_is_refused_before_the_net_changes(decay):
     net, trainer = build(None)
@@ -139,5 +152,5 @@ def test_a_bad_decay_is_refused_before_the_net_changes(decay):
 def test_a_run_that_keeps_none_says_how_to():
     trainer = build()[1]
     for call in (trainer.averages, trainer.as_fp32(average=True).__enter__):
-        with pytest.raises(mpcore.ConfigError, match="average=0.999"):
+        with pytest.raises(mpcore.ConfigError, match=r"average=0\.999"):
             call()

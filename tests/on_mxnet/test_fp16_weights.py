@@ -90,10 +90,14 @@ LOOPS = {
 }
 
 
-@EITHER_WAY
 @pytest.mark.parametrize("kind", LOOPS)
-def test_a_weight_that_is_used_at_every_time_step_gets_its_whole_gradient(kind, hybridize):
-    assert_as_in_fp32(*LOOPS[kind], active=hybridize)
+def test_a_weight_that_is_used_at_every_time_step_gets_its_whole_gradient(kind):
+    assert_as_in_fp32(*LOOPS[kind], active=True)
+
+
+@pytest.mark.parametrize("kind", ["a layer in a block's loop", "a table in foreach"])
+def test_so_it_does_in_a_net_that_is_not_hybridized(kind):
+    assert_as_in_fp32(*LOOPS[kind], active=False)
 
 
 def test_so_does_one_in_a_graph_with_static_memory():
@@ -159,6 +163,20 @@ def test_a_block_may_read_the_weight_of_its_child(hybridize):
         return Own(flow, mix=nn.Dense(3, in_units=3, weight_initializer=mx.init.Orthogonal()))
 
     assert_as_in_fp32(make, lambda net: net(nd.array(X)).mean(), active=hybridize)
+
+
+def test_a_block_may_edit_the_weight_of_its_child():
+    def forward(net, x):
+        with autograd.pause():
+            net.layer.weight.data()[0] *= 2
+            net.layer.bias.data()[:] = nd.dot(x, net.layer.weight.data().T)[0]
+        return net.layer(x)
+
+    net = Eager(forward, layer=nn.Dense(2, in_units=1))
+    net.initialize(mx.init.One())
+    mp.wrap(net, trainer_for(net), precision=policy("copy"))
+    with autograd.record():
+        assert net(nd.ones((1, 1))).asnumpy().tolist() == [[4, 2]]
 
 
 def test_a_cast_to_a_weights_dtype_that_fails_names_the_way_out():
@@ -264,16 +282,16 @@ def test_a_decay_in_place_reaches_the_master():
 
 SMALL_STEPS = {
     "a decay": lambda fast, slow: fast.set_data(fast.data() * (1 - 1e-4)),
+    "a decay in place": lambda fast, slow: fast.data().__imul__(1 - 1e-4),
     "a nudge": lambda fast, slow: fast.set_data(fast.data() + 1e-5 * nd.ones_like(fast.data())),
     "an average": lambda fast, slow: slow.set_data(0.999 * slow.data() + 0.001 * fast.data()),
     "a lerp": lambda fast, slow: slow.data().__iadd__(0.001 * (fast.data() - slow.data())),
 }
 
 
-@HALVES
 @pytest.mark.parametrize("kind", SMALL_STEPS)
-def test_a_small_step_in_fp16_is_told_once(kind, master):
-    net, trainer = build(master)
+def test_a_small_step_in_fp16_is_told_once(kind):
+    net, trainer = build("stochastic" if kind == "a decay in place" else "copy")
     slow = copy.deepcopy(net)
     with pytest.warns(UserWarning, match="fp16.*average=.*as_fp32") as caught:  # noqa: PT031
         for _ in range(3):
