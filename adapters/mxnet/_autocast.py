@@ -106,7 +106,7 @@ class Forward:
 
     def _repeats(self) -> bool:
         """Whether a graph may use the layer many times. A recurrent layer joins its parameters, in one dtype."""
-        in_loop = _reads.SUBGRAPH in mx.AttrScope.current.get(None)
+        in_loop = mx.sym.var("probe").attr(_reads.SUBGRAPH)
         return bool(self.calls or in_loop or isinstance(self.block, rnn.rnn_layer._RNNLayer))
 
     def _rounding(self, F: Any) -> Operators:
