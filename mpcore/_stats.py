@@ -70,8 +70,9 @@ class Progress(NamedTuple):
                 f"{self.scaler.streak} steps in a row were skipped because the gradients of "
                 f"{listing(self.overflowed)} were not finite, with the loss scale now at "
                 f"{self.scaler.scale:g}. No such step changed the weights. If the loss itself is not finite, check the "
-                "data and the learning rate; mpcore.torch.audit finds layers that overflow, for Policy(keep_fp32=...). "
-                "If it is finite, look for an infinite derivative, such as that of sqrt at 0, or lower min_scale."
+                "data and the learning rate. If it is finite, look for an infinite derivative, such as that of sqrt "
+                "at 0, or lower min_scale. To find the layers that need Policy(keep_fp32=...), print "
+                "opt.diagnose(closure) in PyTorch, or diagnose(loss_fn, params, state) in JAX."
             )
 
     def under(self, policy: Policy) -> "Progress":

@@ -90,7 +90,7 @@ def test_the_layers_of_the_pytorch_adapter_import_only_downwards():
         if module.startswith("mpcore.torch.")
         and layer_of(module.split(".")[2]) > layer_of(in_torch(file).removesuffix(".py"))
     }
-    assert not upwards
+    assert upwards == {("_optimizer.py", "mpcore.torch._audit.diagnose.diagnose")}  # It needs only an engine.
 
 
 @pytest.mark.parametrize("part", ["torch", "jax", "mxnet"])

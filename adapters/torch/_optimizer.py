@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
+from mpcore._diagnosis import Diagnosis
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore._stats import Stats
+from mpcore.torch._audit.diagnose import diagnose
 from mpcore.torch._base import internals
 from mpcore.torch._base.modules import checked_model
 from mpcore.torch._model.casting import Casting
@@ -64,6 +66,13 @@ class MixedOptimizer(Optimizer):
         Edits of them count. The block has gradients of its own, and those from before it come back at its end.
         """
         return as_fp32(self._engine, average=_checks.flag("average", average))
+
+    def diagnose(self, closure: Callable[[], Tensor]) -> Diagnosis:
+        """Find which layer, if any, needs fp32. This changes nothing.
+
+        `closure` returns the unscaled loss of one batch. It runs several times, in 16 bits and in fp32.
+        """
+        return diagnose(self._engine, closure)
 
     def gradients(self) -> MutableMapping[str, Tensor]:
         """The unscaled fp32 gradients by name, before clipping. Edits to them count in the next step."""

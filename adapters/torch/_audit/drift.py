@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mpcore._errors import ConfigError, show
-from mpcore.torch._audit.subject import tensors_in
+from mpcore.torch._audit.watching import tensors_in
 from mpcore.torch._base.tensors import blocks
 
 _MASKED = -9e8  # Models rule a position out with -1e9 or less, or with the least value of their dtype.

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,8 +12,8 @@ from torch import Tensor, nn
 from mpcore._policy import Policy
 from mpcore.torch._audit.drift import distance, unmasked
 from mpcore.torch._audit.report import Layer
-from mpcore.torch._audit.subject import Subject, tensors_in
-from mpcore.torch._base.modules import walk
+from mpcore.torch._audit.subject import Subject
+from mpcore.torch._audit.watching import follow, tensors_in
 
 FP16_LIMIT = torch.finfo(torch.float16).max
 _SAMPLE = 4096  # Values kept of each tensor. All the activations of a pass would not fit in memory.
@@ -60,16 +59,6 @@ class _Call:
 
     def received(self, state: _State) -> None:
         self.inherited = _State(max(state.drift, self.inherited.drift), state.too_large or self.inherited.too_large)
-
-
-def follow(model: nn.Module, enter: Callable[[str, Any], None], leave: Callable[[str, Any], None]) -> None:
-    """Have each module report its name with its inputs, and then with its outputs."""
-    for module, name in {module: name for name, module in reversed(list(walk(model)))}.items():
-        if not isinstance(module, torch.jit.ScriptModule):
-            module.register_forward_pre_hook(
-                lambda _, *inputs, name=name: enter(name, inputs), prepend=True, with_kwargs=True
-            )
-            module.register_forward_hook(lambda _, __, output, name=name: leave(name, output))
 
 
 def compare_layers(model: nn.Module, expected: Trace, found: Trace) -> list[Layer]:

@@ -7,7 +7,8 @@ import torch
 
 from mpcore._errors import listing, show
 from mpcore.torch._audit.device import lacks_units, name_of, tensor_core_share
-from mpcore.torch._audit.operations import Operations, Product
+from mpcore.torch._audit.operations import Operations
+from mpcore.torch._audit.products import Product, share_of
 
 # A cause is named once it touches this share of the arithmetic, or of the bytes written.
 _OF_ARITHMETIC, _OF_BYTES = 0.05, 0.25
@@ -47,7 +48,7 @@ def _hardware(device: torch.device, precision: str) -> Iterator[str]:
 
 def _left_in_fp32(operations: Operations) -> Iterator[str]:
     wide = [product for product in operations.products if not product.half]
-    if (share := _share(wide, operations.products)) >= _OF_ARITHMETIC:
+    if (share := share_of(wide, operations.products)) >= _OF_ARITHMETIC:
         yield f"{share:.0%} of the matrix arithmetic stayed in fp32 or wider, in {listing(_layers(wide), 3)}."
     if (share := operations.written_wide.total() / max(operations.written, 1)) >= _OF_BYTES:
         names = ", ".join(name for name, _ in operations.written_wide.most_common(4))
@@ -56,7 +57,7 @@ def _left_in_fp32(operations: Operations) -> Iterator[str]:
 
 def _sizes(products: list[Product]) -> Iterator[str]:
     odd = [product for product in products if any(size % 8 for size in product.sizes)]
-    if (share := _share(odd, products)) >= _OF_ARITHMETIC:
+    if (share := share_of(odd, products)) >= _OF_ARITHMETIC:
         sizes = {product.layer: " x ".join(map(str, product.sizes)) for product in sorted(odd, key=lambda p: p.flops)}
         where = ", ".join(f"{show(layer)} ({sizes[layer]})" for layer in _layers(odd)[:3])
         yield (
@@ -69,7 +70,7 @@ def _batch(operations: Operations, busy: float | None) -> Iterator[str]:
     products = operations.products
     if busy is not None and 1 - busy > _IDLE:
         cause = f"the GPU waits for Python during {1 - busy:.0%} of the pass"
-    elif _share([product for product in products if product.rows < _FEW_ROWS], products) > 0.5:
+    elif share_of([product for product in products if product.rows < _FEW_ROWS], products) > 0.5:
         cause = f"most of the arithmetic is in products of fewer than {_FEW_ROWS} rows"
     elif products and sum(product.flops for product in products) < _LITTLE_WORK * operations.count:
         cause = "starting an operation costs about as much as its arithmetic"
@@ -81,10 +82,6 @@ def _batch(operations: Operations, busy: float | None) -> Iterator[str]:
 def _tf32(fp32_kernels: dict[str, float]) -> Iterator[str]:
     if (share := tensor_core_share(fp32_kernels) or 0) >= 0.25:
         yield f"Through TF32, the fp32 pass already spends {share:.0%} of its kernel time on tensor cores."
-
-
-def _share(some: list[Product], every: list[Product]) -> float:
-    return sum(product.flops for product in some) / max(sum(product.flops for product in every), 1)
 
 
 def _layers(products: list[Product]) -> list[str]:

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from mpcore._errors import show
+from mpcore._diagnosis import plain, table
 
 _SHOWN = 5  # Layers.
 
@@ -97,14 +97,12 @@ def _accuracy(report: Report) -> str:
 
 
 def _table(layers: list[Layer]) -> Iterator[str]:
-    rows = [("Layer", "Kind", "Adds", "Drift", "Peak in fp32")]
+    rows = []
     for layer in [layer for layer in layers if layer.added][:_SHOWN]:
         added = "overflow" if layer.overflowed else f"{layer.added:.2g}"
-        name = _plain(layer.name) or "(the model)"
-        rows.append((name, _plain(layer.kind), added, f"{layer.drift:.2g}", f"{layer.peak:.3g}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if len(rows) > 1 else ():
-        yield "  " + "  ".join(map(str.ljust, row, widths)).rstrip()
+        name = plain(layer.name) or "(the model)"
+        rows.append((name, plain(layer.kind), added, f"{layer.drift:.2g}", f"{layer.peak:.3g}"))
+    yield from table(("Layer", "Kind", "Adds", "Drift", "Peak in fp32"), rows)
     if more := sum(layer.overflowed for layer in layers[_SHOWN:]):
         yield f"  {more} more overflow."
 
@@ -153,7 +151,3 @@ def _items(title: str, sentences: list[str]) -> Iterator[str]:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _plain(name: str) -> str:
-    return name if name.isprintable() else show(name)

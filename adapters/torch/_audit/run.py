@@ -55,7 +55,7 @@ def audit(model: nn.Module, *inputs: Any, precision: Any, tolerance: float | Non
                 return replace(policy, keep_fp32=(*policy.keep_fp32, *paths))
 
             paths = mend.search(subject.model, report.layers, lambda each: trials.is_safe(keeping(each)))
-            if paths is None:
+            if not paths:
                 return report
             mended = trials.examine(keeping(paths))
             return replace(report, keep_fp32=list(mended.keep_fp32), mended=mended)

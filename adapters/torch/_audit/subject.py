@@ -2,21 +2,20 @@
 
 import functools
 import inspect
-import random
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import Policy
 from mpcore.torch._audit.copies import copy_inputs, copy_model
+from mpcore.torch._audit.watching import generators, tensors_in
 from mpcore.torch._base import internals
-from mpcore.torch._base.tensors import HALF, map_tensors, widened
+from mpcore.torch._base.tensors import HALF, widened
 from mpcore.torch._model.casting import Casting
 from mpcore.torch._weights.weight import weights_of
 from mpcore.torch._wrap import cast
@@ -39,7 +38,7 @@ class Subject:
         self.devices = list(dict.fromkeys(device for device in devices if device.type not in ("cpu", "meta")))
         self.device = self.devices[0] if self.devices else torch.device("cpu")
         self._rounded = functools.cache(Tensor.to)  # All trials share one rounding of each weight.
-        self._rewind = _generators(self.devices)
+        self._rewind = generators(self.devices)
 
     def build(self, policy: Policy, *, comparable: bool = True) -> nn.Module:
         """What `cast` would make of the model. If `comparable`, fp32 takes no short cut that changes its values."""
@@ -90,17 +89,6 @@ class Subject:
             yield
 
 
-def tensors_in(value: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(note, value)
-    return found
-
-
 def _are_keywords(value: object, model: nn.Module) -> bool:
     if not isinstance(value, Mapping):
         return False
@@ -125,18 +113,3 @@ class _Fence(internals.DispatchMode):
                 "original's tensors. Make it a method or a submodule, which is copied along."
             )
         return func(*args, **(kwargs or {}))
-
-
-def _generators(devices: list[torch.device]) -> Callable[[], None]:
-    """A function that puts the global random generators back to where they are now."""
-    python, numpy, host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    others = {device: torch.get_device_module(device).get_rng_state(device) for device in devices}
-
-    def rewind() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(host)
-        for device, state in others.items():
-            torch.get_device_module(device).set_rng_state(state, device)
-
-    return rewind
