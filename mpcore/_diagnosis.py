@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from mpcore import _scaler
 from mpcore._errors import ConfigError, show
 from mpcore._gradient_errors import JITTER, Comparison, Gradients, Reference
 from mpcore._loss_scale import LossScale
@@ -110,9 +111,9 @@ class _Trials:
     def run(self, policy: Policy, scale: float, settings: LossScale) -> _Outcome:
         """At the scale where a scaler with these `settings` would stop backing off, or else at `scale` itself."""
         found = self._passes.mixed(policy, scale)
-        fault = found.fault  # That of the lowest scale which fails.
+        start, fault = scale, found.fault  # The fault is that of the lowest scale which fails.
         if not found.is_finite and found.forward_is_finite and settings.backoff_factor < 1:
-            start, fails, stride = scale, 0, 1
+            fails, stride = 0, 1
             works = math.ceil(math.log(settings.min_scale / scale, settings.backoff_factor) - 1e-6) + 1
             while fails + 1 < works:  # These count backoffs. Few are the rule, so the strides start short.
                 count = min(fails + stride, (fails + works) // 2)
@@ -122,10 +123,16 @@ class _Trials:
                 else:
                     fails, stride, fault = count, 2 * stride, tried.fault
         comparison = self._compare(found)
-        safe = found.is_finite and not comparison.faulty
-        # A gradient that overflows even unscaled is to blame if the scale that it forces starves the others.
-        is_blamed = not found.is_finite or (not safe and scale < 1)
-        return _Outcome(policy, scale, found, fault if is_blamed else None, comparison, safe)
+        # A layer is to blame for an overflow if the scale that it forces starves the other gradients.
+        starves = scale < start and (self._is_abandoned(scale, settings) or (scale < 1 and comparison.faulty))
+        broken = not found.is_finite or bool(starves)
+        return _Outcome(policy, scale, found, fault if broken else None, comparison, not (broken or comparison.faulty))
+
+    def _is_abandoned(self, scale: float, settings: LossScale) -> bool:
+        """Whether the scaler would take so low a scale for the work of bad batches, and go back up."""
+        state, norm = _scaler.start(settings)._replace(scale=scale), self._reference.norm
+        after, _ = _scaler.record(settings, state, norm, _scaler.Verdict(True, 1.0, norm))
+        return bool(after.credit > settings.hysteresis)
 
     def _compare(self, found: Pass) -> Comparison:
         if not found.gradients and not found.forward_is_finite:
@@ -211,7 +218,9 @@ def _findings(live: _Outcome, fp32: Pass, scale: float) -> Iterator[str]:
     if found.is_finite and faulty:
         yield f"{len(faulty)} of {len(live.comparison.errors)} gradients differ by more than rounding explains."
     yield f"The loss is {found.loss:.5g}, and {fp32.loss:.5g} in fp32. {_share(found)}"
-    if live.scale != scale:
+    if live.scale != scale and not live.safe:
+        yield f"The loss scale must fall from {scale:g} to {live.scale:g}, at which the gradients were compared."
+    elif live.scale != scale:
         yield f"The loss scale of {scale:g} overflows. The scaler will lower it to {live.scale:g}, which was used here."
     elif scale != 1:
         yield f"The loss scale is {scale:g}."
@@ -249,7 +258,7 @@ def _advice(live: _Outcome, fp32: Pass, mended: _Outcome | None, rescaled: _Outc
 
 
 def _share(found: Pass) -> str:
-    return f"{math.floor(100 * found.share)}% of the products' arithmetic ran in 16 bits."
+    return f"{math.floor(100 * found.share)}% of the products ran in 16 bits."
 
 
 def _sentences(*sentences: str) -> list[str]:

@@ -37,7 +37,7 @@ class Reference:
         """`jittered` are those of weights with fp32's `JITTER`."""
         self._gradients = gradients
         self._norms = {name: _norm(gradient) for name, gradient in gradients.items()}
-        self._whole = math.hypot(*filter(math.isfinite, self._norms.values()))
+        self.norm = math.hypot(*filter(math.isfinite, self._norms.values()))
         self._noise, self._sway = self._distances(jittered), dict[str, float]()
 
     def allow(self, jittered: Gradients) -> None:
@@ -50,13 +50,13 @@ class Reference:
         for name, distance in self._distances(found).items():
             expected, gradient = self._gradients.get(name, _ZERO), found.get(name, _ZERO)
             if self._cancels(name, gradient):
-                size, lost = self._whole or 1.0, 0.0
+                size, lost = self.norm or 1.0, 0.0
             else:
                 size, lost = self._norms[name], float(np.mean((gradient == 0) & (expected != 0)))
             result.errors[name], result.underflow[name] = distance / size if distance < math.inf else math.inf, lost
             allowed = _ALLOWED * size + _TIMES_JITTER * self._sway.get(name, 0.0)
             if expected.size < _FEW:
-                allowed = max(allowed, _NEGLIGIBLE * self._whole)
+                allowed = max(allowed, _NEGLIGIBLE * self.norm)
             if distance == math.inf or distance > (_ALLOWED * size if lost > 0.5 else allowed):
                 result.faulty.append(name)
         return result
@@ -64,7 +64,7 @@ class Reference:
     def _cancels(self, name: str, found: Array) -> bool:
         """Noise adds to a gradient, and underflow takes from it."""
         norm, noise = self._norms.get(name, 0.0), self._noise.get(name, 0.0)
-        if norm > _TINY * self._whole or noise < _DROWNED * norm:
+        if norm > _TINY * self.norm or noise < _DROWNED * norm:
             return False
         return noise >= _NOISE * norm or _norm(found) > 0.8 * norm
 

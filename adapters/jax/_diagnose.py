@@ -64,7 +64,7 @@ class _Passes:
         for name, weight in below.items():
             sizes[prefix + name.partition(".")[0]] += weight.size
         is_layer = sum(weight.ndim > 1 for weight in below.values()) < 2 and not any("." in name for name in below)
-        return {} if path and is_layer else sizes
+        return {} if (path and is_layer) or is_array(self._params) else sizes
 
     def _masters(self, names: Iterable[str]) -> dict[str, Any]:
         halves = (name for name in names if is_half(self._weights[name]))
@@ -77,7 +77,7 @@ class _Passes:
 
         def differentiate() -> list[Any]:
             copies = _Copies()
-            params = copies.of_tree(self._params, (self._leaves | values).values())
+            params = copies.of_tree(self._params, {**self._leaves, **values}.values())
             loss, gradients = value_and_grad(copies.of_function(self._loss_fn), state)(params)
             found = named(unscale(gradients, state))
             names.extend([name for name in found if name in setup.gradients] or found)

@@ -2,6 +2,9 @@
 
 import copy
 import random
+import runpy
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -219,7 +222,7 @@ def test_a_scale_that_the_scaler_will_lower_is_no_fault_and_a_static_one_is():
 
 
 def test_a_gradient_that_overflows_even_unscaled_is_blamed_if_it_starves_the_rest():
-    spike = Apply(lambda _, x: x.detach() + (x - x.detach()) * 1e-4 * 1e-4 * 1e-2 * 1e2 * 1e4 * 1e4)
+    spike = Apply(lambda _, x: x.detach() + (x - x.detach()) * 1e-4 * 1e-4 * 1e4 * 1e4)
     report = diagnosed(chain(spike), "fp16")
     assert (report.safe, report.origin, report.keep_fp32) == (False, "1", ["1"])
 
@@ -369,6 +372,38 @@ def on_one_of_two_ranks():
 
 def test_one_rank_of_ddp_may_ask_alone_and_fsdp2_is_refused():
     ranks.launch(2, on_one_of_two_ranks)
+
+
+def test_a_model_may_run_under_vmap_and_in_a_gradient_penalty():
+    opt, x = wrapped(model := chain(nn.Tanh()), Policy("fp16", loss_scale=256)), X.clone().requires_grad_()
+
+    def closure():
+        (slopes,) = torch.autograd.grad(opt.scale(torch.vmap(model)(x).sum()), x, create_graph=True)
+        return (slopes / opt.stats.scale).square().mean()
+
+    assert opt.diagnose(closure).safe
+
+
+def test_the_example_mends_a_t5_and_plots_it(tmp_path, monkeypatch, capsys):
+    import transformers
+
+    class Tokenizer:
+        pad_token_id = 0
+
+        def __call__(self, *_, **__):
+            return transformers.BatchEncoding({"input_ids": IDS, "labels": IDS[:, :4].clone()})
+
+    sizes = {"vocab_size": 8, "d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    model.get_submodule(name := "encoder.block.0.layer.1.DenseReluDense.wo").weight.data *= 1e5
+    monkeypatch.setattr(transformers.AutoModelForSeq2SeqLM, "from_pretrained", lambda *_, **__: model)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda _: Tokenizer())
+    monkeypatch.setattr(sys, "argv", ["example", "--plot", str(tmp_path / "plot.png")])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/diagnose_t5.py"), run_name="__main__")
+    before, _, after = capsys.readouterr().out.partition(f"keep_fp32={[name]}")
+    assert "not safe" in before
+    assert "fp32: safe" in after
+    assert (tmp_path / "plot.png").stat().st_size
 
 
 def test_names_stay_text():

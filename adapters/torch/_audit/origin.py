@@ -83,5 +83,6 @@ def nodes_behind(tensor: Tensor, known: Container[Any] = ()) -> Iterator[Any]:
 
 
 def _values(value: Any) -> list[Tensor]:
-    tensors = [x.detach() for x in tensors_in(value) if x.is_floating_point() and x.element_size() > 1]
+    tensors = [x for x in tensors_in(value) if x.is_floating_point() and x.element_size() > 1]
+    tensors = [torch.func.debug_unwrap(x.detach()) for x in tensors]  # Under `vmap` no value could be read.
     return [widened(x).values() if x.layout is not torch.strided or x.is_nested else x for x in tensors]

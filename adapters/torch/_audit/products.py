@@ -27,6 +27,8 @@ class Product(NamedTuple):
 class Products(internals.DispatchMode):
     """Lists those that run inside it. `enter` and `leave` are for `follow`."""
 
+    supports_higher_order_operators = True  # Such as `cond`. What runs inside them is not seen.
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.products: list[Product] = []
@@ -47,7 +49,7 @@ class Products(internals.DispatchMode):
             result = func(*map_tensors(widened, args), **(kwargs or {}))
         inputs, outputs = tensors_in(args), tensors_in(result)
         counts = inputs and outputs and is_dense(inputs[0]) and is_dense(outputs[0]) and outputs[0].is_floating_point()
-        if counts and (work := _work(func.overloadpacket.__name__, args, outputs[0])):
+        if counts and (work := _work(func.__name__.partition(".")[0], args, outputs[0])):
             self.products.append(Product(self._layers[-1], outputs[0].dtype in HALF, *work))
         return result
 

@@ -171,7 +171,8 @@ def _scaled(scale: float, loss: Any) -> Any:
 
     def marked(tensor: Tensor) -> Tensor:
         scaled = autocast.widen(tensor) * scale
-        if node := scaled.grad_fn:
+        node: Any = scaled.grad_fn
+        if node:
             node.metadata[SCALED] = True
         return scaled
 
