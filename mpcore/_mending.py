@@ -33,8 +33,8 @@ def search(
 
     def attempt(remove: list[str], add: list[str]) -> bool:
         nonlocal kept, trials
-        trials += 1
         candidate = [path for path in kept if path not in remove] + add
+        trials += bool(candidate)  # With nothing in fp32 it is known to fail.
         if works := bool(candidate) and trials <= limit and mends(sorted(candidate, key=places.__getitem__)):
             kept = candidate
         return works
