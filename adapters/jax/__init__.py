@@ -2,6 +2,7 @@
 
 from mpcore.jax._autocast import autocast, value_and_grad
 from mpcore.jax._cast import cast
+from mpcore.jax._diagnose import diagnose
 from mpcore.jax._load import load
 from mpcore.jax._rule_optimizer import from_rule
 from mpcore.jax._save import save
@@ -11,6 +12,7 @@ from mpcore.jax._wrap import wrap
 __all__ = [
     "autocast",
     "cast",
+    "diagnose",
     "from_rule",
     "load",
     "masters",
