@@ -12,7 +12,7 @@ class Access:
     def __init__(self) -> None:
         self.lock = threading.RLock()  # Other threads wait for it. Step hooks, in the same thread, do not.
         self._is_torn = False
-        self.lent: str | None = None  # Inside `as_fp32`, what the model shows: "masters" or "averages".
+        self.lent: str | None = None  # What the model shows: "masters" or "averages", or a diagnosis's "stand-ins".
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -58,7 +58,8 @@ class Access:
 
     def refuse_lent(self, what: str) -> None:
         if self.lent:
-            raise ConfigError(f"{what} cannot happen inside as_fp32. Move it out of that block.")
+            block = "the closure of diagnose" if self.lent == "stand-ins" else "as_fp32"
+            raise ConfigError(f"{what} cannot happen inside {block}. Move it out of there.")
 
     def _refuse_torn(self) -> None:
         if self._is_torn:

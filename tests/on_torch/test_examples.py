@@ -1,9 +1,11 @@
 """The examples, at small sizes. The language model is a tiny GPT-2 made here, so nothing is downloaded."""
 
 import re
+import runpy
 import socket
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import psutil
@@ -27,6 +29,17 @@ def test_the_demo_resumes_exactly_where_a_naive_resume_spikes(tmp_path):
     assert exact == unbroken < naive / 5
     assert "path='numba'" in output
     assert (tmp_path / "out" / "resume.png").stat().st_size > 0
+
+
+def test_the_diffusion_model_learns_as_under_autocast_resumes_and_exports(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["diffusion.py", "--steps", "150", "--out", str(tmp_path)])
+    runpy.run_path(str(EXAMPLES / "diffusion.py"), run_name="__main__")
+    is_exact, ours, theirs = re.findall(r": (\S+)", capsys.readouterr().out)
+    assert is_exact == "True"
+    assert float(ours) == pytest.approx(float(theirs), rel=0.005)
+    assert float(ours) < 0.9
+    with zipfile.ZipFile(tmp_path / "denoiser.pt2") as archive:
+        assert not any(re.search(rb"mpcore\.|bfloat16", archive.read(name)) for name in archive.namelist())
 
 
 def under_autocast(folder, tokens):
