@@ -17,11 +17,21 @@ from mpcore.rules._rule import Definition, Rule
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
 UNKNOWN_FAMILY = "optax"
 HOLDS_RATE = " with the learning rate in its momentum"  # Follows the family.
-_FAMILIES = {"adam": ("adam", "adamw", "lamb"), "sgd": ("sgd", "lars"), UNKNOWN_FAMILY: ("sgd",)}
+_FAMILIES = {
+    "adam": ("adam", "adamw", "lamb", "radam", "nadam", "adamax"),
+    "sgd": ("sgd", "lars"),
+    UNKNOWN_FAMILY: ("sgd",),
+}
+# PyTorch's optimizers that are no rule, but keep the same state as a family of Optax's: that family, and the slots.
+_TWINS = {"Muon": ("muon", ("momentum_buffer",))}
 _OPTAX: dict[str, dict[str, Any]] = {  # The conventions of its optimizers, by default.
     "sgd": {"dampening": 0.0, "decay_after_step": False, "maximize": False},
     "adam": {"eps_before_correction": False, "maximize": False},
     "adamw": {"eps_before_correction": False, "maximize": False},
+    "radam": {"eps_before_correction": False, "maximize": False},
+    "nadam": {"momentum_decay": None, "maximize": False},
+    "adamax": {"maximize": False},
+    "adadelta": {"decoupled_decay": False, "maximize": False},
     "lamb": {"bias_correction": True, "min_norm": None, "max_norm": None},
     "rmsprop": {"eps_in_sqrt": True, "maximize": False},
     "adagrad": {"eps_in_sqrt": True, "lr_decay": 0.0, "decoupled_decay": False, "maximize": False},
@@ -43,7 +53,7 @@ class Target:
     @classmethod
     def of(cls, optimizer: str, rule: Rule | None, scheduled: Collection[str] = ()) -> "Target":
         if rule is None:
-            return cls(optimizer, None, {}, ())
+            return cls(optimizer, None, {}, _TWINS[optimizer][1] if optimizer in _TWINS else ())
         options = {key: float(x) if hasattr(x, "shape") else x for key, x in rule.options.items()}
         return cls(optimizer, rule.name, options, Rule(rule.definition, options).trace().slots, scheduled)
 
@@ -200,6 +210,8 @@ class _Pair:
 def _candidates(side: Group | Target, framework: str, *, has_state: bool) -> tuple[str, ...]:
     """The rules that an optimizer may equal."""
     family = side.optimizer.removesuffix(HOLDS_RATE)
+    if not side.rule and family in _TWINS:
+        return _TWINS[family][:1]
     if side.rule or framework != "jax" or (family == UNKNOWN_FAMILY and has_state):
         return (side.rule,) if side.rule else ()
     return ("sgd",) if side.optimizer == "sgd" else _FAMILIES.get(family, (family,))
