@@ -55,18 +55,24 @@ class Driver:
             plain = getattr(torch.optim, OWN[optimizer])(model.parameters(), **options)
         else:
             plain = mp.from_rule(optimizer, model.parameters())
-        return Run(model, self.wrap(model, plain, precision=precision, clip_norm=clip_norm))
+        opt = self.wrap(model, plain, precision=precision, clip_norm=clip_norm)
+        if self.master != "param" and as_policy(precision).dtype != "fp32":
+            assert all(parameter.itemsize == 2 for parameter in model.parameters())
+        return Run(model, opt)
 
 
 class Weights(nn.Module):
-    """Bare parameters, and a loss that has the gradients it is given."""
+    """Bare parameters, and a loss that has the gradients it is given.
+
+    It has no `forward`, since small parameters are rounded only in a mere container.
+    """
 
     def __init__(self, weights):
         super().__init__()
         for name, values in weights.items():
             self.register_parameter(name, nn.Parameter(torch.tensor(np.array(values, np.float32))))
 
-    def forward(self, **gradients):
+    def __call__(self, **gradients):
         return sum(
             (
                 getattr(self, name).float()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback, set_code_exec_strategy
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parallel import DistributedDataParallel
@@ -55,12 +55,26 @@ is_plain_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # N
 at_end_of_backward = torch.autograd.Variable._execution_engine.queue_callback
 RUN_BACKWARD = "_engine_run_backward"  # Every backward pass goes through this function of `torch.autograd`.
 tensor_hooks: Callable[[Tensor], Any] = attrgetter("_backward_hooks")
+running_node = torch._C._current_autograd_node
+dispatch_in_this_node = torch._C._push_on_torch_dispatch_stack  # Autograd resets the modes after each node.
+is_transformed = torch._C._are_functorch_transforms_active
+
+
+def gradient_dtype(node: Any, output: int) -> torch.dtype:
+    dtype: torch.dtype = node._input_metadata[output].dtype
+    return dtype
+
+
+def slice_taken(node: Any) -> Any:
+    """Where the part begins that a node's `tensor[i]` or `tensor[i:j]` took. For other nodes it is None."""
+    name = type(node).__name__
+    return node._saved_index if name == "SelectBackward0" else node._saved_start if name == "SliceBackward0" else None
 
 
 def will_accumulate() -> bool:
     """For a parameter's own hook: whether the gradient is sure to go into `.grad`."""
     try:
-        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+        return bool(torch._C._will_engine_execute_node(running_node()))
     except (RuntimeError, TypeError):  # Under `autograd.grad`.
         return False
 
@@ -111,6 +125,13 @@ def never_compile_within(function: _Function) -> _Function:
     """The same, and it will not start at anything that `function` calls either."""
     set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
     return function
+
+
+compiler_at_work = get_eval_frame_callback  # Not None inside a compiled call, even in a frame that it skips.
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return bool(getattr(module, COMPILED_CALL, None)) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
 
 
 def is_backward_compiled() -> bool:

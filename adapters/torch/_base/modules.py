@@ -20,6 +20,9 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _NORM = re.compile(r"Norm(\dd)?(Act\dd)?$")
+# Layers whose weights and biases go into a product. Conv1D is Hugging Face's.
+_PRODUCT = re.compile(r"Linear|Bilinear|_ConvNd|Conv(Transpose)?\d[dD]|(RNN|LSTM|GRU)(Cell)?(Base)?|MultiheadAttention")
+_SMALL = 1 << 14  # Elements.
 
 
 def checked_model(model: object) -> nn.Module:
@@ -116,3 +119,33 @@ def fp32_parts(model: nn.Module, policy: Policy) -> tuple[set[Tensor], set[nn.Mo
         elif is_norm(module) or hasattr(module, "weight_u"):
             parameters.update(module.parameters(recurse=False))
     return parameters, regions
+
+
+def small_parameters(model: nn.Module) -> set[Tensor]:
+    """Those that autocast may never round, and whose rounding would save next to nothing."""
+    if next(entry_points(model), None) is None:  # A mere container says nothing of how they are used.
+        return set()
+    multiplied = {
+        parameter
+        for _, module in walk(model)
+        if any(map(_PRODUCT.fullmatch, _class_names(module)))
+        for name, parameter in module.named_parameters(recurse=False)
+        if "weight" in name or "bias" in name
+    }
+    return {p for p in model.parameters() if not nn.parameter.is_lazy(p) and p.numel() <= _SMALL} - multiplied
+
+
+def declared_fp32(model: nn.Module, dtype: str) -> set[Tensor]:
+    """The parameters that Hugging Face's lists name: the strict one for both 16-bit dtypes, and the other for fp16."""
+    lists = ["_keep_in_fp32_modules_strict", *(["_keep_in_fp32_modules"] if dtype == "fp16" else [])]
+    found: set[Tensor] = set()
+    for _, module in walk(model):
+        if globs := [glob for each in lists for glob in getattr(module, each, None) or ()]:
+            pattern = re.compile("|".join(globs).replace("*", ".*"))  # It may match anywhere in a name.
+            found.update(p for p, names in parameter_names(module).items() if any(map(pattern.search, names)))
+    return found
+
+
+def _class_names(module: nn.Module) -> list[str]:
+    scripted = [getattr(module, "original_name", "")] if isinstance(module, torch.jit.ScriptModule) else []
+    return [*scripted, *(cls.__name__ for cls in type(module).__mro__)]

@@ -23,6 +23,9 @@ from mpcore.torch._base.internals import CALL, COMPILED_CALL, REPLICATE, never_c
 from mpcore.torch._base.shards import is_sharded
 from mpcore.torch._base.tensors import HALF, PRECISIONS, map_tensors
 from mpcore.torch._model import ddp
+from mpcore.torch._model.scout import Scout, explain
+from mpcore.torch._weights.edits import Original
+from mpcore.torch._weights.repeats import TracedLookups, mend_lookups
 
 
 class Mode(NamedTuple):
@@ -33,6 +36,7 @@ class Mode(NamedTuple):
     fp32: bool = False  # It computes in fp32.
     inputs: Literal["weights", "autocast"] | None = None  # Whose dtype its floating inputs take.
     rounded: bool = False  # The model is to have 16-bit weights, and so cannot run with autocast off.
+    looks_up: bool = False  # It reads rows of a 16-bit table.
 
 
 class Observer(NamedTuple):
@@ -60,12 +64,13 @@ class Call:
     def __init__(self, module: nn.Module, mode: Mode | None) -> None:
         self._module = weakref.ref(module)  # Or no model would be freed before a garbage collection.
         self.observers: list[Observer] = []  # Of its outermost calls.
+        self.scout: Scout | None = None
         self._entered = False  # Whether its latest outermost call turned autocast on.
         self.set(mode)
 
     def set(self, mode: Mode | None) -> None:
         self.mode = mode
-        plain = mode is not None and not (mode.fp32 or mode.inputs or mode.widens == "always")
+        plain = mode is not None and not (mode.fp32 or mode.inputs or mode.looks_up or mode.widens == "always")
         self._passes: object = mode.dtype if mode and plain else False  # Inside such a model there is nothing to do.
 
     @property
@@ -102,27 +107,41 @@ class Call:
         module, mode, outer = self.module, self.mode, _thread.dtype
         if mode is None or (_is_exporting() and not mode.rounded and not mode.fp32):
             return function(*bound, *args, **kwargs)
+        if mode.looks_up and torch.is_grad_enabled() and not _is_exporting():
+            function, bound = _look_up, (function, *bound)
         if outer is mode.dtype and mode.inputs == "weights" and not mode.fp32 and mode.widens != "always":
             args, kwargs = _cast_inputs(module, mode, False, args, kwargs)  # A norm inside the model needs no more.
             return function(*bound, *args, **kwargs)
         device = device_of(module, args, kwargs)
         usable = torch.amp.is_autocast_available(device)
         enters = usable and (self._takes_over(mode, device) if outer is None else outer is not mode.dtype)
+        scout = None
         if outer is None and not torch.compiler.is_compiling():
             self._announce(module)
+            scout = self.scout
         fp32 = usable and (mode.fp32 or _lacks_kernel(module, mode, device, args))
         try:
             _thread.dtype = mode.dtype
             with torch.autocast(device, mode.dtype, enabled=not fp32) if enters or fp32 else nullcontext():
                 if fp32 or mode.inputs:
                     args, kwargs = _cast_inputs(module, mode, fp32, args, kwargs)
-                output = function(*bound, *args, **kwargs)
+                if scout and internals.compiler_at_work() is None:
+                    with scout.following(module):
+                        output = function(*bound, *args, **kwargs)
+                else:
+                    output = function(*bound, *args, **kwargs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if outer is None and mode.rounded and mode.widens != "never" and not torch.compiler.is_compiling():
+                explain(error, module, mode.dtype)
+            raise
         finally:
             _thread.dtype = outer
         if mode.widens == "always" or (mode.widens == "outermost" and enters):
             output = _widened(output)
         if outer is None and self.observers and not torch.compiler.is_compiling():
             self._watch(output)
+        if scout and torch.is_grad_enabled():
+            scout.repeats.watch(output)
         return output
 
     @never_compile_within
@@ -134,7 +153,7 @@ class Call:
         _strip(called)
         twin = call_of(_stand_in(called, self.mode, with_forward))
         assert twin
-        twin.observers = self.observers
+        twin.observers, twin.scout = self.observers, self.scout
         return twin
 
     @never_compile_within
@@ -181,7 +200,8 @@ class Call:
     def reduce(self, protocol: int) -> tuple[Any, ...]:
         """Any copy or pickle of the module gets stand-ins of its own."""
         make, arguments, *rest = self._bare().__reduce_ex__(protocol)
-        return _rebuilt, (make, arguments, self.mode, self._has_forward()), *rest
+        original = [Original(self.module)] if self.mode and self.mode.rounded else []
+        return _rebuilt, (make, arguments, self.mode, self._has_forward(), *original), *rest
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Call, (self.module, self.mode)  # For a class that copies its `__dict__` by itself.
@@ -220,7 +240,7 @@ def observe(model: nn.Module, of: Literal["forward", "backward"], method: Callab
         call.observers = [*(each for each in call.observers if each.method()), observer]
 
 
-def set_mode(module: nn.Module, mode: Mode | None) -> None:
+def set_mode(module: nn.Module, mode: Mode | None, scout: Scout | None = None) -> None:
     """From now on `module` runs in `mode`, or with None as if mpcore had never seen it."""
     if call := call_of(module):
         call.set(mode)  # In place, since `module.compile()` may hold it.
@@ -230,7 +250,10 @@ def set_mode(module: nn.Module, mode: Mode | None) -> None:
     # A root of PyTorch's own, such as a Sequential, compiles as one graph only if its `forward` is left alone.
     is_stock = (type(module).forward.__module__ or "torch.fx").startswith("torch.")
     _stand_in(module, mode, mode.widens == "always" and not is_stock)
-    if not call and (compiled := getattr(module, COMPILED_CALL)) and (call := call_of(module)):
+    is_new, call = not call, call_of(module)
+    assert call
+    call.scout = scout
+    if is_new and (compiled := getattr(module, COMPILED_CALL)):
         vars(module)[COMPILED_CALL] = functools.partial(call.compiled, compiled)  # It holds the class's call.
 
 
@@ -263,7 +286,7 @@ def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Mo
     return module
 
 
-def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, with_forward: bool) -> nn.Module:
+def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, with_forward: bool, *_: Any) -> nn.Module:
     return _stand_in(make(*arguments), mode, with_forward)
 
 
@@ -275,6 +298,16 @@ def _strip(module: nn.Module) -> dict[str, Any]:
         for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward")
         if _is_forward(own.get(name)) or isinstance(getattr(own.get(name), "__self__", None), Call)
     }
+
+
+@never_compile
+def _look_up(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling():
+        with TracedLookups():
+            return function(*args, **kwargs)
+    output = function(*args, **kwargs)
+    mend_lookups(output, (args, kwargs))
+    return output
 
 
 @never_compile_within

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from mpcore._errors import ConfigError, beyond_fp16, show
 from mpcore._policy import Policy
 from mpcore.torch._base import internals
-from mpcore.torch._base.modules import entry_points, fp32_parts, is_norm, parameter_names, walk
+from mpcore.torch._base.modules import declared_fp32, entry_points, fp32_parts, is_norm, parameter_names, small_parameters, walk
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, exceeds_fp16, is_plain
 from mpcore.torch._model import autocast, fsdp, old_hooks
+from mpcore.torch._model.scout import Scout
 from mpcore.torch._weights.load_hook import listen
 from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight, weight_of
 
@@ -21,12 +22,18 @@ from mpcore.torch._weights.weight import ROUNDED_BY_LOAD, Weight, weight_of
 class Casting:
     """The dtypes that a policy gives to a model's parameters."""
 
+    spares = True  # Whether small parameters, and those that the model's library names, stay in fp32.
+
     def __init__(self, model: nn.Module, policy: Policy) -> None:
         self.model, self.policy = model, policy
         fsdp.expose_parameters(model)
         self.names = parameter_names(model)
         self.sharded = any(map(is_sharded, self.names))  # Then the fp32 parameters are the masters.
         self.kept, self.fp32_modules = fp32_parts(model, policy)
+        self._declared: set[Tensor] = set()
+        if self.spares and policy.master != "param" and not self.sharded:
+            self._declared = declared_fp32(model, policy.dtype)
+            self.kept |= self._declared | small_parameters(model)
 
     @classmethod
     def for_inference(cls, model: nn.Module, policy: Policy) -> Self:
@@ -99,6 +106,7 @@ class Casting:
         """Make the model compute in the policy's dtype, in place of whatever it was set to before."""
         dtype, wholes = DTYPES[self.policy.dtype], set(entry_points(self.model))
         rounded = self.policy.master != "param"
+        scout = Scout() if rounded and self.spares and not self.sharded else None
         for module in dict.fromkeys(module for _, module in walk(self.model)):
             if isinstance(module, torch.jit.ScriptModule):
                 continue
@@ -108,8 +116,19 @@ class Casting:
                 own = vars(module).setdefault("_nested_in_fp32", getattr(module, "use_nested_tensor", False))
                 module.use_nested_tensor = own and dtype is torch.float32
             outputs: Any = "never" if not widens else "always" if module in wholes else "outermost"
-            mode = autocast.Mode(dtype, outputs, module in self.fp32_modules, _inputs(module, rounded), rounded)
-            autocast.set_mode(module, None if dtype is torch.float32 else mode)
+            fp32 = module in self.fp32_modules or self._is_declared(module)
+            looks_up = rounded and not self.sharded and self._is_table(module)
+            mode = autocast.Mode(dtype, outputs, fp32, _inputs(module, rounded), rounded, looks_up)
+            autocast.set_mode(module, None if dtype is torch.float32 else mode, scout)
+
+    def _is_declared(self, module: nn.Module) -> bool:
+        """Then it computes in fp32, as its library has it do. Frozen weights that came in 16 bits cannot."""
+        parameters = list(module.parameters()) if self._declared else []
+        return bool(parameters) and all(p in self._declared and p.dtype is torch.float32 for p in parameters)
+
+    def _is_table(self, module: nn.Module) -> bool:
+        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        return is_table and any(self.dtype(parameter) in HALF for parameter in module.parameters())
 
     def _convert(self, weights: Iterable[Weight], kind: str | None) -> None:
         changed = set()

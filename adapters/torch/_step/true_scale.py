@@ -26,6 +26,8 @@ from mpcore.torch._base.shards import local
 from mpcore.torch._base.tensors import HALF, beside
 from mpcore.torch._step.guard import PlainSteps
 from mpcore.torch._step.rescaling import Scale, divide, multiply
+from mpcore.torch._step.seal import Seal
+from mpcore.torch._weights.repeats import Repeats
 
 # A backward pass may reach any optimizer's parameters, so it must find them all.
 _live: weakref.WeakValueDictionary[int, "TrueScale"] = weakref.WeakValueDictionary()
@@ -53,12 +55,12 @@ _EMPTY = (_Since.SCALE, _Since.CLEARED)  # Until a pass from another loss reache
 class TrueScale:
     """The gradients of one wrapped optimizer."""
 
-    def __init__(self, *, scales: bool, guards_halves: bool) -> None:
-        """`guards_halves` refuses edits of scaled 16-bit gradients, where the user has not asked for those."""
+    def __init__(self, *, scales: bool, rounded: bool) -> None:
+        """`rounded` if the user has asked for 16-bit weights."""
         self.parameters: Sequence[Tensor] = ()
         self.bystanders: Sequence[Tensor] = ()  # The model's others. `clip_grad_norm_` may be given those too.
         self._guarded: Sequence[Tensor] = ()
-        self.scales, self._guards_halves = scales, guards_halves
+        self.scales, self._repeats = scales, Repeats() if rounded else None
         self._key, self._walked = next(_keys), set[int]()
         self._thread: int | None = None  # The one that trains. Another thread's backward passes are not ours.
         self._since = _Since.NOTHING
@@ -66,7 +68,8 @@ class TrueScale:
         self._pass: _Pass | None = None  # One that is under way, or that an exception has ended.
         self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
         self._are_sums = False  # and whether a backward pass of this step had made them.
-        self._halves, self._stepped_on = _Marks(()), _Marks(())
+        self._halves, self._stepped_on = Seal(()), _Marks(())
+        self._steps = 0
         self._mixed = _Marks(())  # Gradients that a pass of unknown scale has added to.
         self._plain_steps = PlainSteps()
         self._losses = 0  # How many have been scaled.
@@ -81,12 +84,14 @@ class TrueScale:
             self._stepped_on = _first_gradient(parameters)
         known = (*self.parameters, *self.bystanders, *others)
         self.parameters, self.bystanders = _unseen(parameters, seen), _unseen(known, seen)
-        self._guarded = [parameter for parameter in parameters if parameter.dtype in HALF and self._guards_halves]
+        self._guarded = [parameter for parameter in parameters if parameter.dtype in HALF]
 
     def scaled(self, loss: Tensor, scale: Scale) -> Tensor:
         wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
         if not torch.compiler.is_compiling():
             self._thread = threading.get_ident()
+            if self._repeats:  # The loss may use weights outside any call of the model.
+                self._repeats.watch(loss)
         if not self.scales:
             return wide * scale
         factor = beside(loss, scale)
@@ -143,10 +148,10 @@ class TrueScale:
         elif self._since in (_Since.SCALE, _Since.GRAD):
             self._unscale_assigned()
             self._since = _Since.BACKWARD
-        if self._halves.changed():
+        if self._halves.is_broken():
             raise ConfigError(
                 "A 16-bit parameter's `.grad` is scaled, and was edited as if it were not. Clip with clip_norm, edit "
-                "opt.gradients(), or make that parameter fp32."
+                "opt.gradients(), or keep that parameter in fp32."
             )
 
     def assume_scaled(self, scale: Scale) -> None:
@@ -171,14 +176,14 @@ class TrueScale:
 
     def stepped(self) -> None:
         self._since, self._thread = _Since.NOTHING, threading.get_ident()
-        self._stepped_on = _first_gradient(self.parameters)
+        self._stepped_on, self._steps = _first_gradient(self.parameters), self._steps + 1
         self.cleared()
 
     def cleared(self) -> None:
         """The gradients so far are gone. Any that `autograd.grad` has handed out may be assigned yet."""
         if self._since is _Since.BACKWARD:
             self._since = _Since.CLEARED
-        self._are_sums, self._halves, self._mixed = False, _Marks(()), _Marks(())
+        self._are_sums, self._halves, self._mixed = False, Seal(()), _Marks(())
         self._forget_overflow()
 
     def _forget_overflow(self) -> None:
@@ -239,7 +244,7 @@ class TrueScale:
         self._scale, self._is_captured = scale, self._is_captured or is_capturing()
         if accumulated:
             self._since = _Since.BACKWARD
-            self._halves = _Marks(parameter for parameter in self._guarded if parameter.dtype in HALF)
+            self._halves = Seal(self._guarded, with_values=self._steps < 2 and not self._is_captured)
         else:
             self._are_sums, self._since = self._since is _Since.BACKWARD, _Since.GRAD
             self._true = _Marks(self.parameters)

@@ -11,6 +11,7 @@ from mpcore.torch._step.inner import InnerOptimizer
 from mpcore.torch._step.rescaling import Scale
 from mpcore.torch._step.true_scale import TrueScale
 from mpcore.torch._step.updater import Gradients
+from mpcore.torch._weights.edits import Edits
 from mpcore.torch._weights.unscaled import GradientsByName, UnscaledGradient
 from mpcore.torch._weights.weight import Weight
 
@@ -22,7 +23,8 @@ class Window:
 
     def __init__(self, inners: Sequence[InnerOptimizer], policy: Policy) -> None:
         self._inners = inners
-        self.true_scale = TrueScale(scales=policy_scales(policy), guards_halves=policy.master == "param")
+        self.true_scale = TrueScale(scales=policy_scales(policy), rounded=policy.master != "param")
+        self._edits = Edits()
         self._shown = GradientsByName({})  # What `by_name` last handed out.
 
     def list_parameters(self, others: Iterable[Tensor] = ()) -> None:
@@ -32,6 +34,7 @@ class Window:
     def collect(self, scale: Scale) -> tuple[Sequence[Gradients], bool]:
         """Each optimizer's gradients, and whether they are scaled: beside 16-bit ones, the others are too."""
         self._shown.check()
+        self._edits.before_step()
         lists, is_scaled = self._true_gradients(scale)
         for inner, gradients in zip(self._inners, lists, strict=True):
             for place, grad in enumerate(gradients) if is_scaled else ():
@@ -66,6 +69,8 @@ class Window:
     def end(self, *, stepped: bool) -> None:
         """After a step, or after `zero_grad`."""
         self.true_scale.stepped() if stepped else self.true_scale.cleared()
+        if stepped:
+            self._edits.after_step([inner.halves for inner in self._inners])
         for inner in self._inners:
             for weight in inner.weights if self._shown.parameters else inner.halves:
                 if weight.accumulator.fresh or self._shown.parameters:

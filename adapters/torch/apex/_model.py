@@ -23,6 +23,8 @@ _parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # Those
 
 
 class ModelCasting(Casting):
+    spares = False
+
     def __init__(self, models: Sequence[nn.Module], properties: Properties) -> None:
         _check(models)
         self._models, self._dtype = models, properties.cast_model_type

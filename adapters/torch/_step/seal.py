@@ -1,0 +1,47 @@
+"""Tells whether scaled 16-bit gradients were edited between the backward pass and the step."""
+
+import operator
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from mpcore.torch._base import internals
+from mpcore.torch._base.tensors import HALF, widened
+
+_grad, _is_there = operator.attrgetter("grad"), partial(operator.is_not, None)
+
+
+class Seal:
+    """It is made in each step, and so runs no Python for each parameter unless one has changed."""
+
+    def __init__(self, parameters: Sequence[Tensor], *, with_values: bool = False) -> None:
+        """An edit through `.data` changes no version. `with_values` finds that too, but waits for the device."""
+        self._parameters = list(compress(parameters, map(_is_there, map(_grad, parameters))))
+        gradients = list(map(_grad, self._parameters))
+        self._references, self._versions = list(map(weakref.ref, gradients)), list(map(internals.version, gradients))
+        self._norms = list(map(_norm, gradients)) if with_values else None
+
+    def is_broken(self) -> bool:
+        """Whether one was edited or replaced, other than to clear it."""
+        gradients = list(map(_grad, self._parameters))
+        same = all(map(_is_there, gradients)) and all(map(operator.is_, gradients, map(operator.call, self._references)))
+        if same and not self._norms and self._versions == list(map(internals.version, gradients)):
+            return False
+        return any(
+            grad is not None and grad.dtype in HALF and not self._holds(place, grad) and _norm(grad) != 0
+            for place, grad in enumerate(gradients)
+        )
+
+    def _holds(self, place: int, grad: Tensor) -> bool:
+        same = self._references[place]() is grad and self._versions[place] == internals.version(grad)
+        return same and (not self._norms or bool(self._norms[place] == _norm(grad)))
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
+    norm: Tensor = torch.linalg.vector_norm(values, 1, dtype=torch.float32).nan_to_num(-1)
+    return norm
