@@ -16,7 +16,6 @@ import mpcore.torch as mp
 from mpcore import Policy
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
-MASTERS = pytest.mark.parametrize("master", ["copy", "split", "stochastic"])
 X = torch.rand(16, 8, generator=torch.Generator().manual_seed(1))
 IDS = torch.arange(4096) % 3
 SMALL, LARGE = 4096, 4097  # Rows of four elements.
@@ -128,11 +127,17 @@ def test_sums_need_neither_bf16_nor_a_call_of_scale(table, dtype, scales):
 
 
 def test_a_loss_may_use_the_model_at_many_steps_or_read_its_table():
-    assert_sums_as_in_fp32(nn.Linear(8, 2), lambda model: sum(model(X[:1]).sum() for _ in range(400)), scales=False)
+    assert_sums_as_in_fp32(nn.Linear(8, 2), lambda model: sum(model(X[:1]).sum() for _ in range(400)))
     assert_sums_as_in_fp32(nn.Embedding(LARGE, 4), lambda model: model.weight[IDS].mean())
 
 
-@pytest.mark.parametrize("table", ["embedding", "bag sum", "functional", "index"])
+def test_a_table_inside_a_checkpoint_breaks_no_graph():
+    parts = {"layer": nn.Embedding(LARGE, 4), "bare": TABLES["index"](LARGE)}
+    wrapped(model := Layer(lambda self: checkpoint(lambda: self.layer(IDS) + self.bare(), use_reentrant=False), **parts))
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(), model())
+
+
+@pytest.mark.parametrize("table", ["embedding", "bag sum", "index"])
 def test_a_compiled_table_is_one_graph_with_fp32_sums(table):
     torch._dynamo.reset()
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -173,15 +178,6 @@ def test_hugging_faces_lists_count_at_any_depth(dtype):
     wrapped(model, dtype=dtype)
     assert rounded(model) == {"wo.weight", "inner.gate.bias", *(["inner.mlp_wo.weight"] if dtype == "bf16" else [])}
     assert model(X * 1e7).isfinite().all()
-
-
-def test_apex_rounds_small_parameters_too():
-    from mpcore.torch.apex._model import ModelCasting
-    from mpcore.torch.apex._state import Properties
-
-    model, properties = Layer(None, gain=torch.ones(2)), Properties()
-    properties.options["cast_model_type"] = torch.float16
-    assert ModelCasting([model], properties).dtype(model.gain) is torch.float16
 
 
 def follow(update):

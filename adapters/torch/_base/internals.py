@@ -145,6 +145,13 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def in_subgraph() -> bool:
+    """While Dynamo traces: whether it is inside an operator such as `checkpoint`, where no mode may be entered."""
+    translator = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return translator.output.current_tracer.parent is not None
+
+
 is_tracing, is_profiling = torch._C._get_tracing_state, torch._C._autograd._profiler_enabled
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 

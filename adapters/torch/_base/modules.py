@@ -20,7 +20,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _NORM = re.compile(r"Norm(\dd)?(Act\dd)?$")
-# Layers whose weights and biases go into a product. Conv1D is Hugging Face's.
+# Conv1D is Hugging Face's.
 _PRODUCT = re.compile(r"Linear|Bilinear|_ConvNd|Conv(Transpose)?\d[dD]|(RNN|LSTM|GRU)(Cell)?(Base)?|MultiheadAttention")
 _SMALL = 1 << 14  # Elements.
 
@@ -128,7 +128,7 @@ def small_parameters(model: nn.Module) -> set[Tensor]:
     multiplied = {
         parameter
         for _, module in walk(model)
-        if any(map(_PRODUCT.fullmatch, _class_names(module)))
+        if multiplies(module)
         for name, parameter in module.named_parameters(recurse=False)
         if "weight" in name or "bias" in name
     }
@@ -146,6 +146,7 @@ def declared_fp32(model: nn.Module, dtype: str) -> set[Tensor]:
     return found
 
 
-def _class_names(module: nn.Module) -> list[str]:
+def multiplies(module: nn.Module) -> bool:
+    """Whether it is a layer whose weights and biases go into a product."""
     scripted = [getattr(module, "original_name", "")] if isinstance(module, torch.jit.ScriptModule) else []
-    return [*scripted, *(cls.__name__ for cls in type(module).__mro__)]
+    return any(map(_PRODUCT.fullmatch, [*scripted, *(cls.__name__ for cls in type(module).__mro__)]))

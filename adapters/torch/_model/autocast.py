@@ -36,7 +36,7 @@ class Mode(NamedTuple):
     fp32: bool = False  # It computes in fp32.
     inputs: Literal["weights", "autocast"] | None = None  # Whose dtype its floating inputs take.
     rounded: bool = False  # The model is to have 16-bit weights, and so cannot run with autocast off.
-    looks_up: bool = False  # It reads rows of a 16-bit table.
+    table: Literal["layer", "bare"] | None = None  # It is an embedding of 16 bits, or may index a parameter as one.
 
 
 class Observer(NamedTuple):
@@ -70,7 +70,8 @@ class Call:
 
     def set(self, mode: Mode | None) -> None:
         self.mode = mode
-        plain = mode is not None and not (mode.fp32 or mode.inputs or mode.looks_up or mode.widens == "always")
+        plain = mode is not None and not (mode.fp32 or mode.inputs or mode.table == "layer" or mode.widens == "always")
+        self._may_index = mode is not None and mode.table == "bare"
         self._passes: object = mode.dtype if mode and plain else False  # Inside such a model there is nothing to do.
 
     @property
@@ -87,7 +88,7 @@ class Call:
         called = module if is_dynamo_compiling() else sys._getframe(1).f_locals.get("self")
         if called is not module and (twin := self._adopt(called)):
             return twin.call(*args, **kwargs)
-        if _thread.dtype is self._passes:
+        if _thread.dtype is self._passes and not (self._may_index and _is_compiled()):
             return getattr(type(module), CALL)(module, *args, **kwargs)
         return self.run(getattr(type(module), CALL), (module,), args, kwargs)
 
@@ -107,10 +108,11 @@ class Call:
         module, mode, outer = self.module, self.mode, _thread.dtype
         if mode is None or (_is_exporting() and not mode.rounded and not mode.fp32):
             return function(*bound, *args, **kwargs)
-        if mode.looks_up and torch.is_grad_enabled() and not _is_exporting():
-            function, bound = _look_up, (function, *bound)
-        if outer is mode.dtype and mode.inputs == "weights" and not mode.fp32 and mode.widens != "always":
-            args, kwargs = _cast_inputs(module, mode, False, args, kwargs)  # A norm inside the model needs no more.
+        if mode.table and torch.is_grad_enabled() and not _is_exporting():
+            function, bound = _look_up, (mode.table, function, *bound)
+        if outer is mode.dtype and mode.inputs != "autocast" and not mode.fp32 and mode.widens != "always":
+            if mode.inputs:  # A norm or a table inside the model needs no more.
+                args, kwargs = _cast_inputs(module, mode, False, args, kwargs)
             return function(*bound, *args, **kwargs)
         device = device_of(module, args, kwargs)
         usable = torch.amp.is_autocast_available(device)
@@ -125,7 +127,7 @@ class Call:
             with torch.autocast(device, mode.dtype, enabled=not fp32) if enters or fp32 else nullcontext():
                 if fp32 or mode.inputs:
                     args, kwargs = _cast_inputs(module, mode, fp32, args, kwargs)
-                if scout and internals.compiler_at_work() is None:
+                if scout and not _is_compiled():
                     with scout.following(module):
                         output = function(*bound, *args, **kwargs)
                 else:
@@ -301,13 +303,22 @@ def _strip(module: nn.Module) -> dict[str, Any]:
 
 
 @never_compile
-def _look_up(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling():
+def _look_up(table: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    traced = is_dynamo_compiling()
+    if not internals.in_subgraph() if traced else _is_compiled():
         with TracedLookups():
-            return function(*args, **kwargs)
-    output = function(*args, **kwargs)
-    mend_lookups(output, (args, kwargs))
+            output = function(*args, **kwargs)
+    else:
+        output = function(*args, **kwargs)
+    if table == "layer" and not traced:
+        mend_lookups(output, (args, kwargs))
     return output
+
+
+@never_compile
+def _is_compiled() -> bool:
+    """Whether torch.compile traces this call, or will start at what it calls."""
+    return is_dynamo_compiling() or bool(internals.compiler_at_work())
 
 
 @never_compile_within

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from mpcore._errors import ConfigError, beyond_fp16, show
 from mpcore._policy import Policy
 from mpcore.torch._base import internals
-from mpcore.torch._base.modules import declared_fp32, entry_points, fp32_parts, is_norm, parameter_names, small_parameters, walk
+from mpcore.torch._base.modules import declared_fp32, entry_points, fp32_parts, is_norm, multiplies, parameter_names, small_parameters, walk
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, exceeds_fp16, is_plain
 from mpcore.torch._model import autocast, fsdp, old_hooks
@@ -117,8 +117,8 @@ class Casting:
                 module.use_nested_tensor = own and dtype is torch.float32
             outputs: Any = "never" if not widens else "always" if module in wholes else "outermost"
             fp32 = module in self.fp32_modules or self._is_declared(module)
-            looks_up = rounded and not self.sharded and self._is_table(module)
-            mode = autocast.Mode(dtype, outputs, fp32, _inputs(module, rounded), rounded, looks_up)
+            table = self._table(module) if rounded else None
+            mode = autocast.Mode(dtype, outputs, fp32, _inputs(module, rounded), rounded, table)
             autocast.set_mode(module, None if dtype is torch.float32 else mode, scout)
 
     def _is_declared(self, module: nn.Module) -> bool:
@@ -126,9 +126,11 @@ class Casting:
         parameters = list(module.parameters()) if self._declared else []
         return bool(parameters) and all(p in self._declared and p.dtype is torch.float32 for p in parameters)
 
-    def _is_table(self, module: nn.Module) -> bool:
-        is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
-        return is_table and any(self.dtype(parameter) in HALF for parameter in module.parameters())
+    def _table(self, module: nn.Module) -> Any:
+        halves = [parameter for parameter in module.parameters(recurse=False) if self.dtype(parameter) in HALF]
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+            return "layer" if halves or self.sharded else None
+        return "bare" if any(parameter.ndim <= 2 for parameter in halves) and not multiplies(module) else None
 
     def _convert(self, weights: Iterable[Weight], kind: str | None) -> None:
         changed = set()

@@ -1,5 +1,6 @@
 """Tells whether scaled 16-bit gradients were edited between the backward pass and the step."""
 
+import math
 import operator
 import weakref
 from collections.abc import Sequence
@@ -36,12 +37,16 @@ class Seal:
             for place, grad in enumerate(gradients)
         )
 
+    def has_seen_values(self) -> bool:
+        """Whether it has compared finite ones."""
+        return bool(self._norms) and all(0 <= norm < math.inf for norm in self._norms or ())
+
     def _holds(self, place: int, grad: Tensor) -> bool:
         same = self._references[place]() is grad and self._versions[place] == internals.version(grad)
-        return same and (not self._norms or bool(self._norms[place] == _norm(grad)))
+        return same and (not self._norms or self._norms[place] == _norm(grad))
 
 
-def _norm(gradient: Tensor) -> Tensor:
+def _norm(gradient: Tensor) -> float:
+    """-1 stands for NaN, so that it equals itself."""
     values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
-    norm: Tensor = torch.linalg.vector_norm(values, 1, dtype=torch.float32).nan_to_num(-1)
-    return norm
+    return float(torch.linalg.vector_norm(values, 1, dtype=torch.float32).nan_to_num(-1, math.inf))

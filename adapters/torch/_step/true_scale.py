@@ -69,7 +69,7 @@ class TrueScale:
         self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
         self._are_sums = False  # and whether a backward pass of this step had made them.
         self._halves, self._stepped_on = Seal(()), _Marks(())
-        self._steps = 0
+        self._checks_values = True  # Of 16-bit gradients, until the first step on finite ones.
         self._mixed = _Marks(())  # Gradients that a pass of unknown scale has added to.
         self._plain_steps = PlainSteps()
         self._losses = 0  # How many have been scaled.
@@ -176,7 +176,8 @@ class TrueScale:
 
     def stepped(self) -> None:
         self._since, self._thread = _Since.NOTHING, threading.get_ident()
-        self._stepped_on, self._steps = _first_gradient(self.parameters), self._steps + 1
+        self._stepped_on = _first_gradient(self.parameters)
+        self._checks_values = self._checks_values and not self._halves.has_seen_values()
         self.cleared()
 
     def cleared(self) -> None:
@@ -244,7 +245,7 @@ class TrueScale:
         self._scale, self._is_captured = scale, self._is_captured or is_capturing()
         if accumulated:
             self._since = _Since.BACKWARD
-            self._halves = Seal(self._guarded, with_values=self._steps < 2 and not self._is_captured)
+            self._halves = Seal(self._guarded, with_values=self._checks_values and not self._is_captured)
         else:
             self._are_sums, self._since = self._since is _Since.BACKWARD, _Since.GRAD
             self._true = _Marks(self.parameters)

@@ -35,7 +35,8 @@ class Edits:
         self._versions: list[tuple[Tensor, int]] = []
         self._edited: list[Tensor] = []  # Before this step.
         self._spied: list[Tensor] = []
-        self._has_spied = self._has_told = self._has_told_of_copy = False
+        self._is_habit = False  # Whether those were edited before the last step too.
+        self._has_told = self._has_told_of_copy = False
 
     def before_step(self) -> None:
         for parameter in self._spied:
@@ -46,7 +47,7 @@ class Edits:
         copies = _copies.get(self._access) if self._access else None
         if copies and not is_capturing():
             copies[:] = [each for each in copies if each.is_alive() and not self._has_told_of_copy]
-            if any([each.is_stuck() for each in copies]):  # noqa: C419
+            if any(each.is_stuck() for each in copies):
                 self._has_told_of_copy = True
                 warn(
                     "A copy of the model has 16-bit weights too, and rounding drops most of the small updates that it "
@@ -59,13 +60,14 @@ class Edits:
         self._steps += 1
         self._access = next((weights[0].access for weights in halves if weights), None)
         edited, self._edited = self._edited, []
-        if self._has_spied or not self._access:
+        if self._has_told or not self._access:
             return
-        if edited and self._steps > 2 and (self._steps - 2).bit_count() == 1:  # Before two steps in a row.
-            self._has_spied, self._spied = True, [each for each in edited if type(each) is nn.Parameter]
+        if edited and self._is_habit:
+            self._spied = [each for each in edited if type(each) is nn.Parameter]
             for parameter in self._spied:
                 _spies[id(parameter)], parameter.__class__ = self, _Spied
         elif edited or self._steps.bit_count() == 1:
+            self._is_habit = bool(edited)
             parameters = edited or [weight.parameter for weights in halves for weight in weights]
             self._versions = list(zip(parameters, map(internals.version, parameters), strict=True))
 
@@ -97,12 +99,12 @@ class _Spied(nn.Parameter):
 def _spy_on(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     targets = args[0] if args and isinstance(args[0], list | tuple) else args[:1]
     spied = {place: (x, internals.version(x)) for place, x in enumerate(targets) if type(x) is _Spied}
-    if not torch.is_grad_enabled() and _ARITHMETIC.fullmatch(getattr(function, "__name__", "")):
+    if not torch.is_grad_enabled() and "out" not in kwargs and _ARITHMETIC.fullmatch(getattr(function, "__name__", "")):
         for place, (parameter, _) in spied.items():
             own = [x[place : place + 1] if isinstance(x, list | tuple) else x for x in args]
-            wide = map_tensors(lambda x: x.float() if x.dtype in HALF else x, own)
+            wide, options = map_tensors(lambda x: x.float() if x.dtype in HALF else x, (own, kwargs))
             if parameter.dtype in HALF and (edits := _spies.get(id(parameter))):
-                exact = function(*wide, **kwargs)
+                exact = function(*wide, **options)
                 edits.judge(parameter.detach(), exact if isinstance(exact, Tensor) else (exact or wide[0])[0])
     result = function(*args, **kwargs)
     for parameter, version in spied.values():
@@ -167,8 +169,7 @@ class _Copy:
 
 
 def _may_follow(twin: Tensor, parameter: Tensor) -> bool:
-    is_trained = twin.grad is not None or weight_of(twin)
-    return twin.dtype in HALF and twin.shape == parameter.shape and is_plain(twin) and not twin.is_inference() and not is_trained
+    return twin.dtype in HALF and twin.shape == parameter.shape and is_plain(twin) and not twin.is_inference() and not weight_of(twin)
 
 
 def _sample(tensor: Tensor) -> Tensor:

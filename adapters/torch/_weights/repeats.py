@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from mpcore.torch._base import internals
@@ -20,6 +20,8 @@ from mpcore.torch._base.tensors import HALF, map_tensors
 _LOOKUPS = {f"{name}Backward0" for name in ("Embedding", "EmbeddingBag", "Index", "IndexSelect", "Gather", "Take")}
 # What their backward passes call.
 _SCATTERS = ("bag_backward", "bag_dense_backward", "index_put", "index_add", "scatter_add", "aten::put")
+_TABLE_FIRST = (Tensor.__getitem__, Tensor.index_select, torch.index_select, Tensor.gather, torch.gather)
+_TABLE_SECOND = (nn.functional.embedding, nn.functional.embedding_bag)
 _SCALINGS = ("MulBackward0", "DivBackward0")
 _FEW, _MANY = 3, 16  # Up to `_MANY` terms lose about one bit. A weight with more than `_FEW` may soon have more.
 _PERIOD = 100
@@ -63,6 +65,7 @@ class _Search:
         internals.at_end_of_backward(self._end)
 
     def extend(self, start: Any) -> None:
+        limit = _FEW if self._uses else _MANY  # From a later start on, uses are found only one by one.
         for node in _behind([start], self._seen):
             self.was_needed |= _mend_lookup(node)
             for place, edge in enumerate(node.next_functions):
@@ -70,7 +73,7 @@ class _Search:
                 uses.append((node, place))
                 if len(uses) > _FEW and _is_weight(*edge):
                     self.was_needed = True
-                    for user, slot in uses if len(uses) == _MANY + 1 else uses[-1:] if len(uses) > _MANY else ():
+                    for user, slot in uses[-1:] if key in self._sums else uses if len(uses) > limit else ():
                         self._handles.append(user.register_hook(self._sums[key].hook(slot)))
 
     def _end(self) -> None:
@@ -137,22 +140,21 @@ class _WideScatters(internals.DispatchMode):
             return function(sums.to(first.dtype), indices, *args[2:4], False)
         if not any(scatter in name for scatter in _SCATTERS):
             return function(*args, **kwargs)
-        result = function(*map_tensors(lambda x: x.float() if x.dtype in HALF else x, args), **kwargs)
+        result = function(*map_tensors(_widen, args), **kwargs)
         return first.copy_(result) if name.partition(".")[0].endswith("_") else result.to(first.dtype)
 
 
 class TracedLookups(TorchFunctionMode):
     """For torch.compile, whose graph has no such nodes. Inductor fuses an embedding's cast into its lookup."""
 
+    @internals.never_compile_within
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in (torch.nn.functional.embedding, torch.nn.functional.embedding_bag):
-            table = args[1]
-            if table.dtype in HALF and table.requires_grad and kwargs.get("max_norm") is None:
-                if (factors := kwargs.get("per_sample_weights")) is not None:
-                    kwargs = {**kwargs, "per_sample_weights": factors.float()}
-                return function(args[0], table.float(), *args[2:], **kwargs).to(table.dtype)
-        return function(*args, **kwargs)
+        kwargs, place = kwargs or {}, 1 if function in _TABLE_SECOND else 0 if function in _TABLE_FIRST else None
+        table = args[place] if place is not None and args and torch.compiler.is_dynamo_compiling() else None
+        if not isinstance(table, nn.Parameter) or table.dtype not in HALF or kwargs.get("max_norm") is not None:
+            return function(*args, **kwargs)
+        args, kwargs = map_tensors(_widen, (args, kwargs))
+        return function(*args, **kwargs).to(table.dtype)
 
 
 def _is_weight(node: Any, output: int) -> bool:
@@ -165,7 +167,7 @@ def _is_weight(node: Any, output: int) -> bool:
         if name in _LOOKUPS or len(sources) != 1 or (len(edges) > 1 and name not in _SCALINGS):
             return False
         node = sources[0]
-    return isinstance(node.variable, torch.nn.Parameter) and node.variable.dtype in HALF
+    return isinstance(node.variable, nn.Parameter) and node.variable.dtype in HALF
 
 
 def _nodes(value: Any) -> list[Any]:
@@ -181,3 +183,7 @@ def _behind(starts: Iterable[Any], seen: set[Any]) -> Iterator[Any]:
             seen.add(node)
             yield node
             waiting += [source for source, _ in node.next_functions]
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor

@@ -399,3 +399,10 @@ def test_the_scaler_follows_apexs_recordings(trace):
         backward(model.loss(w=math.inf if overflow else 0.0), optimizer)
         found.append(scale())
     assert found == trace["scale_after"]
+
+
+def test_o2_rounds_small_parameters_and_declared_ones_too():
+    model = nn.Sequential(nn.Embedding(2, 2), nn.PReLU(), nn.Linear(2, 2))
+    model._keep_in_fp32_modules_strict = ["2"]
+    amp.initialize(model, opt_level="O2", verbosity=0)
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float16}
