@@ -27,6 +27,7 @@ def under(master, precision):
 def activate(path):
     path, master = path.removesuffix("-copy"), "copy" if path.endswith("-copy") else "param"
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mpcore.torch._base.modules._SMALL", -1)  # The suite's tiny weights stand for large ones.
         if path.endswith("interpreted"):
             patch.setenv("TRITON_INTERPRET", "1")
         reported = "generic" if path.endswith("generic") else "numba" if path == "numba" else "triton"
@@ -62,17 +63,14 @@ class Driver:
 
 
 class Weights(nn.Module):
-    """Bare parameters, and a loss that has the gradients it is given.
-
-    It has no `forward`, since small parameters are rounded only in a mere container.
-    """
+    """Bare parameters, and a loss that has the gradients it is given."""
 
     def __init__(self, weights):
         super().__init__()
         for name, values in weights.items():
             self.register_parameter(name, nn.Parameter(torch.tensor(np.array(values, np.float32))))
 
-    def __call__(self, **gradients):
+    def forward(self, **gradients):
         return sum(
             (
                 getattr(self, name).float()

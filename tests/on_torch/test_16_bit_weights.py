@@ -133,7 +133,9 @@ def test_a_loss_may_use_the_model_at_many_steps_or_read_its_table():
 
 def test_a_table_inside_a_checkpoint_breaks_no_graph():
     parts = {"layer": nn.Embedding(LARGE, 4), "bare": TABLES["index"](LARGE)}
-    wrapped(model := Layer(lambda self: checkpoint(lambda: self.layer(IDS) + self.bare(), use_reentrant=False), **parts))
+    wrapped(
+        model := Layer(lambda self: checkpoint(lambda: self.layer(IDS) + self.bare(), use_reentrant=False), **parts)
+    )
     assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(), model())
 
 
@@ -215,7 +217,9 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize(("habit", "master"), [*((x, "copy") for x in DROPPED), ("target", "split"), ("decay", "stochastic")])
+@pytest.mark.parametrize(
+    ("habit", "master"), [*((x, "copy") for x in DROPPED), ("target", "split"), ("decay", "stochastic")]
+)
 def test_updates_that_rounding_drops_are_told_once(habit, master):
     torch.manual_seed(0)
     opt = wrapped(model := nn.Linear(8, 16), master, lr=0.05)

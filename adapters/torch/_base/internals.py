@@ -9,7 +9,12 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, get_eval_frame_callback, set_code_exec_strategy
+from torch._C._dynamo.eval_frame import (
+    _FrameAction,
+    _FrameExecStrategy,
+    get_eval_frame_callback,
+    set_code_exec_strategy,
+)
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parallel import DistributedDataParallel
@@ -131,7 +136,9 @@ compiler_at_work = get_eval_frame_callback  # Not None inside a compiled call, e
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return bool(getattr(module, COMPILED_CALL, None)) or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+    return bool(getattr(module, COMPILED_CALL, None)) or hasattr(
+        vars(module).get("forward"), "_torchdynamo_orig_callable"
+    )
 
 
 def is_backward_compiled() -> bool:

@@ -132,7 +132,7 @@ def small_parameters(model: nn.Module) -> set[Tensor]:
         for name, parameter in module.named_parameters(recurse=False)
         if "weight" in name or "bias" in name
     }
-    return {p for p in model.parameters() if not nn.parameter.is_lazy(p) and p.numel() <= _SMALL} - multiplied
+    return {p for p in parameter_names(model) if not nn.parameter.is_lazy(p) and p.numel() <= _SMALL} - multiplied
 
 
 def declared_fp32(model: nn.Module, dtype: str) -> set[Tensor]:

@@ -288,7 +288,9 @@ def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Mo
     return module
 
 
-def _rebuilt(make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, with_forward: bool, *_: Any) -> nn.Module:
+def _rebuilt(
+    make: Callable[..., nn.Module], arguments: Any, mode: Mode | None, with_forward: bool, *_: Any
+) -> nn.Module:
     return _stand_in(make(*arguments), mode, with_forward)
 
 

@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from mpcore._errors import ConfigError, beyond_fp16, show
 from mpcore._policy import Policy
 from mpcore.torch._base import internals
-from mpcore.torch._base.modules import declared_fp32, entry_points, fp32_parts, is_norm, multiplies, parameter_names, small_parameters, walk
+from mpcore.torch._base.modules import (
+    declared_fp32,
+    entry_points,
+    fp32_parts,
+    is_norm,
+    multiplies,
+    parameter_names,
+    small_parameters,
+    walk,
+)
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import DTYPES, HALF, PRECISIONS, exceeds_fp16, is_plain
 from mpcore.torch._model import autocast, fsdp, old_hooks

@@ -29,7 +29,9 @@ class Seal:
     def is_broken(self) -> bool:
         """Whether one was edited or replaced, other than to clear it."""
         gradients = list(map(_grad, self._parameters))
-        same = all(map(_is_there, gradients)) and all(map(operator.is_, gradients, map(operator.call, self._references)))
+        same = all(map(_is_there, gradients)) and all(
+            map(operator.is_, gradients, map(operator.call, self._references))
+        )
         if same and not self._norms and self._versions == list(map(internals.version, gradients)):
             return False
         return any(

@@ -42,7 +42,9 @@ class Edits:
         for parameter in self._spied:
             _release(parameter)
         if self._versions:
-            self._edited = [parameter for parameter, version in self._versions if internals.version(parameter) != version]
+            self._edited = [
+                parameter for parameter, version in self._versions if internals.version(parameter) != version
+            ]
         self._spied, self._versions = [], []
         copies = _copies.get(self._access) if self._access else None
         if copies and not is_capturing():
@@ -119,7 +121,7 @@ def _release(parameter: Tensor) -> Tensor:
 
 
 class Original:
-    """Goes into the copy of a module, to learn which of its parameters a deep copy makes. A pickle has nothing of it."""
+    """Goes into the copy of a module, to learn which parameters a deep copy makes. A pickle has nothing of it."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module = module
@@ -169,7 +171,13 @@ class _Copy:
 
 
 def _may_follow(twin: Tensor, parameter: Tensor) -> bool:
-    return twin.dtype in HALF and twin.shape == parameter.shape and is_plain(twin) and not twin.is_inference() and not weight_of(twin)
+    return (
+        twin.dtype in HALF
+        and twin.shape == parameter.shape
+        and is_plain(twin)
+        and not twin.is_inference()
+        and not weight_of(twin)
+    )
 
 
 def _sample(tensor: Tensor) -> Tensor:

@@ -123,7 +123,7 @@ def _mend_lookup(node: Any) -> bool:
 @internals.never_compile_within
 def _scatter_in_fp32(_: Any) -> None:
     if not torch.compiler.is_compiling():
-        internals.dispatch_in_this_node(_WideScatters())
+        internals.dispatch_in_this_node(_WideScatters())  # type: ignore[no-untyped-call]
 
 
 class _WideScatters(internals.DispatchMode):
