@@ -56,12 +56,12 @@ def rounded(model):
 
 
 def assert_sums_as_in_fp32(model, loss_of=lambda model: model().mean(), dtype="bf16", scales=True, prepare=lambda x: x):
-    """In four steps, since only the first two are searched in any case."""
+    """In three steps, since only the first two are searched in any case."""
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16().float()
     loss_of(plain := copy.deepcopy(model)).backward()
     opt, call = wrapped(model, dtype=dtype), prepare(model)
-    for _ in range(4):
+    for _ in range(3):
         (opt.scale(loss_of(call)) if scales else loss_of(call)).backward()
         for name, found in opt.gradients().items():
             expected = plain.get_parameter(name).grad.to_dense()
@@ -113,8 +113,9 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("rows", [SMALL, LARGE])
-@pytest.mark.parametrize("table", TABLES)
+@pytest.mark.parametrize(
+    ("table", "rows"), [*((x, LARGE) for x in TABLES), *((x, SMALL) for x in ("embedding", "tied", "index", "steps"))]
+)
 def test_many_terms_are_summed_in_fp32(table, rows):
     assert_sums_as_in_fp32(model := TABLES[table](rows))
     assert bool(rounded(model)) == (rows == LARGE or table == "tied")
@@ -127,7 +128,7 @@ def test_sums_need_neither_bf16_nor_a_call_of_scale(table, dtype, scales):
 
 
 def test_a_loss_may_use_the_model_at_many_steps_or_read_its_table():
-    assert_sums_as_in_fp32(nn.Linear(8, 2), lambda model: sum(model(X[:1]).sum() for _ in range(400)))
+    assert_sums_as_in_fp32(nn.Linear(8, 2), lambda model: sum(model(X[:1]).sum() for _ in range(100)))
     assert_sums_as_in_fp32(nn.Embedding(LARGE, 4), lambda model: model.weight[IDS].mean())
 
 

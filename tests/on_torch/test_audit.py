@@ -137,6 +137,7 @@ def own_parameter():
         (lambda: linear(1e5), [""], 1),
     ],
 )
+@pytest.mark.usefixtures("none_is_small")
 def test_an_overflow_is_traced_to_its_layer_and_mended_by_a_list_with_nothing_to_spare(make, culprits, size):
     model, x = make(), batch()
     report = mp.audit(model, x, precision="fp16")
@@ -232,6 +233,7 @@ def test_values_near_the_limit_get_a_note():
 # Is it faster, and why not?
 
 
+@pytest.mark.usefixtures("none_is_small")
 def test_memory_counts_weights_and_the_activations_alive_at_once():
     model = nn.Sequential(nn.Embedding(1000, 16), *(nn.Tanh() for _ in range(5)), Net(lambda _, x: x[0, 0].clone()))
     report = mp.audit(model, torch.zeros(10, 50, dtype=torch.long), precision="bf16")
@@ -252,6 +254,7 @@ def test_each_reason_is_given_only_where_it_applies(monkeypatch):
     assert "50% of the matrix arithmetic stayed in fp32 or wider, in '1'" in kept
 
 
+@pytest.mark.usefixtures("none_is_small")
 def test_a_model_that_is_all_in_16_bits_has_no_fp32_reason():
     model = nn.Sequential(nn.Embedding(10, 16), *(linear() for _ in range(8)))
     assert "fp32" not in mp.audit(model, torch.arange(10), precision="bf16").reasons
@@ -400,6 +403,7 @@ def test_a_dict_is_an_argument_or_the_keywords_and_outputs_may_nest():
         assert mp.audit(each, {"x": x}, precision="fp16").drift == pytest.approx(true_drift(model, x, "fp16"), 1e-4)
 
 
+@pytest.mark.usefixtures("none_is_small")
 def test_a_language_model_takes_a_dict_and_returns_a_model_output_with_a_cache():
     from transformers import GPT2Config, GPT2LMHeadModel
 

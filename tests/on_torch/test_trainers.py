@@ -212,6 +212,7 @@ def test_one_clip_over_two_optimizers(task):
     assert all(optimizer.step_was_skipped for optimizer in optimizers)
 
 
+@pytest.mark.usefixtures("none_is_small")
 def test_models_and_optimizers_may_be_prepared_in_any_grouping(task):
     task = replace(task, precision=ROUNDED)
     accelerator, a, b = new_accelerator(task), Dot(), Dot()
@@ -242,6 +243,7 @@ def test_an_optimizer_that_is_already_wrapped_keeps_its_clip(task):
         accelerator.prepare(other, mp.wrap(other, optim.SGD(other.parameters()), precision="bf16"))
 
 
+@pytest.mark.usefixtures("none_is_small")
 def test_what_would_go_wrong_in_silence_is_refused(task):
     prepared_dots(task, 1)[0].unscale_gradients()
     accelerator, model, _ = prepared_dots(replace(task, precision=ROUNDED), 1)
