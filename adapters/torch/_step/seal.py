@@ -2,7 +2,6 @@
 
 import math
 import operator
-import weakref
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
@@ -22,16 +21,14 @@ class Seal:
     def __init__(self, parameters: Sequence[Tensor], *, with_values: bool = False) -> None:
         """An edit through `.data` changes no version. `with_values` finds that too, but waits for the device."""
         self._parameters = list(compress(parameters, map(_is_there, map(_grad, parameters))))
-        gradients = list(map(_grad, self._parameters))
-        self._references, self._versions = list(map(weakref.ref, gradients)), list(map(internals.version, gradients))
-        self._norms = list(map(_norm, gradients)) if with_values else None
+        self._gradients = list(map(_grad, self._parameters))
+        self._versions = list(map(internals.version, self._gradients))
+        self._norms = list(map(_norm, self._gradients)) if with_values else None
 
     def is_broken(self) -> bool:
-        """Whether one was edited or replaced, other than to clear it."""
+        """Whether one was edited, or replaced by other values, other than to clear it."""
         gradients = list(map(_grad, self._parameters))
-        same = all(map(_is_there, gradients)) and all(
-            map(operator.is_, gradients, map(operator.call, self._references))
-        )
+        same = all(map(operator.is_, gradients, self._gradients))
         if same and not self._norms and self._versions == list(map(internals.version, gradients)):
             return False
         return any(
@@ -44,8 +41,13 @@ class Seal:
         return bool(self._norms) and all(0 <= norm < math.inf for norm in self._norms or ())
 
     def _holds(self, place: int, grad: Tensor) -> bool:
-        same = self._references[place]() is grad and self._versions[place] == internals.version(grad)
+        old = self._gradients[place]
+        same = self._versions[place] == internals.version(old) and (grad is old or _are_equal(grad, old))
         return same and (not self._norms or self._norms[place] == _norm(grad))
+
+
+def _are_equal(new: Tensor, old: Tensor) -> bool:
+    return new.shape == old.shape and torch.allclose(new.to_dense(), old.to(new).to_dense(), 0, 0, equal_nan=True)
 
 
 def _norm(gradient: Tensor) -> float:
