@@ -26,7 +26,7 @@ class Seal:
         self._norms = list(map(_norm, self._gradients)) if with_values else None
 
     def is_broken(self) -> bool:
-        """Whether one was edited, or replaced by other values, other than to clear it."""
+        """Whether one was edited, or replaced, other than to clear it."""
         gradients = list(map(_grad, self._parameters))
         same = all(map(operator.is_, gradients, self._gradients))
         if same and not self._norms and self._versions == list(map(internals.version, gradients)):
@@ -42,12 +42,14 @@ class Seal:
 
     def _holds(self, place: int, grad: Tensor) -> bool:
         old = self._gradients[place]
-        same = self._versions[place] == internals.version(old) and (grad is old or _are_equal(grad, old))
+        same = self._versions[place] == internals.version(old) and (grad is old or _is_laid_out_anew(grad, old))
         return same and (not self._norms or self._norms[place] == _norm(grad))
 
 
-def _are_equal(new: Tensor, old: Tensor) -> bool:
-    return new.shape == old.shape and torch.allclose(new.to_dense(), old.to(new).to_dense(), 0, 0, equal_nan=True)
+def _is_laid_out_anew(new: Tensor, old: Tensor) -> bool:
+    """Equal values alone prove nothing: an unscaled term that was added may have been rounded away."""
+    differs = new.layout is not old.layout or (not new.is_sparse and new.stride() != old.stride())
+    return differs and new.shape == old.shape and new.to_dense().allclose(old.to(new.device).to_dense(), 0, 0, True)
 
 
 def _norm(gradient: Tensor) -> float:
