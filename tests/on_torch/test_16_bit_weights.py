@@ -316,3 +316,42 @@ def test_an_edit_of_a_scaled_gradient_is_refused(change):
     opt.zero_grad()
     train(model, opt, 1)
     assert opt.stats.steps == 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda grad: grad.div_(4),
+        lambda grad: grad.data.mul_(torch.arange(8) % 2),
+        lambda grad: grad.neg_(),
+        lambda grad: grad[0, :1].fill_(torch.inf),
+    ],
+)
+def test_an_edit_that_is_right_at_any_scale_counts(change):
+    def run(edit):
+        torch.manual_seed(0)
+        opt = wrapped(model := nn.Linear(8, 2), dtype="fp16")
+        for _ in range(3):
+            opt.scale(model(X).mean()).backward()
+            edit(model, opt)
+            opt.step()
+            opt.zero_grad()
+        return dict(opt.masters())
+
+    expected = run(lambda _, opt: change(opt.gradients()["weight"]))
+    torch.testing.assert_close(run(lambda model, _: change(model.weight.grad)), expected)
+
+
+def test_a_clip_that_begins_later_is_refused_in_its_second_step():
+    opt = wrapped(model := nn.Linear(8, 2), dtype="fp16")
+
+    def clipped_step():
+        opt.scale(model(X).mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+        opt.step()
+        opt.zero_grad()
+
+    train(model, opt, 2)
+    clipped_step()
+    with pytest.raises(mpcore.ConfigError, match="scaled"):
+        clipped_step()

@@ -1,6 +1,8 @@
-"""Tells whether scaled 16-bit gradients were edited between the backward pass and the step."""
+"""Tells whether scaled 16-bit gradients were edited, between the backward pass and the step, as if they were true.
 
-import math
+A mask, or a division by the number of ranks, is right at any scale. A clip is not, and nor is a term that is added.
+"""
+
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -10,40 +12,62 @@ import torch
 from torch import Tensor
 
 from mpcore.torch._base import internals
+from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.tensors import HALF, widened
 
 _grad, _is_there = operator.attrgetter("grad"), partial(operator.is_not, None)
+_SAMPLE = 256  # Elements of each gradient.
+_LEAST = 1 / 64  # An edit that leaves less of the gradients, or changes less of them, has ignored their scale.
 
 
 class Seal:
     """It is made in each step, and so runs no Python for each parameter unless one has changed."""
 
     def __init__(self, parameters: Sequence[Tensor], *, with_values: bool = False) -> None:
-        """An edit through `.data` changes no version. `with_values` finds that too, but waits for the device."""
+        """Only `with_values` can an edit be judged, or one through `.data` be found. That waits for the device."""
         self._parameters = list(compress(parameters, map(_is_there, map(_grad, parameters))))
         self._gradients = list(map(_grad, self._parameters))
         self._versions = list(map(internals.version, self._gradients))
-        self._norms = list(map(_norm, self._gradients)) if with_values else None
+        self._samples = list(map(_sample, self._gradients)) if with_values else None
+        self.was_edited = False
 
     def is_broken(self) -> bool:
-        """Whether one was edited, or replaced, other than to clear it."""
         gradients = list(map(_grad, self._parameters))
         same = all(map(operator.is_, gradients, self._gradients))
-        if same and not self._norms and self._versions == list(map(internals.version, gradients)):
+        if same and not self._samples and self._versions == list(map(internals.version, gradients)):
             return False
-        return any(
-            grad is not None and grad.dtype in HALF and not self._holds(place, grad) and _norm(grad) != 0
-            for place, grad in enumerate(gradients)
-        )
+        now = {k: _sample(grad) for k, grad in enumerate(gradients) if grad is not None and grad.dtype in HALF}
+        edited = [k for k, sample in now.items() if sample[-1] != 0 and not self._holds(k, gradients[k], sample)]
+        self.was_edited = bool(edited)
+        if not edited or self._samples is None:  # The next step's seal will have the values.
+            return False
+        return _ignores_the_scale([self._samples[k] for k in edited], [now[k] for k in edited])
 
     def has_seen_values(self) -> bool:
         """Whether it has compared finite ones."""
-        return bool(self._norms) and all(0 <= norm < math.inf for norm in self._norms or ())
+        return bool(self._samples) and all(sample[-1].isfinite() for sample in self._samples or ())
 
-    def _holds(self, place: int, grad: Tensor) -> bool:
+    def _holds(self, place: int, grad: Tensor, sample: Tensor) -> bool:
         old = self._gradients[place]
         same = self._versions[place] == internals.version(old) and (grad is old or _is_laid_out_anew(grad, old))
-        return same and (not self._norms or self._norms[place] == _norm(grad))
+        return same and (not self._samples or sample.allclose(self._samples[place], 1e-6, 0, equal_nan=True))
+
+
+def _ignores_the_scale(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
+    old, new = (torch.cat([sample[:-1] for sample in side]) for side in (before, after))
+    old_total, new_total = (torch.stack([sample[-1] for sample in side]).sum() for side in (before, after))
+    if not (old_total + new_total).isfinite():  # The step will be skipped.
+        return False
+    changed, factor = (old != new) & (new != 0), float(new_total / old_total)
+    if not changed.any():  # A mask, or else a term that was rounded away. An all-reduce may be over one rank.
+        return factor == 1 and not has_group()
+    if factor < _LEAST:
+        return True
+    old_part, new_part = old[changed], new[changed]
+    if factor < 1 and new.allclose(factor * old, 2**-9, 2**-23):  # A clip seldom divides by a whole number.
+        return abs(factor * round(1 / factor) - 1) > 2**-10
+    is_clamped = len(limits := new_part.abs().unique()) == 1 and limits[0] < old_part.abs().min()
+    return bool(is_clamped or (new_part - old_part).abs().sum() < _LEAST * old_part.abs().sum())
 
 
 def _is_laid_out_anew(new: Tensor, old: Tensor) -> bool:
@@ -52,7 +76,8 @@ def _is_laid_out_anew(new: Tensor, old: Tensor) -> bool:
     return differs and new.shape == old.shape and new.to_dense().allclose(old.to(new.device).to_dense(), 0, 0, True)
 
 
-def _norm(gradient: Tensor) -> float:
-    """-1 stands for NaN, so that it equals itself."""
-    values = widened(gradient).values() if gradient.is_sparse else gradient.detach()
-    return float(torch.linalg.vector_norm(values, 1, dtype=torch.float32).nan_to_num(-1, math.inf))
+def _sample(gradient: Tensor) -> Tensor:
+    """Some of its elements, and then the sum of the sizes of all."""
+    values = (widened(gradient).to_dense() if gradient.is_sparse else gradient.detach()).flatten()
+    total = torch.linalg.vector_norm(values, 1, dtype=torch.float32)
+    return torch.cat([values[:: len(values) // _SAMPLE | 1].float(), total[None]]).cpu()

@@ -69,7 +69,7 @@ class TrueScale:
         self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
         self._are_sums = False  # and whether a backward pass of this step had made them.
         self._halves, self._stepped_on = Seal(()), _Marks(())
-        self._checks_values = True  # Of 16-bit gradients, until the first step on finite ones.
+        self._checks_values = True  # Of 16-bit gradients: until a step on finite ones, and while they are edited.
         self._mixed = _Marks(())  # Gradients that a pass of unknown scale has added to.
         self._plain_steps = PlainSteps()
         self._losses = 0  # How many have been scaled.
@@ -148,7 +148,7 @@ class TrueScale:
         elif self._since in (_Since.SCALE, _Since.GRAD):
             self._unscale_assigned()
             self._since = _Since.BACKWARD
-        if self._halves.is_broken():
+        if self._halves.is_broken() or (self._halves.was_edited and not self._repeats):
             raise ConfigError(
                 "A 16-bit parameter's `.grad` is scaled, and was edited as if it were not. Clip with clip_norm, edit "
                 "opt.gradients(), or keep that parameter in fp32."
@@ -177,7 +177,8 @@ class TrueScale:
     def stepped(self) -> None:
         self._since, self._thread = _Since.NOTHING, threading.get_ident()
         self._stepped_on = _first_gradient(self.parameters)
-        self._checks_values = self._checks_values and not self._halves.has_seen_values()
+        is_unsure = self._checks_values and not self._halves.has_seen_values()
+        self._checks_values = is_unsure or self._halves.was_edited
         self.cleared()
 
     def cleared(self) -> None:
