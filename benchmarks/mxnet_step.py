@@ -1,6 +1,6 @@
 """The whole step (check, unscale, update) beside Gluon's own, which checks nothing.
 
-python benchmarks/mxnet_step.py [--device gpu] [--master stochastic]
+python benchmarks/mxnet_step.py [--device gpu] [--master stochastic] [--slots 8bit]
 """
 
 import argparse
@@ -30,6 +30,7 @@ def stepper(
     *,
     dtype: str = "float32",
     master: str | None = None,
+    slots: str = "fp32",
     look: bool = False,
 ) -> Callable[[], None]:
     """Without a `master` the trainer is plain. A `look` at the gradients has them unscaled in a pass of their own."""
@@ -39,7 +40,8 @@ def stepper(
     net.initialize(mx.init.Normal(0.02), context)
     trainer = gluon.Trainer(net.collect_params(), optimizer, {"multi_precision": dtype == "float16", "wd": 0.01})
     if master:
-        trainer = mp.wrap(net, trainer, precision=mpcore.Policy("fp16", master=master, loss_scale=SCALE), fused=True)
+        policy = mpcore.Policy("fp16", master=master, slots=slots, loss_scale=SCALE)
+        trainer = mp.wrap(net, trainer, precision=policy, fused=True)
     parameters = list(net.collect_params().values())
     for parameter in parameters:
         parameter.grad()[:] = nd.random.normal(shape=parameter.shape).astype(parameter.dtype)
@@ -65,6 +67,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "gpu"])
     parser.add_argument("--master", default="copy", choices=["copy", "stochastic"], help="beside the default")
+    parser.add_argument("--slots", default="fp32", choices=["fp32", "bf16", "8bit"], help="with that master")
     parser.add_argument("--seconds", type=float, default=10, help="for each comparison")
     args = parser.parse_args()
     context = mx.Context(args.device)
@@ -75,7 +78,7 @@ def main() -> None:
             contenders = {
                 "default": stepper(shapes, optimizer, context, master="param"),
                 "after a look": stepper(shapes, optimizer, context, master="param", look=True),
-                args.master: stepper(shapes, optimizer, context, master=args.master),
+                args.master: stepper(shapes, optimizer, context, master=args.master, slots=args.slots),
                 "MXNet fp32": stepper(shapes, optimizer, context),
                 "MXNet fp16": stepper(shapes, optimizer, context, dtype="float16"),
             }

@@ -9,7 +9,7 @@ from mpcore.rules._rule import Definition, Rule
 from mpcore.rules._symbols import Symbol, clip
 
 CLIPS = ("clip_gradient", "clip_weights")
-_CLIP_AFTER_DECAY = (rules.adam, rules.rmsprop)  # MXNet's other optimizers clip the bare gradient.
+_CLIP_AFTER_DECAY = (rules.adam, rules.rmsprop, rules.adamax, rules.nadam)  # MXNet's others clip the bare gradient.
 
 
 def native_rule(dialect: Dialect, attributes: Attributes, lr: Any, wd: Any) -> Rule:
@@ -22,7 +22,7 @@ def native_rule(dialect: Dialect, attributes: Attributes, lr: Any, wd: Any) -> R
 
 class _Native(Definition):
     def __init__(self, inner: Definition, negated: tuple[str, ...]) -> None:
-        super().__init__(inner.function, inner.slots)
+        super().__init__(inner.function, inner.slots, inner.carried)
         self._part, self._negated = inner, negated
         self._added = [key for key in CLIPS if key not in inner.defaults]
         self.function, self.defaults = self._apply, inner.defaults | dict.fromkeys(self._added)
@@ -33,17 +33,20 @@ class _Native(Definition):
     def _apply(self, w: Symbol, g: Symbol, *slots: Symbol, **options: Any) -> list[Symbol]:
         clips = {key: options.pop(key) for key in self._added}
         if (bound := clips.get("clip_gradient")) is not None:
-            if self._part in _CLIP_AFTER_DECAY:
+            if self._part in _CLIP_AFTER_DECAY and not options.get("decoupled_decay"):
                 decay = options["weight_decay"] * w
                 g, options["weight_decay"] = g - decay if options["maximize"] else g + decay, 0
             g = clip(g, -bound, bound)
         flips = [name in self._negated for name in self.slots]
         given = [-slot if flip else slot for slot, flip in zip(slots, flips, strict=True)]
-        w, *results = self._outputs(self._part.function(w, g, *given, **options))
+        made, carried = self._part.function(w, g, *given, **options), ()
+        if self.carried:
+            made, carried = made[: 1 + len(slots)], made[1 + len(slots) :]
+        w, *results = self._outputs(made)
         if (bound := clips.get("clip_weights")) is not None:
             w = clip(w, -bound, bound)
         steps = zip(slots, given, results, flips, strict=True)
-        return [w, *(old if new is seen else -new if flip else new for old, seen, new, flip in steps)]
+        return [w, *(old if new is seen else -new if flip else new for old, seen, new, flip in steps), *carried]
 
 
 _native = cache(_Native)

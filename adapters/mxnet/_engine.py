@@ -18,6 +18,7 @@ from mpcore._errors import ConfigError, no_average, show
 from mpcore._lazy import LazyMapping
 from mpcore._scaler import Clip, judge
 from mpcore._stats import Progress
+from mpcore.dialects.mxnet_optimizers import SHARED_PRODUCT
 from mpcore.kernels.fallback import Choice, Unfusable
 from mpcore.mxnet import _statistics
 from mpcore.mxnet._accumulator import Accumulator, UnscaledGradients
@@ -41,7 +42,7 @@ class Engine:
     def __init__(self, net: Block, inner: InnerOptimizer, clip_norm: float | None, fused: bool | None) -> None:
         """This looks at neither `net` nor `inner`, which may be half way through unpickling."""
         self.net, self.inner, self.clip_norm, self._wants_fused = net, inner, clip_norm, fused
-        self.access, self._choice = Access(), Choice(fused)
+        self.access = Access()
         self._fused: dict[int, FusedUpdater] = {}
         self._is_reduced = False  # Since the latest backward pass.
         self.told_of_small_edits = False
@@ -64,6 +65,10 @@ class Engine:
         return TrueScale(self.net, self.inner.parameters, self.progress.policy)
 
     @cached_property
+    def _choice(self) -> Choice:
+        return Choice(self._wants_fused, self.inner.slots)
+
+    @cached_property
     def _accumulators(self) -> list[Accumulator]:
         return list(map(Accumulator, self.inner.parameters))
 
@@ -80,6 +85,12 @@ class Engine:
 
     def path(self, contexts: Sequence[mx.Context]) -> str:
         return self._choice.path(lambda: backend(self.inner, contexts))
+
+    def check_path(self, contexts: Sequence[mx.Context]) -> None:
+        """Refuse an optimizer that must be fused, and cannot be."""
+        if self._choice.insists and (path := self.path(contexts)).startswith("generic: "):
+            raise self._choice.refusal(path.removeprefix("generic: "))
+        self.inner.encodings(self.inner.optimizer)
 
     def masters(self) -> Mapping[str, NDArray]:
         return self._by_name(lambda place: self.inner.weights[place].value())
@@ -229,9 +240,11 @@ class Engine:
     def _apply(self, updaters: Updaters, contexts: Sequence[mx.Context], unscale: float, shared: bool) -> None:
         inner = self.inner
         counts, num_update = dict(inner.counts), inner.optimizer.num_update
+        product = {key: x for key, x in vars(inner.optimizer).items() if key == SHARED_PRODUCT and shared}
         try:
             for updater, context in zip(updaters, contexts, strict=True):
                 inner.set_counts(counts, [context])  # MXNet keeps counts by device, and all must start from the same.
+                vars(inner.optimizer).update(product)
                 updater.apply(unscale, self.progress.scaler.steps + 1)
                 # An unknown optimizer may draw noise or count its calls, so it runs once, as it would on the kvstore.
                 if shared and isinstance(updater, GenericUpdater):

@@ -10,21 +10,24 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mpcore._dtypes import Array
+from mpcore._encodings import LARGEST_FP32, first_phase
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
-from mpcore.checkpoint.foreign.mxnet_runs import slots_of
-from mpcore.dialects.mxnet_optimizers import Dialect
+from mpcore.checkpoint.foreign.mxnet_runs import carried_in, slots_of
+from mpcore.dialects.mxnet_optimizers import SHARED_PRODUCT, Dialect, shared_products
 from mpcore.kernels.averaging import RATE, averaged
 from mpcore.kernels.fallback import Unfusable, building, is_installed
 from mpcore.kernels.host import HostBatch
 from mpcore.kernels.plan import Variant
+from mpcore.kernels.small_slots import encoded
 from mpcore.kernels.threads import Threads
 from mpcore.mxnet import _cuda, _memory, _state
 from mpcore.mxnet._conventions import native_rule
 from mpcore.mxnet._dialects import dialect_of, obstacle
 from mpcore.mxnet._generic import Item
 from mpcore.mxnet._inner import InnerOptimizer
-from mpcore.mxnet._tensors import PRECISIONS, at_least_fp32, precision
+from mpcore.mxnet._small_slots import SmallSlot
+from mpcore.mxnet._tensors import PRECISIONS, precision
 from mpcore.rules._rule import GRADIENT, Rule, Trace
 
 
@@ -66,14 +69,15 @@ class FusedUpdater:
         self._items: Sequence[Item] = ()
         self._batches: list[_Batch] = []
         self._known: list[Any] = []  # What the batches were made for.
-        self._slots: list[list[NDArray]] = []
+        self._slots: list[list[NDArray]] = []  # Of each item: their values or their codes,
+        self._tops: list[list[NDArray]] = []  # and the tops of those in 8 bits.
         self._states: list[Any] = []
 
     def prepare(self, items: Sequence[Item]) -> None:
         """Take this step's arrays. Raises Unfusable."""
         self._items, rule = items, self._rule(0.0, 0.0)
-        trace = self._trace(rule)
-        known = [trace, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype, item.dithers))]
+        plain, small = self._trace(rule), self._trace(rule, self._inner.slots)
+        known = [small, *(x for item in items for x in (item.weight, item.master, item.gradient.dtype, item.dithers))]
         if _same(known, self._known):
             return
         self._known, self._batches, self._states = [], [], []
@@ -82,6 +86,7 @@ class FusedUpdater:
         buckets: dict[Variant, list[int]] = {}
         for position, item in enumerate(items):
             master = "stochastic" if item.dithers else "copy"
+            trace = small if item.weight.size > LARGEST_FP32 else plain
             variant = Variant(trace, PRECISIONS[item.weight.dtype], PRECISIONS[item.gradient.dtype], master)
             buckets.setdefault(variant, []).append(position)
         for variant, positions in buckets.items():
@@ -92,7 +97,8 @@ class FusedUpdater:
                     self._batches.append(_Batch(variant, _cuda.CudaBatch(variant, sizes, context), positions))
                 else:
                     self._batches.append(_Batch(variant, HostBatch(variant, sizes), positions))
-            self._batches[-1].kernels.keys[:] = [name_key(self._inner.names[items[p].place]) for p in positions]
+            kernels, keys = self._batches[-1].kernels, [name_key(self._inner.names[items[p].place]) for p in positions]
+            kernels.keys[:], kernels.phases[:] = keys, list(map(first_phase, keys))
         self._known = known
 
     def finish(self) -> None:
@@ -118,8 +124,9 @@ class FusedUpdater:
         optimizer._update_count(places)
         steps = np.array([optimizer._index_update_count[place] for place in places], np.float64)
         rule = self._rule(*(np.array(get(places), np.float64) for get in (optimizer._get_lrs, optimizer._get_wds)))
-        options = {**rule.options, RATE: self._inner.averages.rate}
-        numbers = [steps, *(np.asarray(x, np.float64) for x in self._trace(rule).numbers(options))]
+        trace = self._trace(rule)
+        options = {**rule.options, **self._carried(trace, steps), RATE: self._inner.averages.rate}
+        numbers = [steps, *(np.asarray(x, np.float64) for x in trace.numbers(options))]
         slots = self._slots
         if self._averages:
             slots = [[*own, self._inner.averages.arrays[place]] for own, place in zip(slots, places, strict=True)]
@@ -127,9 +134,13 @@ class FusedUpdater:
         for variant, kernels, positions in self._batches:
             last = None if variant.rounded else -1
             rows = [(items[p].wide, items[p].gradient, *slots[p], items[p].weight)[:last] for p in positions]
+            rows = [(*row, *self._tops[p]) for row, p in zip(rows, positions, strict=True)]
             kernels.addresses[:] = [_memory.addresses(column) for column in zip(*rows, strict=True)]
             own = [x[positions] if x.ndim else x for x in numbers]
             kernels.update(own, unscale * optimizer.rescale_grad, _THREADS, run_steps)
+            for key, values in zip(trace.carried, kernels.carried, strict=True):
+                for position, value in zip(positions, values.astype(np.float32).tolist(), strict=True):
+                    carried_in(self._states[position])[key] = value
         # Only fp32 weights need this: oneDNN keeps no copies of fp16 ones.
         _memory.announce_writes([item.weight for item in items if item.master is None and not item.dithers])
 
@@ -143,8 +154,16 @@ class FusedUpdater:
     def _averages(self) -> bool:
         return self._replica == 0 and self._inner.averages.decay is not None
 
-    def _trace(self, rule: Rule) -> Trace:
-        return averaged(rule.trace()) if self._averages else rule.trace()
+    def _trace(self, rule: Rule, slots: str = "fp32") -> Trace:
+        trace = encoded(rule, slots)
+        return averaged(trace) if self._averages else trace
+
+    def _carried(self, trace: Trace, steps: Array) -> dict[str, list[float]]:
+        """Each item's carried options. MXNet's Nadam keeps none in its states, and this advances its own."""
+        if trace.carried and SHARED_PRODUCT in (attributes := vars(self._inner.optimizer)):
+            *products, attributes[SHARED_PRODUCT] = shared_products(attributes, steps.tolist())
+            return {"product": products}
+        return {key: [carried_in(state)[key] for state in self._states] for key in trace.carried}
 
     def _rule(self, lr: Any, wd: Any) -> Rule:
         return native_rule(self._dialect, vars(self._inner.optimizer), lr, wd)
@@ -154,26 +173,36 @@ class FusedUpdater:
         states = [inner.state(self._replica, item.place, item.wide) for item in items]
         if self._states and _same(states, self._states):
             return
-        wanted, self._slots, self._states = self._rule(0.0, 0.0).trace().slots, [], []
+        wanted, encodings = self._rule(0.0, 0.0).trace().slots, inner.encodings(inner.optimizer)
+        self._slots, self._tops, self._states = [], [], []
         for position, item in enumerate(items):
-            slots = slots_of(dialect, states[position])
-            if not slots.keys() >= set(wanted):  # An option, such as the momentum, was turned on.
-                fresh = inner.optimizer.create_state(item.place, at_least_fp32(item.wide))
-                states[position] = _state.with_slots(dialect, fresh, slots)
-                inner.updaters[self._replica].states[item.place] = states[position]
-                slots = slots_of(dialect, states[position])
-            expected = _describe(item.wide, np.float32)
-            for slot in wanted:  # A kernel would write past the end of anything else.
-                if (found := _describe(slots[slot])) != expected:
-                    raise ConfigError(
-                        f"Slot {show(slot)} of {show(inner.names[item.place])}: expected {expected}, found {found}. "
-                        "Wrap a new trainer, and then load the states, which checks them."
-                    )
-            self._slots.append([slots[slot] for slot in wanted])
+            state = states[position]
+            if not (slots := slots_of(dialect, state)).keys() >= set(wanted):  # Say, the momentum was turned on.
+                state = _state.with_slots(dialect, inner.new_state(item.place, item.wide), slots)
+            state = _state.conformed(dialect, state, encodings)
+            inner.updaters[self._replica].states[item.place] = states[position] = state
+            slots = slots_of(dialect, state)
+            parts = [_parts(slots[slot], item, f"{show(slot)} of {show(inner.names[item.place])}") for slot in wanted]
+            self._slots.append([each[0] for each in parts])
+            self._tops.append([tops for each in parts for tops in each[1:]])
         self._states = states
 
 
+def _parts(slot: Any, item: Item, what: str) -> Sequence[NDArray]:
+    """A kernel would write past the end of anything but the item's own slot."""
+    if isinstance(slot, SmallSlot) and (slot.shape, slot.context) == (item.wide.shape, item.wide.context):
+        return slot.parts
+    if (found := _describe(slot)) != (expected := _describe(item.wide, np.float32)):
+        raise ConfigError(
+            f"Slot {what}: expected {expected}, found {found}. "
+            "Wrap a new trainer, and then load the states, which checks them."
+        )
+    return [slot]
+
+
 def _describe(array: Any, dtype: Any = None) -> str:
+    if isinstance(array, SmallSlot):
+        return f"a small slot of shape {array.shape} on {array.context}"
     if not isinstance(array, NDArray):
         return show(type(array))
     return f"a {array.stype} {np.dtype(dtype or array.dtype)} array of shape {array.shape} on {array.context}"

@@ -130,11 +130,12 @@ def _as_options(live: RuleOptimizer, name: str, values: dict[str, Any]) -> dict[
     """A rule takes its options from the same rule, from MXNet's class for it, or from a user's class of its name."""
     if name == RuleOptimizer.__name__:
         options = values["options"]
-    elif name in DIALECTS:
-        options = DIALECTS[name].rule(values, 0.0, 0.0).options
     else:
         options = {key.lstrip("_"): value for key, value in values.items()}
         options |= {"eps": values["epsilon"]} if "epsilon" in values else {}
+    if dialect := DIALECTS.get(name):
+        options |= dialect.rule(values, 0.0, 0.0).options
+        values = values if dialect.has_rate else values | {"lr": 1.0}
     common = {key: values[key] for key in ("lr", "wd", "num_update", "begin_num_update", *CLIPS) if key in values}
     return common | {"options": {key: options.get(key, value) for key, value in live.options.items()}}
 

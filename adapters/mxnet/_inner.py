@@ -7,12 +7,17 @@ from typing import Any
 import mxnet as mx
 from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
+from mxnet.optimizer import Optimizer
 
+from mpcore._encodings import LARGEST_FP32
 from mpcore._errors import ConfigError, show
 from mpcore._stats import Progress
+from mpcore.checkpoint.foreign.mxnet_runs import slots_of
 from mpcore.checkpoint.moving.names import outside
-from mpcore.mxnet import _objects, _state
+from mpcore.kernels.small_slots import encoded
+from mpcore.mxnet import _objects, _small_slots, _state
 from mpcore.mxnet._averages import Averages
+from mpcore.mxnet._conventions import native_rule
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._modules import shape_of
 from mpcore.mxnet._tensors import at_least_fp32, widened
@@ -27,6 +32,7 @@ class InnerOptimizer:
     """
 
     built: list[str] | None = None  # The paths of the objects that the optimizer held before its first step.
+    slots = "fp32"  # The policy's, which `wrap` sets. A plain trainer has no others.
 
     def __init__(
         self, trainer: Trainer, names: Mapping[Parameter, Sequence[str]], earlier: "InnerOptimizer | None" = None
@@ -61,6 +67,20 @@ class InnerOptimizer:
         """The rule that the optimizer is known to equal."""
         return dialect.rule(vars(self.optimizer), lr, wd) if (dialect := dialect_of(self.optimizer)) else None
 
+    def encodings(self, optimizer: Optimizer) -> dict[str, str]:
+        """Those of a large tensor's small slots, under the options of `optimizer`, which may rule them out."""
+        if self.slots == "fp32" or not (dialect := dialect_of(optimizer)):
+            return {}
+        trace = encoded(native_rule(dialect, vars(optimizer), 0.0, 0.0), self.slots)
+        return dict(zip(trace.slots, trace.encodings, strict=True))
+
+    def conform(self) -> None:
+        """Give the slots that exist their encodings."""
+        if dialect := dialect_of(self.optimizer):
+            encodings = self.encodings(self.optimizer)
+            for updater in self.updaters:
+                updater.states = {k: _state.conformed(dialect, x, encodings) for k, x in updater.states.items()}
+
     def rate_at(self, count: int) -> float:
         """Asking a scheduler may advance it, so a copy is asked."""
         scheduler = self.optimizer.lr_scheduler
@@ -88,14 +108,22 @@ class InnerOptimizer:
         self.updaters[:] = [self._updater(states) for _ in range(contexts)]
 
     def state(self, replica: int, index: int, weight: NDArray) -> Any:
-        """A parameter's state on the context of its `weight`, made in fp32 if there is none."""
+        """A parameter's state on the context of its `weight`, which is made if there is none."""
         updater = self.updaters[replica]
         if index not in updater.states:
-            updater.states[index] = self.optimizer.create_state_multi_precision(index, at_least_fp32(weight))
+            updater.states[index] = self.new_state(index, weight)
         elif not updater.states_synced[index]:
             updater.states[index] = _state.on_context(updater.states[index], weight.context)
         updater.states_synced[index] = True
         return updater.states[index]
+
+    def new_state(self, index: int, weight: NDArray) -> Any:
+        optimizer, dialect = self.optimizer, dialect_of(self.optimizer)
+        if not dialect or weight.size <= LARGEST_FP32 or not (encodings := self.encodings(optimizer)):
+            return optimizer.create_state_multi_precision(index, at_least_fp32(weight))
+        values = slots_of(dialect, template := _state.fresh(optimizer, index, (1,)))
+        slots = {name: _small_slots.filled(x, weight, encodings.get(name, "fp32")) for name, x in values.items()}
+        return _state.with_slots(dialect, template, slots)
 
     def take_masters(self) -> None:
         """Move the masters that MXNet kept to their weights."""
@@ -119,7 +147,7 @@ class InnerOptimizer:
             updater.mpcore_progress, updater.mpcore_averages = self.progress, self.left_averages  # For a later `wrap`.
 
     def _updater(self, states: Mapping[int, Any]) -> Any:
-        """One whose states are copied to their context, in fp32, when they are next used."""
+        """One whose states are copied to their context when they are next used."""
         updater = mx.optimizer.get_updater(self.optimizer)
         updater.states, updater.states_synced = dict(states), dict.fromkeys(states, False)
         return updater

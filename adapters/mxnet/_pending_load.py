@@ -1,17 +1,19 @@
 """What a trainer is to load, from a file of ours or of MXNet's. All is checked before `commit` changes anything."""
 
 from collections.abc import Container, Mapping
+from functools import cache
 from itertools import count
 from typing import Any
 
-from mpcore._errors import CheckpointError, listing, show
+from mpcore._errors import CheckpointError, ConfigError, listing, show, warn
 from mpcore.checkpoint import container, schema
-from mpcore.checkpoint.foreign.mxnet_runs import arrays_in, signed, slots_of
+from mpcore.checkpoint.foreign.mxnet_runs import arrays_in, carried_in, signed, slots_of
 from mpcore.checkpoint.loading import Plan, warn_of_new_averages
 from mpcore.checkpoint.moving import conventions
 from mpcore.checkpoint.parsers.mxnet_files import Pickled
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
+from mpcore.dialects.mxnet_optimizers import DIALECTS, NOT_SHARED, SHARED_PRODUCT, shared_product_after
 from mpcore.mxnet import _hyperparameters, _objects, _state
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._inner import InnerOptimizer
@@ -44,6 +46,9 @@ class PendingLoad:
                 rate = inner.rate_at(steps + 1)
                 targets = {name: _target(inner, rate, p) for name, p in held.items()}
                 saved = plan.converted(saved, targets, {name for name, p in held.items() if p.grad_req == "null"})
+                if SHARED_PRODUCT in (attributes := vars(pending._optimizer)):
+                    counts = (state.step or 0 for state in saved.state.values())
+                    attributes[SHARED_PRODUCT] = shared_product_after(attributes, counts)
             pending.take_states(saved, {name: plan.tensors[name] for name in held})
         pending.take_averages(averages, held)
         pending._progress = saved.progress
@@ -54,21 +59,31 @@ class PendingLoad:
     def take_hyperparameters(self, saved: schema.Optimizer, *, strict: bool) -> None:
         live, native = self._inner.optimizer, saved.native
         optimizer, scheduler = Pickled(**native["optimizer"]), native["scheduler"] and Pickled(**native["scheduler"])
+        is_same_class = optimizer.name == type(live).__name__  # Or else a rule takes the place of that class.
+        if not is_same_class and optimizer.name in DIALECTS and not DIALECTS[optimizer.name].has_rate:
+            scheduler = None
         try:
             attributes = _hyperparameters.for_optimizer(live, optimizer, saved.groups[0].rule if saved.groups else None)
             scheduler, self._changes = _hyperparameters.scheduler_for(live.lr_scheduler, scheduler, strict)
-            if optimizer.name == type(live).__name__:  # A rule that takes a class's place has no objects.
+            if is_same_class:
                 self._changes += _hyperparameters.inner_changes(live, optimizer)
         except CheckpointError as error:
             raise CheckpointError(f"{listing(self._inner.names, 1)}: {error}") from None
         if scheduler is None and attributes.get("lr", 0) is None:  # The rate was that of a scheduler which is lost.
             del attributes["lr"]
         vars(self._optimizer).update(attributes, lr_scheduler=scheduler)
+        if not is_same_class and SHARED_PRODUCT in optimizer.attributes:
+            warn(NOT_SHARED)
         self._last_lr = None if native["last_lr"] is None else float(native["last_lr"])
 
     def take_states(self, saved: schema.Optimizer, weights: Mapping[str, Stored], *, as_new: bool = False) -> None:
         """Those of `weights`. With `as_new`, each must have the same arrays as a new state."""
         listed = weights.keys() & {name for group in saved.groups for name in group.names}
+        try:
+            encodings = self._inner.encodings(self._optimizer)
+        except ConfigError as error:
+            raise CheckpointError(f"under the saved options, {error}") from None
+        carried_after = cache(self._carried_after)
         for name, place in sorted((name, k) for k, name in enumerate(self._inner.names) if name in listed):
             self._states.pop(place, None)
             self._counts.pop(place, None)
@@ -76,7 +91,10 @@ class PendingLoad:
                 template = _state.fresh(self._optimizer, place, weights[name].shape)
                 if as_new:
                     _check_arrays(name, state, template)
-                self._states[place] = self._native_state(name, state, template)
+                kept = carried_in(state.native.get("layout")) or state.native
+                for key in (carried := carried_in(template) if dialect_of(self._optimizer) else {}):
+                    carried[key] = float(kept[key] if key in kept else carried_after(state.step or 0)[key])
+                self._states[place] = self._native_state(name, state, template, encodings)
                 self._counts |= {} if state.step is None else {place: state.step}
 
     def take_averages(self, saved: Mapping[str, Stored], loaded: Container[str]) -> None:
@@ -100,7 +118,12 @@ class PendingLoad:
         inner.set_counts(self._counts, contexts)
         inner.progress, inner.last_lr = self._progress, self._last_lr
 
-    def _native_state(self, name: str, saved: schema.State, template: Any) -> Any:
+    def _carried_after(self, steps: int) -> dict[str, float]:
+        """For a file that lacks a rule's carried options."""
+        rule = self._optimizer.dialect.rule(vars(self._optimizer), 0.0, 0.0)
+        return {key: rule.options[key] for key in rule.definition.carried} | dict(rule.carried_after(steps))
+
+    def _native_state(self, name: str, saved: schema.State, template: Any, encodings: Mapping[str, str]) -> Any:
         """`saved` on the CPU, in the types of `template`, which is a new state."""
         dialect, slots = dialect_of(self._optimizer), saved.slots
         if not dialect:
@@ -115,7 +138,7 @@ class PendingLoad:
                 f"{show(name)}: expected the slots {listing(expected)}, found {listing(slots)}. "
                 "Build the optimizer as it was saved."
             )
-        return _state.with_slots(dialect, template, resolve(signed(slots, dialect), fetch))
+        return _state.conformed(dialect, _state.with_slots(dialect, template, signed(slots, dialect)), encodings)
 
 
 def _check_arrays(name: str, saved: schema.State, template: Any) -> None:
@@ -138,6 +161,7 @@ def _check_order(order: list[str] | None, inner: InnerOptimizer) -> None:
 
 def _target(inner: InnerOptimizer, rate: float, parameter: Any) -> conventions.Target:
     """How the live optimizer would update `parameter`, for converting another framework's state."""
-    scheduled = () if inner.optimizer.lr_scheduler is None else ("lr",)
+    dialect = dialect_of(inner.optimizer)
+    scheduled = ("lr",) if inner.optimizer.lr_scheduler is not None and dialect and dialect.has_rate else ()
     rule = inner.rule(rate * parameter.lr_mult, inner.optimizer.wd * parameter.wd_mult)
     return conventions.Target.of(type(inner.optimizer).__name__, rule, scheduled)

@@ -16,7 +16,9 @@ class Replaced(Trainer):  # type: ignore[misc]
 
 
 def replace(trainer: Trainer, successor: Trainer) -> None:
-    trainer._updaters[0].mpcore_successor = successor
+    first = trainer._updaters[0]
+    first.mpcore_successor, first.states = successor, {}
+    trainer.__dict__ = {"_updaters": [first]}  # It must not keep the old slots alive beside the new.
     trainer.__class__ = Replaced
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, show
+from mpcore.checkpoint.foreign.mxnet_runs import carried_in, slots_of
 from mpcore.dialects.mxnet_optimizers import Dialect
-from mpcore.kernels import reference
-from mpcore.kernels.plan import Variant
 from mpcore.mxnet._conventions import native_rule
 from mpcore.mxnet._tensors import widened
-from mpcore.rules._rule import FIRST_SLOT, WEIGHT, Rule, as_rule
+from mpcore.rules._graph import NUMPY, evaluate
+from mpcore.rules._rule import Rule, as_rule
 
 
 def from_rule(rule: Rule) -> mx.optimizer.Optimizer:
@@ -47,21 +47,26 @@ class RuleOptimizer(mx.optimizer.Optimizer):  # type: ignore[misc]
     def dialect(self) -> Dialect:
         return Dialect(self.definition, itemgetter("options"), tuple(self.definition.slots))
 
-    def create_state(self, index: int, weight: NDArray) -> tuple[NDArray | None, ...]:
+    def create_state(self, index: int, weight: NDArray) -> tuple[Any, ...]:
+        """The slots, and then a dict of any carried options."""
         rule = self.dialect.rule(vars(self), 0.0, self.wd)
-        return tuple(
+        slots = tuple(
             mx.nd.full(weight.shape, rule.initial(slot), weight.context) if slot in rule.trace().slots else None
             for slot in self.definition.slots
         )
+        carried = {key: float(np.float32(rule.options[key])) for key in self.definition.carried}
+        return (*slots, carried) if carried else slots
 
-    def update(self, index: int, weight: NDArray, grad: NDArray, state: tuple[NDArray | None, ...]) -> None:
+    def update(self, index: int, weight: NDArray, grad: NDArray, state: tuple[Any, ...]) -> None:
         # On the host, because MXNet's own norms sum in fp32, one value after another.
         self._update_count(index)
         rule = native_rule(self.dialect, vars(self), self._get_lr(index), self._get_wd(index))
-        trace, slots = rule.trace(), dict(zip(self.definition.slots, state, strict=True))
-        arrays: list[NDArray] = [weight, grad, *(slots[slot] for slot in trace.slots)]
-        row = [widened(array).asnumpy().astype(np.float32, copy=False) for array in arrays]
-        numbers = [self._index_update_count[index], *trace.numbers(rule.options)]
-        results = reference.update(Variant(trace, "fp32", "fp32"), row, numbers, self.rescale_grad)
-        for column in (WEIGHT, *range(FIRST_SLOT, len(arrays))):
-            arrays[column]._sync_copyfrom(results[column])
+        trace, slots, carried = rule.trace(), slots_of(self.dialect, state), carried_in(state)
+        arrays = [weight, *(slots[slot] for slot in trace.slots)]
+        g, w, *old = (widened(array).asnumpy().astype(np.float32, copy=False) for array in (grad, *arrays))
+        numbers = map(np.float64, [self._index_update_count[index], *trace.numbers({**rule.options, **carried})])
+        with np.errstate(all="ignore"):
+            results = evaluate(trace.graph, NUMPY, [w, g * np.float32(self.rescale_grad), *old], list(numbers))
+            carried.update(zip(trace.carried, np.array(results[len(arrays) :], np.float32).tolist(), strict=True))
+        for array, result in zip(arrays, results, strict=False):
+            array._sync_copyfrom(np.broadcast_to(result, w.shape))

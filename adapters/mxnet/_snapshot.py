@@ -12,7 +12,7 @@ from mpcore._stats import Progress
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign import mxnet_runs
 from mpcore.checkpoint.tensor import Stored
-from mpcore.mxnet import _hyperparameters, _state
+from mpcore.mxnet import _hyperparameters, _small_slots, _state
 from mpcore.mxnet._dialects import dialect_of
 from mpcore.mxnet._inner import InnerOptimizer
 from mpcore.mxnet._modules import axes, is_buffer, shape_of
@@ -58,7 +58,7 @@ def _optimizer(inner: InnerOptimizer) -> schema.Optimizer:
     places = sorted((k for k, p in enumerate(inner.parameters) if not is_buffer(p)), key=inner.names.__getitem__)
     saved = {}
     for k in (k for k in places if k in states):
-        state = _state.mapped(lambda leaf: store(leaf) or leaf, _state.plain(states[k]))
+        state = _state.mapped(_small_slots.stored, _state.plain(states[k]))
         saved[inner.names[k]] = mxnet_runs.state_of(state, inner.counts.get(k), dialect, shape_of(inner.parameters[k]))
     scheduler = optimizer.lr_scheduler
     groups = list(_groups(inner, {inner.names[k]: inner.parameters[k] for k in places}))

@@ -1,7 +1,7 @@
 """An optimizer's state for one parameter: any nest of arrays, with or without MXNet's own master around it."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
@@ -9,9 +9,10 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
-from mpcore.checkpoint.foreign.mxnet_runs import Nesting
+from mpcore.checkpoint.foreign.mxnet_runs import Nesting, slots_of
 from mpcore.checkpoint.tensor import Stored
 from mpcore.dialects.mxnet_optimizers import Dialect
+from mpcore.mxnet._small_slots import SmallSlot, converted
 
 
 def _is_object(value: Any) -> bool:
@@ -65,11 +66,11 @@ def outline(state: Any) -> Any:
 
 
 def on_context(state: Any, context: mx.Context) -> Any:
-    """A copy of `state` on `context`, in at least fp32."""
+    """A copy of `state` on `context`. Its arrays are in at least fp32."""
 
     def moved(leaf: Any) -> Any:
         if not isinstance(leaf, NDArray):
-            return leaf
+            return leaf.copy_on(context) if isinstance(leaf, SmallSlot) else leaf
         return leaf.as_in_context(context).astype(np.float32 if leaf.dtype == np.float16 else leaf.dtype)
 
     return mapped(moved, state)
@@ -104,10 +105,18 @@ def without_master(state: Any, position: int, shape: tuple[int, ...]) -> tuple[A
 
 
 def with_slots(dialect: Dialect, template: Any, slots: dict[str, Any]) -> Any:
-    """`template`, a new state, with `slots` in the place of its own."""
+    """`template`, a state, with `slots` in the place of its own."""
     if dialect.bare:
         return slots.get(dialect.slots[0], template)
-    return tuple(slots.get(slot, new) for slot, new in zip(dialect.slots, template, strict=False))
+    own = (slots.get(slot, new) for slot, new in zip(dialect.slots, template, strict=False))
+    return (*own, *template[len(dialect.slots) :])
+
+
+def conformed(dialect: Dialect, state: Any, encodings: Mapping[str, str]) -> Any:
+    """`state`, whose slots may still be in a file, with those of a large tensor in their `encodings`."""
+    slots = slots_of(dialect, state)
+    changed = {name: new for name, old in slots.items() if (new := converted(old, name, encodings)) is not old}
+    return with_slots(dialect, state, changed) if changed else state
 
 
 def clone(optimizer: Optimizer) -> Optimizer:

@@ -11,7 +11,6 @@ from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy, clip_norm_for
 from mpcore._stats import Progress
 from mpcore.checkpoint.loading import warn_of_new_averages
-from mpcore.kernels.fallback import refusal
 from mpcore.mxnet._averages import Averages
 from mpcore.mxnet._casting import Casting
 from mpcore.mxnet._engine import Engine, engine_of
@@ -46,6 +45,7 @@ def wrap(
             None takes the policy's, or else that of an earlier wrap; `math.inf` turns clipping off.
         average: The decay of an fp32 average of the masters, such as 0.999. By default an earlier wrap's, or none.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
+            A policy's small `slots` insist on it too.
     """
     casting = Casting(net, policy := as_policy(precision), training=True)
     earlier = engine_of(trainer := current(trainer))
@@ -57,14 +57,15 @@ def wrap(
         decay = _checks.decay(before.decay if average is None else average)
         left, inner.left_averages = inner.left_averages, {}
         inner.averages = Averages(inner.weights, decay, left | before.arrays)
+        inner.slots = policy.slots
         engine = Engine(net, inner, limit, None if fused is None else _checks.flag("fused", fused))
         _check_can_skip(trainer)
         if len(set(inner.parameters)) < len(inner.parameters):
             raise ConfigError("The trainer holds a parameter twice. Build it from net.collect_params().")
-        if fused and (path := engine.path(trainer._contexts)).startswith("generic: "):
-            raise refusal(path.removeprefix("generic: "))
+        engine.check_path(trainer._contexts)
         weights = [weight for weight in inner.weights if not is_buffer(weight.parameter)]
         casting.check(weights)
+        inner.conform()
         warn_of_new_averages(inner.names[k] for k in inner.averages.places if k in left and left[k] is None)
         inner.progress = inner.progress.under(policy) if inner.progress else Progress.start(policy)
 

@@ -126,7 +126,8 @@ def adamax(
     """Adam whose `v` is a fading maximum of the gradient's size. With `decoupled_decay` it is Optax's `adamaxw`."""
     w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
     m, v = _average(m, g, beta1), maximum(beta2 * v, abs(g) + eps)
-    return w - lr / (1 - beta1**step) * (m / v), m, v
+    # MXNet's has no `eps`, so an element that has had no gradient yet would become NaN.
+    return w - lr / (1 - beta1**step) * where(v == 0, 0, m / v), m, v
 
 
 @_builtin(m=0, v=0, m_slow=0)
@@ -227,10 +228,13 @@ def adadelta(
     decoupled_decay: bool = False, maximize: bool = False,
 ) -> tuple[Value, ...]:  # fmt: skip
     """Adadelta, whose decay `rho` is `beta2`. MXNet has `decoupled_decay` on, and no learning rate."""
-    w, g = _decayed(w, -g if maximize else g, lr, weight_decay, decoupled_decay)
+    g = -g if maximize else g
+    if not decoupled_decay:
+        g = g + decay(w, weight_decay)
     v = beta2 * v + (1 - beta2) * g * g
     change = sqrt(v_change + eps) / sqrt(v + eps) * g
-    return w - lr * change, v, beta2 * v_change + (1 - beta2) * change * change
+    direction = change + decay(w, weight_decay) if decoupled_decay else change
+    return w - lr * direction, v, beta2 * v_change + (1 - beta2) * change * change
 
 
 def decay(w: Value, weight_decay: Value) -> Value:

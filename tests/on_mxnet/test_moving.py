@@ -200,7 +200,7 @@ def test_what_differs_is_said_and_what_does_not_is_not(path):
         (Gluon, mxo.LAMB, Torch, optim.AdamW, r"from_rule\(rules.lamb"),
         (Torch, optim.Adam, Linen, partial(optax.adabelief, LR), "expected the state of 'optax'"),
         (Torch, optim.Adam, Linen, partial(optax.sgd, LR), "expected the state of 'optax'"),
-        (Torch, optim.Adadelta, Gluon, mxo.AdaDelta, "Only state whose rule is known"),
+        (Torch, optim.Rprop, Gluon, mxo.Signum, "Only state whose rule is known"),
         (Linen, partial(optax.adabelief, LR), Torch, optim.SGD, "Only state whose rule is known"),
         (Linen, partial(optax.sgd, LR), Torch, optim.Adam, "found that of 'optax'"),
     ],

@@ -33,6 +33,9 @@ FUSED = {
     "rmsprop": ("rmsprop", {}),
     "centered": ("rmsprop", {"centered": True, "clip_gradient": 0.2, "clip_weights": 0.15}),
     "adagrad": ("adagrad", {"clip_gradient": 0.2}),
+    "adamax": ("adamax", {"clip_gradient": 0.2}),
+    "adadelta": ("adadelta", {"clip_gradient": 0.2}),
+    "nadam": ("nadam", {"clip_gradient": 0.2}),
 }
 
 
@@ -70,7 +73,7 @@ def test_a_fused_optimizer_equals_mxnets_own(backend, case, size):
     assert_equals_plain(backend, *FUSED[case], size)
 
 
-@pytest.mark.parametrize("name", ["signum", "ftml", "dcasgd", "adadelta", "ftrl", "adamax", "nadam", "lars"])
+@pytest.mark.parametrize("name", ["signum", "ftml", "dcasgd", "ftrl", "lars"])
 def test_any_other_optimizer_equals_itself_in_fp32_and_resumes(name, path):
     assert_equals_plain(Driver("generic"), name, {}, 1.0)
     first, second = (list(runs(Driver("generic"), name, {}, 1.0))[1] for _ in range(2))

@@ -33,7 +33,7 @@ OPTIMIZERS = {
     "adam": {},
     "rmsprop": {"centered": True},
     "adagrad": {},
-    "adadelta": {},
+    "ftrl": {},
 }
 start = Driver("numba").start
 

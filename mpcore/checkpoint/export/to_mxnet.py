@@ -17,11 +17,11 @@ from mpcore.checkpoint.parsers import mxnet_files
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, zeros
-from mpcore.dialects.mxnet_optimizers import DIALECTS
+from mpcore.dialects.mxnet_optimizers import DIALECTS, SHARED_PRODUCT, shared_product_after
 
 FRAMEWORK = "mxnet"
 SUFFIXES = (".params", ".states")
-_CLASSES = {"sgd": "SGD", "adam": "Adam", "adamw": "Adam", "lamb": "LAMB", "rmsprop": "RMSProp", "adagrad": "AdaGrad"}
+_CLASSES = {name.lower(): name for name in DIALECTS if name != "NAG"} | {"adamw": "Adam"}  # By rule.
 # A pickle sets attributes and calls no constructor, so it must have all that MXNet 1.9 would have set.
 _COMMON: dict[str, Any] = {
     "rescale_grad": 1.0, "lr_mult": {}, "wd_mult": {}, "begin_num_update": 0, "clip_gradient": None,
@@ -36,7 +36,11 @@ _OPTIONS = {  # The option that each attribute stands for.
     "LAMB": _MOMENTS | {"lower_bound": "min_norm", "upper_bound": "max_norm", "bias_correction": "bias_correction"},
     "RMSProp": {"gamma1": "beta2", "gamma2": "momentum", "centered": "centered", "epsilon": "eps"},
     "AdaGrad": {"float_stable_eps": "eps"},
+    "Adamax": {"beta1": "beta1", "beta2": "beta2"},
+    "AdaDelta": {"rho": "beta2", "epsilon": "eps"},
+    "Nadam": _MOMENTS | {"schedule_decay": "momentum_decay"},
 }
+_KEPT = ("lr", "wd", "clip_gradient", "clip_weights", SHARED_PRODUCT)  # Of a run that was MXNet's.
 _AGGREGATED = {"SGD": 4, "LAMB": 45}  # They update so many tensors at once, and fail on fewer than one.
 _DEVICES = 16  # MXNet counts updates under the number of each device.
 
@@ -125,11 +129,8 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
             f"a trainer has one optimizer, but the groups differ in more than lr and wd. {optimizer_state.ALONE}"
         )
     own = saved.native if contents.framework == FRAMEWORK else {"optimizer": {"attributes": {}}, "scheduler": None}
-    kept = {
-        key: x for key, x in own["optimizer"]["attributes"].items() if key in ("clip_gradient", "clip_weights", *scaled)
-    }
     attributes = _COMMON | first | {key: max(each[key] for _, each in described) for key in scaled}
-    attributes |= {key: value for key, value in kept.items() if value is not None}
+    attributes |= {key: x for key, x in own["optimizer"]["attributes"].items() if key in _KEPT and x is not None}
     scheduler = _scheduler(own["scheduler"], request)
     for group, (_, each) in zip(saved.groups, described, strict=True):
         factors = {f"{key}_mult": each[key] / attributes[key] for key in scaled if attributes[key]}
@@ -148,6 +149,8 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
     attributes |= {"lr_scheduler": scheduler, "num_update": conventions.steps(saved), "_index_update_count": counts}
     attributes |= {"aggregate_num": _AGGREGATED.get(name, 0), "idx2name": dict(enumerate(order))}
     attributes["_all_index_update_counts"] = dict.fromkeys(range(_DEVICES), counts)
+    if name == "Nadam":
+        attributes.setdefault(SHARED_PRODUCT, shared_product_after(attributes, counts.values()))
     states = {places[each]: _state(name, state) for each, state in saved.state.items()}
     return states, _instance(f"mxnet.optimizer.optimizer.{name}", attributes)
 
@@ -161,6 +164,8 @@ def _optimizer(group: Group, request: Request) -> tuple[str, dict[str, Any]]:
             "MXNet has no AdamW. Pass --optimizer adam to go on with Adam, whose weight decay differs. "
             f"mpcore.mxnet.load with from_rule(rules.adamw(...)) is exact. {optimizer_state.ALONE}"
         )
+    if options.get("momentum_decay", 0) is None:
+        raise CheckpointError(f"MXNet's Nadam has no constant momentum, as this run has. {optimizer_state.ALONE}")
     name = "NAG" if options.get("nesterov") else _CLASSES[group.rule]
     values = {key: options[option] for key, option in _OPTIONS[name].items()}
     return name, values | {"lr": options["lr"], "wd": options["weight_decay"]}

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint import schema
+from mpcore.checkpoint import packed, schema
 from mpcore.checkpoint.foreign import evidence, gluon_names, model, scalers
 from mpcore.checkpoint.foreign.detection import PARAMS, Parsed
 from mpcore.checkpoint.foreign.model import Model
@@ -254,7 +255,7 @@ class _Trainer:
         if self._dialect and self._saved.optimizer:
             options = dict(self._dialect.rule(attributes, last_lr or 0.0, attributes["wd"]).options)
             self._dialect.definition(**options)  # The rule knows the range of its options.
-            if last_lr is None:
+            if last_lr is None and self._dialect.has_rate:
                 del options["lr"]
         elif isinstance(definition := attributes.get("definition"), Inert):
             rule = definition.name.rpartition(".")[2]
@@ -282,10 +283,15 @@ def slots_of(dialect: Dialect, state: Any) -> dict[str, Any]:
     return {slot: array for slot, array in zip(dialect.slots, arrays, strict=False) if array is not None}
 
 
+def carried_in(state: Any) -> dict[str, float]:
+    """A rule's carried options, which follow its slots in the state."""
+    return state[-1] if isinstance(state, tuple) and state and isinstance(state[-1], dict) else {}
+
+
 def state_of(state: Any, step: int | None, dialect: Dialect | None, shape: tuple[int, ...] | None) -> schema.State:
     """MXNet's nest as a checkpoint holds it. Without a dialect, the slots are numbered and the rest keeps its place."""
     if dialect:
-        return schema.State(step, signed(slots_of(dialect, state), dialect))
+        return schema.State(step, signed(slots_of(dialect, state), dialect), dict(carried_in(state)))
     numbered = {f"state{k}": x for k, x in enumerate(_leaves(state)) if isinstance(x, Stored) and x.shape == shape}
     return schema.State(step, numbered, {"layout": resolve(state, lambda x: None if x.shape == shape else x)})
 
@@ -296,4 +302,16 @@ def _plain(pickled: Pickled | None) -> dict[str, Any] | None:
 
 def signed(slots: Mapping[str, Stored], dialect: Dialect) -> dict[str, Stored]:
     """From MXNet's signs to the rules', or back."""
-    return {slot: model.negated(x) if slot in dialect.negated else x for slot, x in slots.items()}
+    return {slot: _negated(x) if slot in dialect.negated else x for slot, x in slots.items()}
+
+
+def _negated(slot: Stored) -> Stored:
+    """An 8-bit slot stays one."""
+    if not isinstance(slot, packed.Packed) or slot.window != "signed":
+        return model.negated(slot)
+
+    def parts() -> tuple[Array, Array]:
+        codes, tops = slot.parts()
+        return np.where(codes, codes ^ np.uint8(0x80), codes), tops  # Zero has one code.
+
+    return packed.from_parts(slot.shape, slot.window, parts, slot.order)
