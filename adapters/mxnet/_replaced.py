@@ -16,9 +16,11 @@ class Replaced(Trainer):  # type: ignore[misc]
 
 
 def replace(trainer: Trainer, successor: Trainer) -> None:
-    first = trainer._updaters[0]
-    first.mpcore_successor, first.states = successor, {}
-    trainer.__dict__ = {"_updaters": [first]}  # It must not keep the old slots alive beside the new.
+    trainer._updaters[0].mpcore_successor = successor
+    # It must not keep the old slots alive beside the new ones.
+    vars(trainer).pop("mpcore_engine", None)
+    for updater in filter(None, [*trainer._updaters, getattr(trainer._kvstore, "_updater", None)]):
+        updater.states = {}
     trainer.__class__ = Replaced
 
 

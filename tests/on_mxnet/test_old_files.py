@@ -31,7 +31,7 @@ OPTIMIZERS = {
     "adagrad": {},
     "adadelta": {},
     "nadam": {},
-    "ftml": {},
+    "ftrl": {},
 }
 
 
@@ -116,7 +116,7 @@ def test_a_plain_run_goes_on_directly_and_converted(optimizer, dtype, tmp_path, 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_run_of_ours_goes_on_in_plain_mxnet(optimizer, tmp_path, path):
-    schedule = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.5)} if optimizer != "ftml" else {}
+    schedule = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.5)} if optimizer != "ftrl" else {}
     train(*(one := run(optimizer, **schedule)))
     mp.save(path, *one)
     other = resumed(convert(path, tmp_path / "plain", to="mxnet").outputs, *run(optimizer))
