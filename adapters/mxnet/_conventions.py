@@ -35,7 +35,8 @@ class _Native(Definition):
         if (bound := clips.get("clip_gradient")) is not None:
             if self._part in _CLIP_AFTER_DECAY and not options.get("decoupled_decay"):
                 decay = options["weight_decay"] * w
-                g, options["weight_decay"] = g - decay if options["maximize"] else g + decay, 0
+                g = g - decay if options["maximize"] else g + decay
+                options["weight_decay"] *= 0  # Not a bare 0, whose product with the weight would rule out small slots.
             g = clip(g, -bound, bound)
         flips = [name in self._negated for name in self.slots]
         given = [-slot if flip else slot for slot, flip in zip(slots, flips, strict=True)]

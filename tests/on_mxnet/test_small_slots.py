@@ -18,6 +18,8 @@ import mpcore
 import mpcore.torch
 from mpcore import Policy, rules
 from mpcore.checkpoint.conversion import convert
+from mpcore.dialects.mxnet_optimizers import DIALECTS
+from mpcore.kernels.small_slots import encoded
 from mpcore.mxnet import _state
 from tests.contract import INF, random_arrays
 from tests.on_mxnet.driver import Run, Weights, trainer_for
@@ -197,6 +199,13 @@ def test_a_momentum_that_is_turned_on_is_small():
     run = train(wrapped(plain("sgd", momentum=0.0), "bf16"), [0])
     run.trainer.optimizer.momentum = 0.9
     assert held(train(run, [1])) == 2
+
+
+@pytest.mark.parametrize("name", DIALECTS)
+def test_mxnets_clipping_and_signs_leave_each_slot_its_rules_encoding(name):
+    run = wrapped(plain(name, clip_gradient=0.5, **({"momentum": 0.9} if name in ("SGD", "NAG") else {})), "8bit")
+    inner = run.trainer.mpcore_engine.inner
+    assert tuple(inner.encodings(inner.optimizer).values()) == encoded(inner.rule(0.1, 0.1), "8bit").encodings != ()
 
 
 class Subclass(mx.optimizer.Adam):

@@ -115,8 +115,8 @@ def _states(saved: Optimizer, contents: Contents, order: Sequence[str], request:
     if any("layout" in state.native for state in saved.state.values()) and contents.framework == FRAMEWORK:
         request.note(
             "approximate",
-            f"{show(saved.groups[0].optimizer)} is not one of MXNet's, so the .states file has its state alone. Give "
-            f"it its hyperparameters, and begin_num_update={conventions.steps(saved)}.",
+            f"{show(saved.groups[0].optimizer)} was saved as no known rule, so the .states file has its state alone. "
+            f"Give it its hyperparameters, and begin_num_update={conventions.steps(saved)}.",
         )
         return {places[name]: _nested(state) for name, state in saved.state.items()}
     saved = replace(
