@@ -77,7 +77,7 @@ CASES = [
     as_torch("adam", rules.adam, "Adam", lr=0.01, weight_decay=1e-6),
     Case("amsgrad", rules.adam(beta1=0, beta2=0.5, amsgrad=True), by_torch("Adam", betas=(0.0, 0.5), amsgrad=True)),
     as_torch("adamw", rules.adamw, "AdamW", lr=0.01, weight_decay=0.1),
-    Case("radam", rules.radam(beta2=0.9, weight_decay=1e-6), by_torch("RAdam", betas=(0.9, 0.9), weight_decay=1e-6)),
+    Case("radam", rules.radam(lr=1, beta2=0.9), by_torch("RAdam", lr=1.0, betas=(0.9, 0.9))),
     as_torch("nadam", rules.nadam, "NAdam", lr=0.01, momentum_decay=0.5, weight_decay=1e-6),
     as_torch("adamax", rules.adamax, "Adamax", lr=0.01, weight_decay=1e-6, maximize=True),
     as_torch("adadelta", rules.adadelta, "Adadelta", lr=10.0, weight_decay=1e-6),

@@ -114,12 +114,14 @@ def test_the_state_moves(name, way, path):
     one, other = pair(name)[:: -1 if way == "to PyTorch" else 1]
     moving.train(one, range(14)).save(path)
     if way == "convert":
-        files = convert(path, path.with_name("plain"), to="mxnet").outputs
+        _, files, notes = convert(path, path.with_name("plain"), to="mxnet")
+        told = " ".join(note.text for note in notes if note.kind == "approximate")
         other.net.load_parameters(files[0])
         other.opt = mx.gluon.Trainer([other.net._collect_params_with_prefix()[x] for x in mx.nd.load(files[0])], name)
         other.opt.load_states(files[1])
     else:
-        moving.said(other.load, path)
+        told = moving.said(other.load, path)
+    assert ("one product of its momenta" in told) == (name == "Nadam")
     assert moving.parting(one, other) < 2e-4
 
 

@@ -12,6 +12,7 @@ from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint.moving.differences import Differences
 from mpcore.checkpoint.schema import Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, zeros
+from mpcore.dialects.mxnet_optimizers import NOT_SHARED
 from mpcore.rules._rule import Definition, Rule
 
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
@@ -165,6 +166,8 @@ class _Pair:
             report.arithmetic[f"the slots {listing(sorted(added))} were not saved, and start from 0"] = None
         if "v_max" in self._slots and self._is_optax:
             report.arithmetic["Optax's AMSGrad keeps the maximum of the corrected v, and others that of v"] = None
+        if self._slots and (self._group.optimizer == "Nadam") != (self._target.optimizer == "Nadam"):
+            report.remarks[NOT_SHARED] = None
         if len(report.arithmetic) > before and not report.exact:
             report.exact = _typed(self._rules[0], saved, partly=not self._group.rule)
         if self._frameworks[0] == "jax" and not self._group.rule and self._slots:
