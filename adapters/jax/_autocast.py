@@ -1,20 +1,19 @@
 """Running a function with its products in 16 bits, and differentiating a loss so."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from mpcore._errors import ConfigError, show
-from mpcore._policy import as_policy
+from mpcore._policy import as_policy, policy_scales
 from mpcore.jax import _jaxprs
 from mpcore.jax._calls import Call
-from mpcore.jax._misuse import refuse_scaled_loss, with_linear_rules
-from mpcore.jax._notes import note
+from mpcore.jax._misuse import note_gradients, refuse_scaled_loss, with_linear_rules
 from mpcore.jax._products import SCOPE, rounded
-from mpcore.jax._state import SCALE, Setup, is_scaled, loss_scale, scale, setup_of
+from mpcore.jax._state import GRADIENTS, Setup, scale, setup_of
 from mpcore.jax._sums import widened
 from mpcore.jax._transposes import untransposed
 from mpcore.jax._trees import Tree, filled, is_array, is_flax, is_plain, named
@@ -55,7 +54,7 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
             params = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, params)
         call = Call(loss_fn, (params, *args), kwargs)
         program = _jaxprs.everywhere(rounded(call, setup.policy), widened)
-        if is_scaled(setup.policy):
+        if policy_scales(setup.policy):
             refuse_scaled_loss(program)
             program = _jaxprs.everywhere(program, with_linear_rules)
         places = _trained(call.arguments[0], setup)
@@ -69,10 +68,18 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
         weights = [call.inputs[place] for place in places.values()]
         both, _, structure = _jaxprs.trace(jax.grad(scaled_loss, has_aux=True), weights)
         found, outputs = structure(_jaxprs.run(_jaxprs.everywhere(both, untransposed), weights))
-        note(found, SCALE, loss_scale(state))
+        with jax.named_scope(GRADIENTS):
+            found = _marked(found, policy_scales(setup.policy))
+        note_gradients(found, state)
         return call.finish(outputs), _pruned(filled(call.arguments[0], dict(zip(places, found, strict=True))))
 
     return differentiated
+
+
+@partial(jax.jit, static_argnums=1)
+def _marked(gradients: list[Any], is_scaled: bool) -> list[Any]:
+    """The same, but from a call that `update` knows. Scaled NaNs become infinite: `nan_to_num` would make them zero."""
+    return [jnp.where(jnp.isnan(x), jnp.inf, x) if is_scaled else x for x in gradients]
 
 
 def _check_callable(argument: str, function: object) -> None:

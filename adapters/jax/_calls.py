@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from mpcore._errors import ConfigError
 from mpcore.jax._jaxprs import trace
 from mpcore.jax._statistics import kept_usable
 from mpcore.jax._trees import Tree, is_flax
@@ -32,7 +33,15 @@ class Call:
             return function(*values[count + len(named) :], *values[:count], **named), changes()
 
         self.arguments = models.states
-        self.program, self.inputs, self._structure = trace(pure, self.arguments)
+        try:
+            self.program, self.inputs, self._structure = trace(pure, self.arguments)
+        except Exception as error:
+            if is_flax(error, "TraceContextError"):
+                raise ConfigError(
+                    "The function changes an nnx variable, such as a batch statistic, of a model that it only closes "
+                    "over. Pass the model as an argument, as in autocast(lambda model, x: model(x), ...)(model, x)."
+                ) from error
+            raise
 
     def result(self, outputs: Sequence[Any]) -> Any:
         """What the function returns, of the program's `outputs`."""
@@ -40,7 +49,7 @@ class Call:
 
     def finish(self, outputs: Sequence[Any]) -> Any:
         """The `result`, after the arguments have been changed as the function changed them."""
-        result, changes = self._structure(kept_usable(self.program, self.inputs, outputs, self._structure))
+        result, changes = self._structure(kept_usable(self.program, self.arguments, outputs, self._structure))
         self._models.update(changes)
         return result
 
@@ -66,6 +75,7 @@ class _Models:
         self._structure: Any
         leaves, self._structure = jax.tree.flatten(tree, is_leaf=_is_nnx)
         self._objects = {index: leaf for index, leaf in enumerate(leaves) if _is_nnx(leaf)}
+        self._switched: set[tuple[Any, str, Any]] = set()
         self.states = tree
         if self._objects:
             from flax import nnx
@@ -83,15 +93,31 @@ class _Models:
         leaves = self._structure.flatten_up_to(states)
         objects = nnx.merge(self._graph, nnx.State({k: leaves[k] for k in self._objects if leaves[k] is not None}))
         before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects))}
+        settings = _settings(objects)
 
         def has_changed(path: Any, variable: Any) -> bool:
             return list(map(id, jax.tree.leaves(variable))) != list(map(id, before.get(path, ())))
 
-        tree = jax.tree.unflatten(self._structure, [objects.get(index, leaf) for index, leaf in enumerate(leaves)])
-        return tree, lambda: nnx.filter_state(nnx.state(objects), has_changed)
+        def changes() -> Any:
+            self._switched = _settings(objects) - settings
+            return nnx.filter_state(nnx.state(objects), has_changed)
+
+        return jax.tree.unflatten(self._structure, [objects.get(k, leaf) for k, leaf in enumerate(leaves)]), changes
 
     def update(self, changes: Any) -> None:
-        if changes:
+        if changes or self._switched:
             from flax import nnx
 
             nnx.update(self._objects, changes)
+            nodes = dict(nnx.iter_graph(self._objects)) if self._switched else {}
+            for path, key, value in self._switched:
+                if path in nodes:
+                    setattr(nodes[path], key, value)
+
+
+def _settings(objects: Any) -> set[tuple[Any, str, Any]]:
+    """The plain attributes of every module, such as those that `eval` sets."""
+    from flax import nnx
+
+    modules = [(path, vars(node)) for path, node in nnx.iter_graph(objects) if isinstance(node, nnx.Module)]
+    return {(path, k, x) for path, each in modules for k, x in each.items() if isinstance(x, int | float | str | None)}

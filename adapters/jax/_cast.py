@@ -87,7 +87,7 @@ class _SumsCheck:
 
     def __call__(self, gradients: list[Any]) -> None:
         found = zip(gradients, self.repeated, summed_in_16_bits(gradients), strict=True)
-        refuse_16_bit_sums(list(compress(self.names, (x is not None and (a or b) for x, a, b in found))))
+        refuse_16_bit_sums(list(compress(self.names, (x is not None and (a if b is None else b) for x, a, b in found))))
 
 
 def _are_repeated(tree: Tree, paths: Sequence[Path]) -> list[bool]:

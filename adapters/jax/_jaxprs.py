@@ -122,8 +122,18 @@ def facts_of(facts: Facts, atoms: Iterable[Atom]) -> list[Any]:
 def follow(equations: Iterable[JaxprEqn], facts: Facts, rule: Rule) -> Facts:
     """`facts`, and all that `rule` makes of them along the `equations`."""
     for equation in equations:
-        facts.update(zip(equation.outvars, rule(equation, facts_of(facts, equation.invars)), strict=True))
+        for variable, fact in zip(equation.outvars, rule(equation, facts_of(facts, equation.invars)), strict=True):
+            facts.setdefault(variable, fact)
     return facts
+
+
+def ancestors(equations: Sequence[JaxprEqn], atoms: Iterable[Atom]) -> set[Var]:
+    """The variables among `atoms`, and all that they are made of."""
+    found = {atom for atom in atoms if isinstance(atom, Var)}
+    for equation in reversed(equations):
+        if not found.isdisjoint(equation.outvars):
+            found.update(atom for atom in equation.invars if isinstance(atom, Var))
+    return found
 
 
 def follow_inside(equation: JaxprEqn, given: Sequence[Any], rule: Rule) -> list[Any] | None:

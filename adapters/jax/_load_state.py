@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
+from mpcore._policy import scale_settings
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16
 from mpcore.checkpoint.moving import conventions, matching
@@ -17,6 +18,7 @@ from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts
 from mpcore.jax._notes import ROUNDED, note
 from mpcore.jax._run import Run
+from mpcore.jax._scaler import held
 from mpcore.jax._state import MixedState, Window, setup_of
 from mpcore.jax._tensors import is_half, placed_like, stored_shape, to_numpy
 from mpcore.jax._trees import Tree, is_array, named, replaced
@@ -144,7 +146,8 @@ def _mixed(live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[
     setup = setup_of(live)
     progress = saved.progress.under(setup.policy)
     overflowed = set(progress.overflowed)
-    values = [*progress.scaler, progress.grad_norm, [name in overflowed for name in setup.gradients]]
+    numbers = held(progress.scaler, scale_settings(setup.policy))
+    values = [*numbers, progress.grad_norm, [name in overflowed for name in setup.gradients]]
     templates, structure = jax.tree.flatten((live.scaler, live.grad_norm, live.overflowed))
     scaler, grad_norm, flags = jax.tree.unflatten(structure, map(placed_like, templates, values))
     window = live.window and _window(live.window, calls, sums, progress.scaler.scale / saved.progress.scaler.scale)

@@ -19,6 +19,7 @@ from mpcore.jax._tensors import wide_dtype, widen
 _PLAIN, _MAGNIFIED, _SHRUNK = range(3)
 _FACTORS = (1.0, 2.0**80, 2.0**-80)
 _TOO_SMALL = 2.0**-50  # Below this sum, the squares that were flushed to zero may matter.
+_SATURATED = 2.0**120  # With room for a mean over micro-batches.
 _SMALL = 2**14  # Fewer elements are not worth the time that it takes to compile a faster sum.
 _BLOCK = (32, 16)  # Few enough rows for LLVM to unroll, of a vector's width.
 _SUMS_ALIKE = jax.__version_info__ >= (0, 10)  # Before, a CPU's first sum has other last bits beside the two others.
@@ -72,6 +73,11 @@ def _quick(arrays: Sequence[Array]) -> Array:
 def are_finite(sums: Array) -> Array:
     """Whether every element was. No finite fp32 values can overflow the shrunk sum."""
     return jnp.isfinite(sums[..., _SHRUNK])
+
+
+def with_saturation(sums: Array) -> Array:
+    """`sums`, but infinite for the arrays that reach the end of fp32's range, where `nan_to_num` puts an overflow."""
+    return jnp.where(sums[..., _SHRUNK, None] >= (_SATURATED * _FACTORS[_SHRUNK]) ** 2, jnp.inf, sums)
 
 
 def in_range(sums: Array) -> tuple[Array, Array]:

@@ -72,9 +72,11 @@ def _rounded(body: Body, origins: Sequence[_Origin], outer: Path, options: _Opti
                 new[0], results = _call(equation, given, scope, options)
             elif _are_kept(given[:2]):
                 origin = origin if origin == _Origin.KEPT_WEIGHTS else _Origin.KEPT_LAYER
-            elif _module(scope) not in options.kept_modules and _may_round(equation, given):
+            elif _module(scope) not in options.kept_modules and _may_round(equation):
                 new = _jaxprs.computed_in(options.dtype, equation, (0, 1), preferred_element_type=options.dtype)
                 origin = _Origin.ANY
+        elif origin > _Origin.KEPT_WEIGHTS and _edits_kept_matrix(equation, given):
+            origin = _Origin.KEPT_WEIGHTS
         equations += new
         known.update(zip(equation.outvars, results or [origin] * len(equation.outvars), strict=True))
     return _jaxprs.rebuilt(body, equations), read(jaxpr.outvars)
@@ -96,12 +98,19 @@ def _call(equation: JaxprEqn, given: list[_Origin], scope: Path, options: _Optio
     return new, edits[-1][1]
 
 
+def _edits_kept_matrix(equation: JaxprEqn, given: Sequence[_Origin]) -> bool:
+    """A mask, a gain or an adapter's term leaves a weight its shape. A bias or a gain takes that of the activations."""
+    shapes = [getattr(x.aval, "shape", ()) for x in (*equation.outvars[:1], *equation.invars)]
+    alike = {origin for origin, shape in zip(given, shapes[1:], strict=False) if shape == shapes[0]}
+    return _Origin.KEPT_WEIGHTS in alike and _Origin.KEPT_LAYER not in alike and math.prod(shapes[0][:-1]) > 1
+
+
 def _are_kept(operands: Sequence[_Origin]) -> bool:
     """A kept layer's own product, or one between such layers' results, as in attention."""
     return _Origin.KEPT_WEIGHTS in operands or all(origin == _Origin.KEPT_LAYER for origin in operands)
 
 
-def _may_round(equation: JaxprEqn, given: Sequence[_Origin]) -> bool:
+def _may_round(equation: JaxprEqn) -> bool:
     values: list[Any] = [*equation.invars[:2], *equation.outvars]
     operands = values[:2]
     if not all(is_floating(x) and x.aval.dtype.itemsize in (2, 4) for x in values):
@@ -111,9 +120,9 @@ def _may_round(equation: JaxprEqn, given: Sequence[_Origin]) -> bool:
     if equation.primitive is not lax.dot_general_p:
         return True
     # An outer product has no sum to speed up. Rotary embeddings are made so, of positions that 16 bits cannot count.
+    # A lone sum, such as a squared norm, is no faster either, and soon passes fp16's range.
     (axes, _), _ = equation.params["dimension_numbers"]
-    is_outer = math.prod(operands[0].aval.shape[axis] for axis in axes) == 1
-    return bool(axes) and not (is_outer and _Origin.INTEGERS in given)
+    return math.prod(operands[0].aval.shape[axis] for axis in axes) > 1 and bool(values[2].aval.shape)
 
 
 def _scopes(equation: JaxprEqn) -> Iterator[str]:

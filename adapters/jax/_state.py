@@ -18,7 +18,7 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
 from mpcore.jax._masters import master_of
-from mpcore.jax._notes import note
+from mpcore.jax._notes import note, noted
 from mpcore.jax._scaler import in_force
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype
@@ -28,6 +28,8 @@ _Tree = TypeVar("_Tree")
 
 # The scopes of `scale` and `unscale` in a program, and the notes on gradients outside one.
 SCALE, UNSCALE = "mpcore_scale", "mpcore_unscale"
+# The scopes of the loss scale itself, of the results of `value_and_grad`, and of `update`.
+FACTOR, GRADIENTS, UPDATE = "mpcore_factor", "mpcore_gradients", "mpcore_update"
 
 
 @dataclass(frozen=True)
@@ -119,14 +121,21 @@ def parameters(params: Tree, state: MixedState) -> dict[str, Any]:
     return found
 
 
-def is_scaled(policy: Policy) -> bool:
-    settings = scale_settings(policy)
-    return not settings.min_scale == settings.max_scale == 1
-
-
-def loss_scale(state: Any) -> Any:
+def loss_scale(state: Any, *, reads: bool = True) -> Any:
+    """The scale in force. Unless it `reads` for the user, this leaves no sign of the call."""
     settings = scale_settings(setup_of(state).policy)
-    return in_force(_numbers(state)[0], settings).scale
+    with jax.named_scope(FACTOR):
+        factor = in_force(_numbers(state)[0], settings).scale
+    if reads and is_traced(factor):
+        type(state.setup).was_traced = True
+    elif reads:
+        note(state.scaler.scale, FACTOR, True)
+    return factor
+
+
+def was_scale_read(state: MixedState) -> bool:
+    """If not, no gradient can have been scaled with it. A compiled function shows that only as it is traced."""
+    return state.setup.was_traced or noted(_numbers(state)[0].scale, FACTOR) is not None
 
 
 def _numbers(state: MixedState) -> tuple[ScalerState, Any, Any]:
@@ -144,6 +153,7 @@ def progress(state: MixedState) -> Progress:
     """The run's progress, on the host. This waits for the device."""
     setup = setup_of(state)
     scaler, grad_norm, overflowed = jax.device_get(_numbers(state))
+    scaler = scaler._replace(credit=max(scaler.credit, 1))  # See `_scaler.held`.
     names = tuple(name for name, flag in zip(setup.gradients, overflowed, strict=True) if flag)
     return Progress(setup.policy, ScalerState(float(scaler.scale), *map(int, scaler[1:])), float(grad_norm), names)
 
@@ -154,7 +164,8 @@ def stats(state: Any) -> Stats:
     scaler, grad_norm, _ = _numbers(state)
     if not is_traced((scaler, grad_norm)):
         made = progress(state)
-        return replace(made.stats("xla"), scale=float(in_force(made.scaler, settings, np).scale))
+        note(scaler.scale, FACTOR, True)
+        return replace(made.stats("xla"), scale=float(in_force(jax.device_get(scaler), settings, np).scale))
     stalled = scaler.streak >= settings.max_skips
     norm: Any = jnp.where(scaler.streak > 0, jnp.inf, grad_norm)
     return Stats(loss_scale(state), scaler.steps, scaler.skips, scaler.streak > 0, stalled, norm, (), "xla")
@@ -165,6 +176,7 @@ def scale(loss: _Tree, state: Any) -> _Tree:
     factor = loss_scale(state)
     with jax.named_scope(SCALE):
         scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_number(x) else x, loss)
+    note([x for x in jax.tree.leaves(scaled) if _is_number(x)], SCALE, factor)
     return scaled
 
 

@@ -16,6 +16,7 @@ class Static(_Empty):
     """
 
     text: ClassVar[str]
+    was_traced: ClassVar[bool] = False  # Whether a compiled function has read the loss scale of such a state.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return static, (self.text,)

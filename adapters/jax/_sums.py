@@ -5,7 +5,8 @@ They come of each use that repeats it: a look-up, a broadcast, a loop, or many r
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,6 +16,7 @@ from jax.extend.core import JaxprEqn, Var
 from mpcore._errors import ConfigError, listing
 from mpcore.jax import _jaxprs
 from mpcore.jax._jaxprs import Atom, Body, conversion, retyped
+from mpcore.jax._state import GRADIENTS
 from mpcore.jax._tensors import is_half
 from mpcore.jax._watch import unwatched
 
@@ -90,24 +92,40 @@ def refuse_16_bit_sums(names: Sequence[str]) -> None:
         )
 
 
-def summed_in_16_bits(gradients: Sequence[Any]) -> list[bool]:
-    """For each gradient, whether the program that `jit` is recording shows it to be a long sum in 16 bits."""
+def summed_in_16_bits(gradients: Sequence[Any]) -> list[bool | None]:
+    """For each gradient, whether the program that `jit` is recording shows it to be a long sum in 16 bits.
+
+    It is None where there is no program to tell.
+    """
     equations, atoms = _jaxprs.traced_so_far([x if x is not None and is_half(x) else None for x in gradients])
-    return [(terms or 1) > _FEW for terms in _jaxprs.facts_of(_jaxprs.follow(equations, {}, _terms), atoms)]
+    readers = Counter(x for each in _jaxprs.all_equations(equations) for x in each.invars if _is_narrow(x))
+    terms = _jaxprs.facts_of(_jaxprs.follow(equations, {}, partial(_terms, readers)), atoms)
+    return [None if count is None else count > _FEW for count in terms]
 
 
-def _terms(equation: JaxprEqn, given: list[Any]) -> list[Any]:
-    """How many terms may have been added, one after another and in 16 bits, to make an element of each output."""
-    name, options, counts = equation.primitive.name, equation.params, [count or 1 for count in given]
-    if (inside := _jaxprs.follow_inside(equation, given, _terms)) is not None:
-        carried = options["num_carry"] if name == "scan" else 0
-        return [n * options["length"] if k < carried and (n or 1) > 1 else n for k, n in enumerate(inside)]
+def _terms(readers: Mapping[Atom, int], equation: JaxprEqn, given: list[Any]) -> list[Any]:
+    """How many terms may have been added, one after another and in 16 bits, to make an element of each output.
+
+    A sum that is also read on its way is the gradient of a residual stream, and no weight's. Integers that are known to
+    differ from each other have the count 0.
+    """
+    name, options = equation.primitive.name, equation.params
+    counts = [n or 1 if _is_narrow(x) and readers[x] == 1 else 1 for x, n in zip(equation.invars, given, strict=True)]
+    if GRADIENTS in _jaxprs.scope_of(equation):  # `value_and_grad` has widened its sums.
+        return [1] * len(equation.outvars)
+    if (inside := _jaxprs.follow_inside(equation, given, partial(_terms, readers))) is not None:
+        carries = (
+            options["jaxpr"].jaxpr.invars[options["num_consts"] :][: options["num_carry"]] if name == "scan" else []
+        )
+        sums = [k for k, carry in enumerate(carries) if readers.get(carry) == 1 and (inside[k] or 1) > 1]
+        return [n * options["length"] if k in sums else n for k, n in enumerate(inside)]
     if name in _PRODUCTS or not any(map(_is_narrow, equation.outvars)):
-        count = 1
+        count = int(not _are_distinct(equation, given))
     elif name == "add_any":
         count = sum(counts)
     elif name == "scatter-add":
-        count = counts[0] + (1 if options["unique_indices"] else math.prod(_shape(equation.invars[1])[:-1]))
+        is_once = options["unique_indices"] or given[1] == 0
+        count = counts[0] + (1 if is_once else math.prod(_shape(equation.invars[1])[:-1]))
     elif name == "reduce_sum":
         terms: Any = equation.invars[0].aval
         block = math.prod(min(terms.shape[axis], _CPU_BLOCK) for axis in options["axes"])
@@ -116,3 +134,17 @@ def _terms(equation: JaxprEqn, given: list[Any]) -> list[Any]:
     else:
         count = max(counts, default=1)
     return [count] * len(equation.outvars)
+
+
+def _are_distinct(equation: JaxprEqn, given: Sequence[Any]) -> bool:
+    """Whether it gives a range, such as the positions of a sequence, in the forms that a look-up takes it through."""
+    name, shapes = (
+        equation.primitive.name,
+        [getattr(x.aval, "shape", ()) for x in (*equation.outvars, *equation.invars)],
+    )
+    if name == "iota":
+        return bool(math.prod(shapes[0]) == shapes[0][equation.params["dimension"]])
+    if name not in ("add", "lt", "select_n", "reshape", "broadcast_in_dim", "convert_element_type") or 0 not in given:
+        return False
+    pairs = zip(shapes[1:], given, strict=True)
+    return all(not shape or (n == 0 and math.prod(shape) == math.prod(shapes[0])) for shape, n in pairs)

@@ -20,10 +20,22 @@ from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts, stored_in_turn
 from mpcore.jax._misuse import check_gradients
-from mpcore.jax._notes import ROUNDED, noted
+from mpcore.jax._notes import ROUNDED, note, noted
 from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._shards import replicated_beside, sharded_like
-from mpcore.jax._state import MixedState, Setup, Window, find_mixed, parameters, progress, setup_of, unscale
+from mpcore.jax._state import (
+    FACTOR,
+    UPDATE,
+    MixedState,
+    Setup,
+    Window,
+    find_mixed,
+    parameters,
+    progress,
+    setup_of,
+    unscale,
+    was_scale_read,
+)
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_key, is_traced, named
 
@@ -100,11 +112,12 @@ class _Mixed:
         shapes = {name: None if self.axes else tuple(weight.shape) for name, weight in weights.items()}
         halves = {name: str(weight.dtype) for name, weight in weights.items() if is_half(weight)}
         sizes = {name: whole_size(weight) for name, weight in weights.items() if self.axes}
+        settings = scale_settings(self.policy)
         state = MixedState(
             inner,
             filled(params, {name: parts(master_kind(self.policy, weights[name]), wide[name])[1] for name in halves}),
             window,
-            _scaler.on_device(start(scale_settings(self.policy))),
+            _scaler.on_device(_scaler.held(start(settings), settings)),
             jnp.float32(0),
             jnp.zeros(len(trained), bool),
             Setup(self.policy, self.accumulate, shapes, halves, tuple(trained), sizes).to_node(),
@@ -118,6 +131,10 @@ class _Mixed:
         return result
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
+        with jax.named_scope(UPDATE):
+            return self._update(updates, state, params, extra_args)
+
+    def _update(self, updates: Tree, state: Any, params: Tree, extra_args: dict[str, Any]) -> tuple[Tree, MixedState]:
         setup = self._setup(state)
         if params is None and setup.shapes:
             raise ConfigError(
@@ -127,7 +144,7 @@ class _Mixed:
         weights, kept = parameters(params, state), named(state.masters)
         trained = arrays(_trained(filled(params, weights)))
         gradients = _gradients(updates, trained)
-        check_gradients(gradients, state)
+        check_gradients(gradients, state, list(weights.values()))
         # A line search wants the gradients once more, as `grad`.
         extra_args = {key: unscale(x, state) if x is updates else x for key, x in extra_args.items()}
         scaler = _scaler.in_force(state.scaler, scale_settings(setup_of(state).policy))
@@ -169,6 +186,8 @@ class _Mixed:
             changes[name] = _change(weight, changes[name], target, applies)
 
         result = MixedState(inner, filled(state.masters, kept), window, setup=setup.to_node(), **after._asdict())
+        if not is_traced(after) and was_scale_read(state):
+            note(result.scaler.scale, FACTOR, True)
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.experimental.ode import odeint
 
 import mpcore
 import mpcore.jax as mp
@@ -97,7 +98,8 @@ def test_only_operands_and_results_of_products_are_rounded():
         (lambda w, x: (1j * x) @ (1j * w), "complex64"),
         (lambda w, x: jnp.einsum("i,j->ij", x[0], w[0]), F32),
         (lambda w, x: jnp.arange(300.0)[:, None] @ w[:1], F32),  # The angles of a rotary embedding.
-        (lambda w, x: x[:, :1] @ w[:1], BF16),
+        (lambda w, x: x[:, :1] @ W[:1], F32),
+        (lambda w, x: jnp.vdot(w, w), F32),
     ],
 )
 def test_a_product_is_rounded_unless_it_says_otherwise(function, expected):
@@ -122,6 +124,24 @@ def test_keep_fp32_reaches_the_products_of_its_weights_alone(globs, kept, around
     mixed = mp.autocast(lambda t, *, p: attention(p.get("params", p), t), mpcore.Policy("bf16", keep_fp32=globs))
     found = products(lambda p: mixed(np.arange(3), p=p), around(params))
     assert found == [F32 if index in kept else BF16 for index in range(7)]
+
+
+@pytest.mark.parametrize(
+    "edit", [lambda w, x: w * np.tril(W), lambda w, x: w / jnp.linalg.norm(w, axis=0) * x[0], lambda w, x: w + x.T @ x]
+)
+def test_a_kept_weight_stays_so_through_a_mask_a_norm_or_an_adapter(edit):
+    mixed = mp.autocast(lambda p, x: x @ edit(p["head"], x) @ p["next"], mpcore.Policy("bf16", keep_fp32=["head"]))
+    assert products(mixed, {"head": W, "next": W}, X)[-2:] == [F32, BF16]
+
+
+def test_only_a_moving_average_is_taken_for_batch_statistics():
+    def moments(old, x):
+        moving = {key: 0.9 * value + 0.1 * x.mean(0) for key, value in old.items()}
+        return {"mean": 2 * x, "var": jnp.exp(x)}, jax.tree.map(lambda x: x.mean(0), jax.vmap(lambda _: moving)(x))
+
+    old, x = {"mean": W[0], "var": W[1]}, X + np.float32([0, 0, 0, np.inf])
+    found, expected = quickly(lambda *values: (mp.autocast(moments, "bf16")(*values), moments(*values)))(old, x)
+    assert bits(found) == bits((expected[0], old))
 
 
 def test_any_argument_goes_in_and_any_result_comes_out():
@@ -184,6 +204,28 @@ def test_a_16_bit_weights_gradient_is_summed_in_fp32_or_refused(name):
         jax.eval_shape(jax.grad(loss), wide)
     with pytest.raises(mpcore.ConfigError, match="'w' would be summed in 16 bits"):
         jax.eval_shape(lambda p: tx.update(jax.grad(lambda p: REPEATS[name](p["w"]).sum())(p), state, p), half)
+
+
+def test_what_is_no_long_sum_of_a_weights_gradient_is_not_refused():
+    def loss(p):
+        x = p["embedding"][jnp.arange(40)] + p["positions"]
+        for _ in range(20):
+            x += jnp.tanh(x)
+        return lax.scan(lambda x, _: (x + jnp.tanh(x), None), x, length=20)[0].astype(F32).sum()
+
+    params, tx = dict.fromkeys(["embedding", "positions"], jnp.ones((40, 1))), mp.wrap(optax.sgd(1), precision="bf16")
+    assert jax.eval_shape(jax.grad(lambda p: loss(mp.cast(p, "bf16"))), params)
+    half = mp.cast(params, "bf16")
+    assert jax.eval_shape(
+        lambda p, state: tx.update(mp.value_and_grad(loss, state)(p)[1], state, p), half, tx.init(half)
+    )
+
+
+def test_a_solvers_backward_rule_is_not_taken_for_clipping():
+    def loss(w):
+        return odeint(lambda y, _, w: -w * y, jnp.ones(4), jnp.arange(2.0), w)[-1].sum()
+
+    assert jax.eval_shape(mp.value_and_grad(loss, state_for(W[0], "fp16")), W[0])[1].shape == (4,)
 
 
 def test_a_backward_rule_that_clips_is_refused_under_a_loss_scale():

@@ -121,14 +121,14 @@ def test_gradients_are_those_of_fp32(name):
 @pytest.mark.parametrize(
     ("name", "leaf"), [("transformer", "Embed_0"), ("gru", "cell.hn"), ("nnx", "0.embedding"), ("equinox", "0.weight")]
 )
-def test_cast_refuses_to_be_differentiated_through_an_embedding_or_a_recurrent_cell(name, leaf):
+def test_outside_jit_cast_refuses_to_be_differentiated_through_an_embedding_or_a_recurrent_cell(name, leaf):
     params, _ = MODELS[name]()
 
     def total(params, stop=lambda x: x):
-        return sum(stop(x).sum() for x in jax.tree.leaves(mp.cast(params, "bf16")))
+        return sum(stop(x).ravel()[0] for x in jax.tree.leaves(mp.cast(params, "bf16")))
 
     with pytest.raises(mpcore.ConfigError, match=rf"'{leaf}.* mp\.value_and_grad"):
-        jax.eval_shape(jax.grad(jax.jit(total)), params)
+        jax.grad(total)(params)
     assert jax.eval_shape(jax.grad(partial(total, stop=jax.lax.stop_gradient)), params)
 
 
@@ -202,6 +202,14 @@ def test_an_nnx_model_is_differentiated_as_far_as_it_is_trained_and_may_gain_a_v
     assert products(mp.autocast(model.__call__, policy), X) == ["bfloat16", "float32", "float32"]
 
 
+def test_an_nnx_model_keeps_the_mode_that_a_loss_sets_and_must_be_an_argument_to_change():
+    model = Net()
+    with pytest.raises(mpcore.ConfigError, match="Pass the model as an argument"):
+        mp.autocast(lambda x: model(x), "bf16")(X)
+    mp.autocast(lambda model: model.eval(), "bf16")(model)
+    assert model.dropout.deterministic is model.after.use_running_average is True
+
+
 @pytest.mark.parametrize(
     "gradients",
     [
@@ -265,6 +273,13 @@ def test_an_overflow_stays_out_of_the_batch_statistics_that_a_loss_returns(build
     (new, output), _ = statistics(X * 1e6)
     assert bits(floats(new)) == bits(floats(old))
     assert np.isnan(output).all()
+
+
+@pytest.mark.parametrize("mode", ["ema", "batch"])
+def test_the_counts_of_equinoxs_state_wait_with_its_statistics(mode):
+    norm, old = eqx.nn.make_with_state(eqx.nn.BatchNorm)(4, "batch", mode=mode)
+    mixed = mp.autocast(jax.vmap(norm, (0, None), (0, None), axis_name="batch"), "fp16")
+    assert bits(quickly(mixed)(X * np.nan, old)[1]) == bits(old)
 
 
 def test_cast_leaves_batch_statistics_in_fp32():

@@ -12,6 +12,7 @@ from tests.contract import fixed
 from tests.on_jax import gap, normal, quickly
 
 W, X = jnp.asarray(normal(4, 2)), normal(8, 4, seed=1)
+KEY = jax.random.key(0)
 TX = mp.wrap(optax.sgd(1.0), precision=fixed(8))
 
 
@@ -27,12 +28,25 @@ def clipped(grads):
     return optax.clip_by_global_norm(1.0).update(grads, None)[0]
 
 
+def projected(a, b):
+    return a - jnp.minimum(jnp.vdot(a, b), 0) / (jnp.vdot(b, b) + 1e-12) * b
+
+
 WRONG = {
     "not scaled with this state": lambda w, state, other: jax.grad(loss)(w),
     "not scaled with this state.": lambda w, state, other: jax.jit(jax.grad(mp.autocast(loss, "fp16")))(w) / 2,
     "not scaled with this state. Take": lambda w, state, other: scaled(w, other),
     "clipped or normalised": lambda w, state, other: clipped(scaled(w, state)),
     "scales it itself": lambda w, state, other: mp.value_and_grad(lambda w: mp.scale(loss(w), state) / 2, state)(w)[1],
+    "joined with a term": lambda w, state, other: scaled(w, state) + 1e-6 * w,
+    "joined with a term that": lambda w, state, other: scaled(w, state) + jax.grad(loss)(w),
+    "joined with a term that is": lambda w, state, other: scaled(w, state) + jax.random.normal(KEY, w.shape),
+    "clipped or": lambda w, state, other: jnp.where(abs(g := scaled(w, state)) > 1, 1.0, g),
+    "clipped": lambda w, state, other: jnp.clip(scaled(w, state), -other.grad_norm, other.grad_norm),
+    "To normalise them": lambda w, state, other: (g := scaled(w, state)) / (jnp.linalg.norm(g) + 1e-8),
+    "hides an overflow": lambda w, state, other: jnp.nan_to_num(scaled(w, state)),
+    "hides an": lambda w, state, other: jnp.where(jnp.isfinite((g := scaled(w, state)).sum()), g, 0),
+    "scaled twice": lambda w, state, other: mp.scale(scaled(w, state), state),
     "come from `unscale`": lambda w, state, other: mp.unscale(scaled(w, state), state),
 }
 RIGHT = {
@@ -43,7 +57,12 @@ RIGHT = {
     "with a penalty": lambda w, state, other: mp.value_and_grad(
         lambda w: jnp.linalg.norm(mp.unscale(scaled(w, state), state)), state
     )(w)[1],
-    "masked": lambda w, state, other: jnp.nan_to_num(scaled(w, state)) * (w > 0) / jnp.maximum(w.sum(), 1),
+    "masked": lambda w, state, other: scaled(w, state) * (w > 0) / jnp.maximum(w.sum(), 1),
+    "decayed": lambda w, state, other: scaled(w, state) + mp.scale(0.1 * w, state),
+    "unused": lambda w, state, other: jax.grad(lambda _: mp.scale(loss(w), state))(w),
+    "recomputed": lambda w, state, other: jax.grad(jax.checkpoint(lambda w: mp.scale(loss(w), state)))(w),
+    "sharpness-aware": lambda w, state, other: scaled(w + (g := scaled(w, state)) / jnp.linalg.norm(g), state),
+    "projected": lambda w, state, other: projected(scaled(w, state), scaled(2 * w, state)),
     "summed": lambda w, state, other: jax.lax.fori_loop(0, 2, lambda _, total: total + scaled(w, state), 0 * w),
 }
 
@@ -77,6 +96,24 @@ def test_outside_jit_a_stale_state_and_unscaled_gradients_are_refused():
         TX.update(once(W)[1], state, W)
     with pytest.raises(mpcore.ConfigError, match="come from `unscale`"):
         TX.update(mp.unscale(scaled(W, state), state), state, W)
+
+
+def test_outside_jit_a_loss_that_was_never_scaled_and_clipped_gradients_are_refused():
+    tx = mp.wrap(optax.sgd(1.0), precision=fixed(1000))
+    state = tx.init(W)
+    with pytest.raises(mpcore.ConfigError, match="not scaled with this state"):
+        tx.update(W, state, W)
+    grads = scaled(W, state)
+    with pytest.raises(mpcore.ConfigError, match="clipped or normalised"):
+        tx.update(clipped(grads), state, W)
+    assert gap(tx.update((grads + grads) / 2, state, W)[0], -jax.grad(loss)(W)) < 0.002
+
+
+def test_an_overflow_is_skipped_though_it_was_made_finite_out_of_sight():
+    state = TX.init(W)
+    grads = jnp.nan_to_num(mp.value_and_grad(loss, state)(W, X * np.nan)[1])
+    updates, state = TX.update(grads, state, W)
+    assert (updates.any(), mp.stats(state).scale, mp.stats(state).overflowed) == (False, 4, ("params",))
 
 
 def test_a_line_search_that_is_given_the_scaled_gradients_gets_the_true_ones():
@@ -118,6 +155,7 @@ def test_numbers_that_were_restored_into_another_policys_state_get_its_scale(sav
     @quickly
     def step(state):
         state = old.update(mp.scale(W, state), state, W)[1]
+        state = state._replace(scaler=state.scaler._replace(skips=jnp.int32(20)))
         state = jax.tree.unflatten(jax.tree.structure(new.init(W)), jax.tree.leaves(state))
         return state, *new.update(mp.scale(W, state), state, W)
 
