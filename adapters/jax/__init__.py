@@ -5,11 +5,12 @@ from mpcore.jax._cast import cast
 from mpcore.jax._load import load
 from mpcore.jax._rule_optimizer import from_rule
 from mpcore.jax._save import save
-from mpcore.jax._state import masters, scale, stats, unscale
+from mpcore.jax._state import averages, masters, scale, stats, unscale
 from mpcore.jax._wrap import wrap
 
 __all__ = [
     "autocast",
+    "averages",
     "cast",
     "from_rule",
     "load",

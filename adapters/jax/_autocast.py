@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from mpcore._errors import ConfigError, show
 from mpcore._policy import as_policy, policy_scales
-from mpcore.jax import _jaxprs
+from mpcore.jax import _fp8, _jaxprs
+from mpcore.jax._angles import warn_of_rounded_angles
 from mpcore.jax._calls import Call
 from mpcore.jax._misuse import note_gradients, refuse_scaled_loss, with_linear_rules
 from mpcore.jax._products import SCOPE, rounded
-from mpcore.jax._state import GRADIENTS, Setup, scale, setup_of
+from mpcore.jax._state import GRADIENTS, UPDATE, Setup, loss_scale, scale, setup_of
 from mpcore.jax._sums import widened
 from mpcore.jax._transposes import untransposed
 from mpcore.jax._trees import Tree, filled, is_array, is_flax, is_plain, named
@@ -54,10 +55,16 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
             params = jax.tree.map(lambda x: jnp.asarray(x) if type(x) is float else x, params)
         call = Call(loss_fn, (params, *args), kwargs)
         program = _jaxprs.everywhere(rounded(call, setup.policy), widened)
+        places = _trained(call.arguments[0], setup)
+        weights = {name: call.inputs[place] for name, place in places.items()}
+        has_ranges = any(map(_fp8.is_range, weights))
+        if setup.halves:
+            warn_of_rounded_angles(
+                call.program, [k for k, x in named(call.arguments[0]).items() if _jaxprs.is_input(x)]
+            )
         if policy_scales(setup.policy):
             refuse_scaled_loss(program)
-            program = _jaxprs.everywhere(program, with_linear_rules)
-        places = _trained(call.arguments[0], setup)
+            program = program if has_ranges else _jaxprs.everywhere(program, with_linear_rules)  # fp8's rules clip.
 
         def scaled_loss(weights: list[Any]) -> tuple[Any, list[Any]]:
             inputs = dict(enumerate(call.inputs)) | dict(zip(places.values(), weights, strict=True))
@@ -65,21 +72,27 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
                 outputs = _jaxprs.run(program, inputs.values())
             return scale(_loss(call.result(outputs), has_aux), state), outputs
 
-        weights = [call.inputs[place] for place in places.values()]
-        both, _, structure = _jaxprs.trace(jax.grad(scaled_loss, has_aux=True), weights)
-        found, outputs = structure(_jaxprs.run(_jaxprs.everywhere(both, untransposed), weights))
+        with jax.named_scope(UPDATE):
+            given = [x * loss_scale(state) if _fp8.measures_gradients(name) else x for name, x in weights.items()]
+        both, _, structure = _jaxprs.trace(jax.grad(scaled_loss, has_aux=True), given)
+        results, outputs = structure(_jaxprs.run(_jaxprs.everywhere(both, untransposed), given))
+        found = dict(zip(places, results, strict=True))
+        if has_ranges:
+            with jax.named_scope(UPDATE):
+                found |= {name: x / loss_scale(state) for name, x in found.items() if _fp8.measures_gradients(name)}
+                found = _fp8.settled(found, weights)
         with jax.named_scope(GRADIENTS):
-            found = _marked(found, policy_scales(setup.policy))
-        note_gradients(found, state)
-        return call.finish(outputs), _pruned(filled(call.arguments[0], dict(zip(places, found, strict=True))))
+            gradients = _marked({k: x for k, x in found.items() if not _fp8.is_range(k)}, policy_scales(setup.policy))
+        note_gradients(list(gradients.values()), state)
+        return call.finish(outputs), _pruned(filled(call.arguments[0], found | gradients))
 
     return differentiated
 
 
 @partial(jax.jit, static_argnums=1)
-def _marked(gradients: list[Any], is_scaled: bool) -> list[Any]:
+def _marked(gradients: dict[str, Any], is_scaled: bool) -> dict[str, Any]:
     """The same, but from a call that `update` knows. Scaled NaNs become infinite: `nan_to_num` would make them zero."""
-    return [jnp.where(jnp.isnan(x), jnp.inf, x) if is_scaled else x for x in gradients]
+    return {name: jnp.where(jnp.isnan(x), jnp.inf, x) if is_scaled else x for name, x in gradients.items()}
 
 
 def _check_callable(argument: str, function: object) -> None:

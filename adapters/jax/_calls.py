@@ -10,7 +10,8 @@ import jax
 from mpcore._errors import ConfigError
 from mpcore.jax._jaxprs import trace
 from mpcore.jax._statistics import kept_usable
-from mpcore.jax._trees import Tree, is_flax
+from mpcore.jax._tensors import is_half
+from mpcore.jax._trees import Tree, is_array, is_flax
 
 
 class Call:
@@ -41,6 +42,11 @@ class Call:
                     "The function changes an nnx variable, such as a batch statistic, of a model that it only closes "
                     "over. Pass the model as an argument, as in autocast(lambda model, x: model(x), ...)(model, x)."
                 ) from error
+            if "float16" in str(error) and any(is_array(x) and is_half(x) for x in jax.tree.leaves(self.arguments)):
+                error.add_note(
+                    "mpcore: this function was given 16-bit arrays. If it needs a weight in fp32, name that in "
+                    "Policy(keep_fp32=...) for `cast`, or leave all weights in fp32."
+                )
             raise
 
     def result(self, outputs: Sequence[Any]) -> Any:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from mpcore._errors import ConfigError, listing
 from mpcore._policy import Policy, as_policy, kept_paths
+from mpcore.jax._fp8 import is_range
 from mpcore.jax._statistics import are_statistics, usable
 from mpcore.jax._sums import refuse_16_bit_sums, summed_in_16_bits
 from mpcore.jax._tensors import DTYPES
@@ -26,15 +27,16 @@ _RECURRENT = {f"h{gate}": f"i{gate}" for gate in ("", *"rznifgo")} | {"hh": "ih"
 def cast(tree: _Tree, precision: Any) -> _Tree:
     """`tree` with its floating arrays in `precision`, except that those which `keep_fp32` names are in fp32.
 
-    Batch statistics, integers, booleans, random keys, complex numbers and Python's own values stay as they are. So do
-    the variables of an nnx model that are not parameters: the result shares them, so that its forward pass updates the
-    model's own.
+    Batch statistics, fp8 ranges, integers, booleans, random keys, complex numbers and Python's own values stay as they
+    are. So do the variables of an nnx model that are not parameters: the result shares them, so that its forward pass
+    updates the model's own.
     """
     policy, paths, leaves = as_policy(precision), [path for path, _ in walk(tree)], jax.tree.leaves(tree)
     bare = [path[type(tree) is tuple :] for path in paths]  # A model may lie in a tuple beside its batch.
     kept = _kept(policy, paths, bare)
     is_floating = [is_array(x) and jnp.issubdtype(x.dtype, jnp.floating) for x in leaves]
     places = [k for k, is_statistic in enumerate(are_statistics(tree)) if is_floating[k] and not is_statistic]
+    places = [k for k in places if not is_range(".".join(paths[k]))]
     names = {k: ".".join(paths[k]) or "params" for k in places if policy.dtype != "fp32" and paths[k] not in kept}
     if policy.dtype == "fp16" and not is_traced(leaves):  # In a loss, an overflow only skips a step.
         _check_range({name: leaves[k] for k, name in names.items() if bare[k]})

@@ -138,11 +138,13 @@ def ancestors(equations: Sequence[JaxprEqn], atoms: Iterable[Atom]) -> set[Var]:
 
 def follow_inside(equation: JaxprEqn, given: Sequence[Any], rule: Rule) -> list[Any] | None:
     """The facts of the outputs of a call, or None for any other equation."""
-    for body, positions in list(bodies(equation))[-1:]:
-        jaxpr = opened(body)
-        facts = {variable: given[position] for variable, position in zip(jaxpr.invars, positions, strict=True)}
-        return facts_of(follow(jaxpr.eqns, facts, rule), jaxpr.outvars)
-    return None
+    return next((follow_into(*each, given, rule) for each in list(bodies(equation))[-1:]), None)
+
+
+def follow_into(body: Body, positions: Sequence[int], given: Sequence[Any], rule: Rule) -> list[Any]:
+    jaxpr = opened(body)
+    facts = {variable: given[position] for variable, position in zip(jaxpr.invars, positions, strict=True)}
+    return facts_of(follow(jaxpr.eqns, facts, rule), jaxpr.outvars)
 
 
 def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
@@ -207,16 +209,16 @@ def conversion(source: Atom, target: Atom, beside: JaxprEqn) -> JaxprEqn:
 
 
 def computed_in(dtype: Any, equation: JaxprEqn, operands: Iterable[int], **options: Any) -> list[JaxprEqn]:
-    """The `equation` on those `operands` in `dtype`, with its one result converted back."""
+    """The `equation` on those `operands` in `dtype`, with its floating results converted back."""
     inputs: list[Atom] = list(equation.invars)
-    (output,), before = equation.outvars, []
+    before = []
     for position in operands:
         if (source := inputs[position]).aval.dtype != dtype:
             inputs[position] = retyped(source, dtype)
             before.append(conversion(source, inputs[position], equation))
-    result = retyped(output, dtype)
-    changed = equation.replace(inputs, [result], params=equation.params | options)
-    return [*before, changed, conversion(result, output, equation)]
+    results = {x: retyped(x, dtype) for x in equation.outvars if is_floating(x)}
+    changed = equation.replace(inputs, [results.get(x, x) for x in equation.outvars], params=equation.params | options)
+    return [*before, changed, *(conversion(result, output, equation) for output, result in results.items())]
 
 
 def with_rules(equation: JaxprEqn, edit: Callable[[Body], Body]) -> JaxprEqn:

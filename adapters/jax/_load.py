@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.loading import Plan, plan_load
-from mpcore.checkpoint.moving import matching, names
+from mpcore.checkpoint.moving import conventions, matching, names
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._load_state import read, read_weights, restored_state
 from mpcore.jax._ranks import agree, needs_others, together
-from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
+from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
 from mpcore.jax._shards import replicated_beside, sharded_like
-from mpcore.jax._tensors import stored_shape, to_numpy
+from mpcore.jax._tensors import placed_like, stored_shape, to_numpy
 from mpcore.jax._trees import Tree, arrays, named, replaced
 from mpcore.rules._rule import Rule
 
@@ -39,13 +39,15 @@ def load(
     Args:
         path: The file, from any adapter or of an older tool, or several that make one run.
         params: Gives the structure, dtypes and sharding of the weights. It may come from `jax.eval_shape`.
-        state: The same for the state, as `init` makes it. Its policy stands. Without it, None is returned.
+        state: The same for the state, as `init` makes it, or an `nnx.Optimizer`. Its policy stands. It may be for a
+            part of `params`. Without it, None is returned.
         buffers: The same for the buffers, which come back as `extra["buffers"]`: without it, in nested dicts.
         rule: The rule that an Optax transformation equals, to be compared with the saved one.
         strict: Whether names that only one side has are an error.
         rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
+    optimizer, (state, step) = state, opened(state)
     is_shared = needs_others((params, state, buffers))
     with together(is_shared), sources.about(path, "load"):
         guide = Guide.of(strict, rename, layout)
@@ -60,6 +62,7 @@ def load(
             plan = _plan(contents, contents.weights | spare, run.weights, guide, int(state is not None), spare)
             with container.malformed("manifest"):
                 state = None if state is None else restored_state(run, plan)
+                state = state if step is None else _nnx_optimizer(optimizer, state, plan)
                 extra = _extra(contents, plan.fit, buffers, guide)
             return _restored(params, read_weights(run, plan.fit, are_masters=bool(contents.optimizers))), state, extra
 
@@ -70,6 +73,17 @@ def _plan(
 ) -> Plan:  # fmt: skip
     tensors = [matching.LiveTensor([name], stored_shape(x), dtype=str(x.dtype)) for name, x in live.items()]
     return plan_load(contents, tensors, guide, FRAMEWORK, optimizers=optimizers, entries=entries, spare=spare)
+
+
+def _nnx_optimizer(template: Any, state: Tree, plan: Plan) -> Any:
+    """It counts its calls. A run that was saved without one is taken to have made one for each step, skipped or not."""
+    from flax import nnx
+
+    (saved,), optimizer = plan.optimizers, nnx.clone(template)
+    calls = conventions.steps(saved) + saved.progress.scaler.skips
+    calls = plan.contents.native.get("step", calls) if plan.is_native else calls
+    optimizer.opt_state, optimizer.step = nnx.data(state), jax.tree.map(lambda x: placed_like(x, calls), template.step)
+    return optimizer
 
 
 def _restored(template: Tree, values: Mapping[str, Any]) -> Tree:

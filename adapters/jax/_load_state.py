@@ -10,7 +10,7 @@ import numpy as np
 from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import schema
-from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16
+from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16, warn_of_new_averages
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
@@ -21,7 +21,7 @@ from mpcore.jax._run import Run
 from mpcore.jax._scaler import held
 from mpcore.jax._state import MixedState, Window, setup_of
 from mpcore.jax._tensors import is_half, placed_like, stored_shape, to_numpy
-from mpcore.jax._trees import Tree, is_array, named, replaced
+from mpcore.jax._trees import Tree, is_array
 
 _OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a state to take the weights alone."
 
@@ -45,7 +45,23 @@ def restored_state(run: Run, plan: Plan) -> Tree:
     if run.mixed is None:
         return inner
     kept = {name: placed_like(x, _parts(run, fit, name)[1]) for name, x in run.copies.items() if name in fit.tensors}
-    return _mixed(run.mixed, saved, calls, sums)._replace(inner=inner, masters=replaced(run.mixed.masters, kept))
+    copies, averages = (
+        run.replaced(run.mixed.copies, kept),
+        run.replaced(run.mixed.averages, _averages(run, saved, fit)),
+    )
+    return _mixed(run, run.mixed, saved, calls, sums)._replace(inner=inner).with_masters(copies, averages)
+
+
+def _averages(run: Run, saved: schema.Optimizer, fit: Fit) -> dict[str, Any]:
+    def values(name: str) -> Any:
+        if name in saved.averages:
+            return to_numpy(saved.averages[name])
+        master = to_numpy(fit.tensors[name])
+        return master if name in run.copies else master.astype(run.trained[name].dtype)
+
+    names = [name for name in run.averages if name in fit.tensors]
+    warn_of_new_averages(name for name in names if name not in saved.averages)
+    return {name: placed_like(run.averages[name], values(name)) for name in names}
 
 
 def _converted(run: Run, saved: schema.Optimizer, plan: Plan) -> schema.Optimizer:
@@ -141,25 +157,25 @@ def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schem
     return placed_like(template, values)
 
 
-def _mixed(live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:
+def _mixed(run: Run, live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:
     """`live` with the saved scaler, and the `sums` of so many `calls` since the last step."""
     setup = setup_of(live)
     progress = saved.progress.under(setup.policy)
     overflowed = set(progress.overflowed)
     numbers = held(progress.scaler, scale_settings(setup.policy))
-    values = [*numbers, progress.grad_norm, [name in overflowed for name in setup.gradients]]
+    values = [*numbers, progress.grad_norm, [run.prefix + name in overflowed for name in setup.gradients]]
     templates, structure = jax.tree.flatten((live.scaler, live.grad_norm, live.overflowed))
     scaler, grad_norm, flags = jax.tree.unflatten(structure, map(placed_like, templates, values))
-    window = live.window and _window(live.window, calls, sums, progress.scaler.scale / saved.progress.scaler.scale)
+    window = live.window and _window(run, live.window, calls, sums, progress.scaler.scale / saved.progress.scaler.scale)
     return live._replace(scaler=scaler, grad_norm=grad_norm, overflowed=flags, window=window)
 
 
-def _window(live: Window, calls: int, sums: Mapping[str, Stored], rescale: float) -> Window:
+def _window(run: Run, live: Window, calls: int, sums: Mapping[str, Stored], rescale: float) -> Window:
     values = {
         name: placed_like(x, to_numpy(sums[name]) * np.float32(rescale) if name in sums else np.zeros(x.shape, x.dtype))
-        for name, x in named(live.sums).items()
+        for name, x in run.named(live.sums).items()
     }
-    return Window(jax.tree.map(lambda x: placed_like(x, calls), live.calls), replaced(live.sums, values))
+    return Window(jax.tree.map(lambda x: placed_like(x, calls), live.calls), run.replaced(live.sums, values))
 
 
 def read_weights(run: Run, fit: Fit, *, are_masters: bool) -> dict[str, Any]:

@@ -31,14 +31,20 @@ def states_being_mapped(params: Tree, kind: type[_State]) -> Iterator[_State]:
 
 def template(fresh: MixedState, mapped: MixedState, placeholder: Tree) -> MixedState:
     """`fresh`, which `init` made for Optax's `placeholder`, in the structure of `mapped`."""
-    count, given = len(jax.tree.leaves(mapped.masters)), _arguments()
+    count, given = len(jax.tree.leaves(mapped.copies)), _arguments()
     skips_none = given.get("is_leaf") and given["is_leaf"](None)
-    if 0 < count < len(setup_of(mapped).shapes) and given.get("rest") and not skips_none:
+    counts = [count, *(len(jax.tree.leaves(x)) for x in (mapped.averages, mapped.window and mapped.window.sums))]
+    if (
+        0 < min(filter(None, counts), default=0) < len(setup_of(mapped).gradients)
+        and given.get("rest")
+        and not skips_none
+    ):
         raise ConfigError(
-            "tree_map_params: the weights that need no master have None for one, as in a masked state. To map that "
-            "beside another tree, pass is_leaf=lambda x: x is None, and have the function return None for None."
+            "tree_map_params: the weights that need no master, sum or average have None for one, as in a masked state. "
+            "To map that beside another tree, pass is_leaf=lambda x: x is None, and have the function return None for "
+            "None."
         )
-    return fresh._replace(masters=placeholder if count else mapped.masters, setup=mapped.setup)
+    return fresh.with_masters(placeholder if count else mapped.copies, placeholder)._replace(setup=mapped.setup)
 
 
 def _arguments() -> Mapping[str, Any]:

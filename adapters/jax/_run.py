@@ -14,8 +14,8 @@ from mpcore.checkpoint.foreign.request import Live, LiveGroup
 from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY, Target
 from mpcore.jax._dialects import Place, places
 from mpcore.jax._rule_optimizer import DECAY, Description, RuleState, as_written, options_at, scheduled
-from mpcore.jax._state import MixedState, find_mixed, parameters, setup_of
-from mpcore.jax._trees import Tree, arrays, is_traced, named, paths
+from mpcore.jax._state import MixedState, find_mixed, part_of, setup_of
+from mpcore.jax._trees import Tree, arrays, is_flax, is_traced, named, paths, replaced
 from mpcore.rules._rule import Rule, as_rule
 
 FRAMEWORK = "jax"
@@ -33,14 +33,18 @@ class Run:
                 "optimizer's state apart, such as a TrainState's `params` and `opt_state`."
             )
         self.mixed: MixedState | None = None
+        self.prefix, path_of = "", paths(params)  # Of the names in `params` of the part that the state is for.
+        self.averages: dict[str, Any] = {}
         self.trained, self.copies, self.inner = self.weights, dict[str, Any](), state
         if find_mixed(state) is not None:
-            self.trained = parameters(params, state)
-            self.mixed, self.copies, self.inner = state, named(state.masters), state.inner
+            self.prefix, part = part_of(params, state)
+            self.mixed, self.inner, self.trained = state, state.inner, self._prefixed(part)
+            self.copies, self.averages = self.named(state.copies), self.named(state.averages)
+            path_of = self._prefixed(paths(jax.tree.map(lambda _: 0, state.copies, is_leaf=lambda x: x is None)))
         elif state is not None and not _is_optax_state(state):
             setup_of(state)  # Refuses it.
         shapes = {name: tuple(x.shape) for name, x in self.trained.items()}
-        self.places = places(self.inner, {name: path for name, path in paths(params).items() if name in shapes}, shapes)
+        self.places = places(self.inner, {name: path for name, path in path_of.items() if name in shapes}, shapes)
         self.slots: dict[str, dict[str, Place]] = {name: {} for name in self.weights}
         for place in self.places:
             if place.name is not None and place.slot:
@@ -53,6 +57,16 @@ class Run:
                     f"rule: {show(name)}: expected the slots of {show(self._rule.name)}, {listing(expected)}, found "
                     f"{listing(self.slots[name])}. Pass the rule that the transformation equals, or none."
                 )
+
+    def named(self, tree: Tree) -> dict[str, Any]:
+        """The leaves of a tree in the state, by their names in the model."""
+        return self._prefixed(named(tree))
+
+    def replaced(self, tree: Tree, values: Mapping[str, Any]) -> Tree:
+        return replaced(tree, {name.removeprefix(self.prefix): x for name, x in values.items()})
+
+    def _prefixed(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {self.prefix + name: x for name, x in values.items()}
 
     def groups(self, steps: int) -> list[schema.Group]:
         """The parameters that one rule updates alike, after so many `steps`."""
@@ -108,6 +122,11 @@ class Run:
         numbers = options_at(self._rule, np.int32(max(steps - 1, 0)))
         options = {**self._rule.options, **{key: as_written(x) for key, x in numbers.items()}}
         return Description(self._rule.name, options, [], scheduled(self._rule))
+
+
+def opened(state: Tree) -> tuple[Tree, Any]:
+    """The state of the transformation, and the step count of the `nnx.Optimizer` around it, if there is one."""
+    return (state.opt_state, jax.tree.leaves(state.step)[0]) if is_flax(state, "Optimizer") else (state, None)
 
 
 def _is_rule(node: object) -> bool:

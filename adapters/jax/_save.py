@@ -18,10 +18,10 @@ from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of
 from mpcore.jax._ranks import agree, needs_others, to_host, together
-from mpcore.jax._run import BUFFERS, FRAMEWORK, Run
+from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
 from mpcore.jax._state import progress, setup_of
 from mpcore.jax._tensors import is_inexact, store, to_numpy
-from mpcore.jax._trees import Tree, arrays, is_key, named
+from mpcore.jax._trees import Tree, arrays, is_key
 from mpcore.rules._rule import Rule
 
 
@@ -41,11 +41,12 @@ def save(
     Args:
         path: The file.
         params: The weights. Those that have masters are saved as their masters.
-        state: The state of a transformation, wrapped or plain.
+        state: The state of a transformation, wrapped or plain, or an `nnx.Optimizer`. It may be for a part of `params`.
         extra: Numbers, strings, arrays, random keys and containers of those, which `load` returns.
         buffers: A tree of the model's other arrays, such as batch statistics.
         rule: The rule that an Optax transformation equals, to be recorded. `from_rule` records its own.
     """
+    state, step = opened(state)
     is_shared = needs_others((params, state, buffers))
     with together(is_shared), container.about(path, "save"):
         run, others = Run(params, state, rule), arrays(buffers)
@@ -70,7 +71,8 @@ def save(
             {name: schema.Entry(_stored(name, x), flax_axes(name, x.ndim)) for name, x in others.items()},
             [] if state is None else [_optimizer(run)],
             extra,
-            {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}},
+            {"extra_keys": keys, "buffer_keys": {name: kind for name, x in others.items() if (kind := _key_kind(x))}}
+            | ({} if step is None else {"step": int(step)}),
         )
         tensors, manifest = schema.flatten(contents, convert)
     is_shared = is_shared or bool(gathered)
@@ -103,7 +105,8 @@ def _stored(name: str, leaf: Any) -> Stored:
 
 def _weight(run: Run, name: str) -> Stored:
     stored = _stored(name, run.weights[name])
-    if not (run.mixed and name in setup_of(run.mixed).halves):
+    halves = setup_of(run.mixed).halves if run.mixed and name in run.trained else {}
+    if name.removeprefix(run.prefix) not in halves:
         return stored
     if name in run.copies:
         _stored(name, run.copies[name])  # It may have been donated.
@@ -113,6 +116,7 @@ def _weight(run: Run, name: str) -> Stored:
 def _optimizer(run: Run) -> schema.Optimizer:
     if run.mixed:
         made = progress(run.mixed)
+        made = made._replace(overflowed=tuple(run.prefix + name for name in made.overflowed))
     else:
         counts = [int(place.leaf) for place in run.places if place.is_count]
         made = Progress(Policy("fp32"), start(scale_settings(Policy("fp32")))._replace(steps=max(counts, default=0)))
@@ -129,10 +133,14 @@ def _optimizer(run: Run) -> schema.Optimizer:
             states[place.name].slots[place.slot] = _negated(stored) if place.negated else stored
     window = None
     if run.mixed and run.mixed.window and (calls := int(jax.tree.leaves(run.mixed.window.calls)[0])):
-        window = {"calls": calls, "sums": {name: _stored(name, x) for name, x in named(run.mixed.window.sums).items()}}
+        window = {
+            "calls": calls,
+            "sums": {name: _stored(name, x) for name, x in run.named(run.mixed.window.sums).items()},
+        }
     optional = [place.key for place in run.places if place.is_count or place.is_record]
     native = {"shared": shared, "optional": optional, "window": window}
-    return schema.Optimizer(made, run.groups(steps), states, native)
+    averages = {name: _stored(name, x) if steps else _weight(run, name) for name, x in run.averages.items()}
+    return schema.Optimizer(made, run.groups(steps), states, native, averages)
 
 
 def _count(slots: Iterable[Place], steps: int) -> int:

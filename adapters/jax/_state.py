@@ -1,7 +1,7 @@
 """The state of a wrapped transformation, and all that is read from it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -12,17 +12,18 @@ import numpy as np
 from jax import Array
 
 from mpcore import _policy
-from mpcore._errors import ConfigError, listing, show, warn
+from mpcore._errors import ConfigError, listing, no_average, show, warn
 from mpcore._lazy import LazyMapping
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
+from mpcore.jax._fp8 import is_range
 from mpcore.jax._masters import master_of
 from mpcore.jax._notes import note, noted
 from mpcore.jax._scaler import in_force
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype
-from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, spelled
+from mpcore.jax._trees import Shape, Tree, arrays, check_shapes, is_array, is_traced, named, replaced, spelled, walk
 
 _Tree = TypeVar("_Tree")
 
@@ -62,6 +63,13 @@ class Window(NamedTuple):
     sums: Tree  # Of their scaled gradients, in fp32.
 
 
+class Averaged(NamedTuple):
+    """It stands in the place of the masters, so that a state without averages has no trace of them."""
+
+    masters: Tree
+    averages: Tree  # Shaped like the parameters, with None for those that do not train.
+
+
 class MixedState(NamedTuple):
     inner: Tree  # The state of the user's transformation, which sees only fp32.
     masters: Tree  # Shaped like the parameters: an fp32 copy, a remainder or None for each. See `_masters`.
@@ -70,6 +78,18 @@ class MixedState(NamedTuple):
     grad_norm: Array
     overflowed: Array  # A flag for each gradient, from the last skipped step.
     setup: Static  # A `Setup`.
+
+    @property
+    def copies(self) -> Tree:
+        """The `masters`, without any averages."""
+        return self.masters.masters if isinstance(self.masters, Averaged) else self.masters
+
+    @property
+    def averages(self) -> Tree:
+        return self.masters.averages if isinstance(self.masters, Averaged) else None
+
+    def with_masters(self, copies: Tree, averages: Tree) -> "MixedState":
+        return self._replace(masters=Averaged(copies, averages) if isinstance(self.masters, Averaged) else copies)
 
     def __getattr__(self, name: str) -> Any:
         """The fields of the inner state, for the helpers that read them, such as `schedule_free_eval_params`."""
@@ -100,11 +120,35 @@ def setup_of(state: Any) -> Setup:
     raise ConfigError(f"state: expected the state of a wrapped transformation, found {show(state, 80)}. {way_out}")
 
 
+def part_of(model: Tree, state: MixedState) -> tuple[str, dict[str, Any]]:
+    """The `parameters` within a `model` that may have more, as under LoRA, and the prefix of their names in it."""
+    leaves, shapes = arrays(model), setup_of(state).shapes
+
+    def fits(prefix: str) -> bool:
+        return all(prefix + k in leaves and shape in (None, leaves[prefix + k].shape) for k, shape in shapes.items())
+
+    prefixes = [""]
+    if not shapes.keys() <= leaves.keys():
+        first = next(iter(shapes))
+        prefixes = list(filter(fits, (name.removesuffix(first) for name in leaves if name.endswith(f".{first}"))))
+    if len(prefixes) > 1:
+        raise ConfigError(
+            f"params: the state fits more than one part of it: {listing(x[:-1] for x in prefixes)}. Make the state for "
+            "the whole tree, with None for the leaves that do not train."
+        )
+    part = {name: leaves[prefix + name] for prefix in prefixes for name in shapes}
+    return "".join(prefixes), _checked(part if prefixes else leaves, state)
+
+
 def parameters(params: Tree, state: MixedState) -> dict[str, Any]:
     """The arrays of `params`, checked against the state. Equinox's users pass a whole model, integers and all."""
+    return _checked(arrays(params), state)
+
+
+def _checked(leaves: Mapping[str, Any], state: MixedState) -> dict[str, Any]:
     setup = setup_of(state)
-    found = {name: leaf for name, leaf in arrays(params).items() if name in setup.shapes or is_inexact(leaf)}
-    shapes = {**setup.shapes, **{name: master.shape for name, master in named(state.masters).items()}}
+    found = {name: leaf for name, leaf in leaves.items() if name in setup.shapes or is_inexact(leaf)}
+    shapes = {**setup.shapes, **{name: master.shape for name, master in named(state.copies).items()}}
     check_shapes("params", found, shapes, "the tree that the state was made for")
     for name, weight in found.items():
         if is_half(weight) and name not in setup.halves:
@@ -175,8 +219,7 @@ def scale(loss: _Tree, state: Any) -> _Tree:
     """`loss` times the loss scale, in fp32. It may be a tree, such as gradients that were unscaled and edited."""
     factor = loss_scale(state)
     with jax.named_scope(SCALE):
-        scaled: _Tree = jax.tree.map(lambda x: _wide(x) * factor if _is_number(x) else x, loss)
-    note([x for x in jax.tree.leaves(scaled) if _is_number(x)], SCALE, factor)
+        scaled: _Tree = _mapped(lambda x: _wide(x) * factor, loss, SCALE, factor)
     return scaled
 
 
@@ -184,9 +227,16 @@ def unscale(grads: _Tree, state: Any) -> _Tree:
     """The true gradients, in fp32, for looking at. `update` takes the scaled ones."""
     factor = loss_scale(state)
     with jax.named_scope(UNSCALE):
-        unscaled: _Tree = jax.tree.map(lambda x: _wide(x) / factor if _is_number(x) else x, grads)
-    note([x for x in jax.tree.leaves(unscaled) if _is_number(x)], UNSCALE, True)
+        unscaled: _Tree = _mapped(lambda x: _wide(x) / factor, grads, UNSCALE, True)
     return unscaled
+
+
+def _mapped(function: Callable[[Any], Array], tree: Tree, *remark: Any) -> Tree:
+    """`tree` with `function` of its numbers, each with a note. The ranges of fp8 layers are never scaled."""
+    new = {k: function(x) for k, (path, x) in enumerate(walk(tree)) if _is_number(x) and not is_range(".".join(path))}
+    note(new, *remark)
+    leaves, structure = jax.tree.flatten(tree)
+    return jax.tree.unflatten(structure, [new.get(k, leaf) for k, leaf in enumerate(leaves)])
 
 
 def _wide(x: Any) -> Array:
@@ -199,6 +249,19 @@ def _is_number(leaf: Any) -> bool:
 
 def masters(params: Tree, state: Any) -> Mapping[str, Array]:
     """The fp32 weights by name. The mapping is read-only, and makes each value as it is read."""
-    weights, copies = parameters(params, state), named(state.masters)
-    pairs = {name: (weight, copies.get(name)) for name, weight in weights.items() if is_inexact(weight)}
+    (prefix, weights), copies = part_of(params, state), named(state.copies)
+    pairs = {prefix + name: (weight, copies.get(name)) for name, weight in weights.items() if is_inexact(weight)}
     return LazyMapping(pairs, lambda pair: master_of(*pair))
+
+
+def averages(params: _Tree, state: Any) -> _Tree:
+    """A tree like `params` with the averages of the weights, in fp32. A frozen weight is its own average."""
+    prefix, weights = part_of(params, state)
+    if not isinstance(state.masters, Averaged):
+        raise no_average()
+    values = {name: master_of(leaf, None) for name, leaf in arrays(params).items() if is_half(leaf)}
+    copies, steps = named(state.copies), _numbers(state)[0].steps
+    for name, average in named(state.averages).items():  # The first step starts them.
+        values[prefix + name] = jnp.where(steps > 0, average, master_of(weights[name], copies.get(name)))
+    result: _Tree = replaced(params, values)
+    return result

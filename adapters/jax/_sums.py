@@ -22,6 +22,8 @@ from mpcore.jax._watch import unwatched
 
 _FEW = 16  # So many terms cost no more digits than the products do.
 _BROADCASTING = ("broadcast_in_dim", "add", "sub", "mul", "div", "max", "min")
+# A look-up, and the factorisations, which have no kernels in 16 bits.
+_WIDE = ("gather", "lu", "cholesky", "qr", "eigh", "svd", "triangular_solve")
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 # XLA sums an axis in fp32 on other devices. On a CPU it sums blocks of this edge in the values' own dtype.
 _CPU_BLOCK, _CPU_LIMIT = 32, 512
@@ -49,7 +51,7 @@ def widened(body: Body) -> Body:
 def _equations(equation: JaxprEqn) -> list[JaxprEqn]:
     name = equation.primitive.name
     narrow = [position for position, atom in enumerate(equation.invars) if _is_narrow(atom)]
-    if narrow and (name == "gather" or (name in _BROADCASTING and _repeats(equation, narrow))):
+    if narrow and (name in _WIDE or (name in _BROADCASTING and _repeats(equation, narrow))):
         operands = [k for k, atom in enumerate(equation.invars) if _jaxprs.is_floating(atom)]
         return _jaxprs.computed_in(jnp.float32, equation, operands)
     constants = tuple(k for k in narrow if name == "scan" and k < equation.params["num_consts"])

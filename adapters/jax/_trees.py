@@ -100,6 +100,12 @@ def filled(template: Tree, values: Mapping[str, Any]) -> Tree:
 
 
 def replaced(tree: Tree, values: Mapping[str, Any]) -> Tree:
+    """A new tree with `values` for the leaves that they name."""
+    if is_flax(tree, "Pytree", "Object"):  # As a tree, an nnx model would lose its ties.
+        from flax import nnx
+
+        graph, state = nnx.split(tree)
+        return nnx.merge(graph, replaced(state, values))
     return filled(tree, named(tree) | dict(values))
 
 

@@ -1,8 +1,8 @@
 """Putting an Optax transformation into mixed precision."""
 
 import inspect
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from collections.abc import Container, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,7 +15,10 @@ from mpcore._errors import ConfigError, listing, show
 from mpcore._policy import Policy, as_policy, clip_norm_for, scale_settings
 from mpcore._scaler import Clip, start
 from mpcore.jax import _norms, _scaler
+from mpcore.jax._averages import followed, started
 from mpcore.jax._axes import Axes, refuse_local_sums, whole_size
+from mpcore.jax._fp8 import has_overflowed, is_range
+from mpcore.jax._frozen import Frozen, frozen_by
 from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts, stored_in_turn
@@ -26,6 +29,7 @@ from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._state import (
     FACTOR,
     UPDATE,
+    Averaged,
     MixedState,
     Setup,
     Window,
@@ -47,6 +51,7 @@ def wrap(
     clip_norm: float | None = None,
     accumulate: int = 1,
     axis_name: Hashable | None = None,
+    average: float | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """A transformation that takes scaled gradients, and runs `tx` on fp32 masters unless one of them overflowed.
 
@@ -56,6 +61,7 @@ def wrap(
         clip_norm: The largest global norm of the unscaled gradients.
         accumulate: So many calls of `update` are summed in fp32 and make one step. The others change no weight.
         axis_name: The axis, or tuple of axes, of a `shard_map` or `pmap` whose devices share each decision.
+        average: The decay of an fp32 moving average of the weights, which `averages` gives.
     """
     if not all(callable(getattr(tx, method, None)) for method in ("init", "update")):
         hint = " Pass from_rule(rule)." if hasattr(tx, "definition") else ""
@@ -68,6 +74,7 @@ def wrap(
         None if max_norm is None else Clip(max_norm, eps=0.0),  # As `optax.clip_by_global_norm` has it.
         _checks.count("accumulate", accumulate),
         tuple(axis_name) if isinstance(axis_name, tuple | list) else () if axis_name is None else (axis_name,),
+        _checks.decay(average),
     )
     return optax.GradientTransformationExtraArgs(mixed.init, mixed.update)
 
@@ -90,6 +97,8 @@ class _Mixed:
     clip: Clip | None
     accumulate: int
     axes: tuple[Hashable, ...]
+    decay: float | None
+    known_frozen: dict[Hashable, Frozen] = field(default_factory=dict)  # By the names and shapes of the weights.
 
     def init(self, params: Tree) -> MixedState:
         weights, trained = arrays(params), arrays(_trained(params))
@@ -101,21 +110,33 @@ class _Mixed:
                 f"params: `load` rounded the saved masters of {listing(lost)} to 16 bits, as it had no state to keep "
                 "them in. Call `init` first and give its state to `load` too, or load into fp32 weights."
             )
-        wide = {name: master_of(weight, None) for name, weight in weights.items()}
+        frozen = self._frozen(params, weights)
+        moving = {name: x for name, x in weights.items() if _moves(name, x, frozen)}
+        # An fp32 copy of a large frozen model might not fit, even for a moment.
+        wide = {name: x if name in frozen.gradients else master_of(x, None) for name, x in weights.items()}
         inner = sharded_like(_owned(self.inner.init(filled(params, wide)), borrowed=wide), params)
         if find_mixed(inner) is not None:
             raise ConfigError("tx: expected a plain transformation, found one that is wrapped already. Wrap it once.")
         window = None
         if self.accumulate > 1:
-            sums = {name: jnp.zeros_like(weight, wide_dtype(weight)) for name, weight in trained.items()}
+            sums = {
+                name: jnp.zeros_like(weight, wide_dtype(weight))
+                for name, weight in trained.items()
+                if name not in frozen.gradients
+            }
             window = Window(jnp.int32(0), sharded_like(filled(_trained(params), sums), _trained(params)))
         shapes = {name: None if self.axes else tuple(weight.shape) for name, weight in weights.items()}
         halves = {name: str(weight.dtype) for name, weight in weights.items() if is_half(weight)}
         sizes = {name: whole_size(weight) for name, weight in weights.items() if self.axes}
         settings = scale_settings(self.policy)
+        kept = filled(
+            params, {k: parts(master_kind(self.policy, x), wide[k])[1] for k, x in moving.items() if is_half(x)}
+        )
+        if self.decay is not None:
+            kept = Averaged(kept, sharded_like(filled(params, {name: jnp.copy(wide[name]) for name in moving}), params))
         state = MixedState(
             inner,
-            filled(params, {name: parts(master_kind(self.policy, weights[name]), wide[name])[1] for name in halves}),
+            kept,
             window,
             _scaler.on_device(_scaler.held(start(settings), settings)),
             jnp.float32(0),
@@ -126,7 +147,7 @@ class _Mixed:
             return template(state, mapped, params)
         if needs_others(params) and not is_traced(state):
             with together(True, ConfigError):
-                agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes))
+                agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes, self.decay))
         result: MixedState = replicated_beside(state, params)
         return result
 
@@ -141,36 +162,46 @@ class _Mixed:
                 f"params: expected the weights, such as {show(next(iter(setup.shapes)))}, found None. "
                 "Call update(grads, state, params)."
             )
-        weights, kept = parameters(params, state), named(state.masters)
-        trained = arrays(_trained(filled(params, weights)))
-        gradients = _gradients(updates, trained)
-        check_gradients(gradients, state, list(weights.values()))
+        weights, kept, averages = parameters(params, state), named(state.copies), named(state.averages)
+        trained, frozen = arrays(_trained(filled(params, weights))), self._frozen(params, weights)
+        moving = [name for name, weight in weights.items() if _moves(name, weight, frozen)]
+        kinds = {name: kind for name in moving if (kind := master_kind(self.policy, weights[name]))}
+        gradients = _gradients(updates, trained, frozen)
+        _check_room("a master", [name for name, kind in kinds.items() if kind != "stochastic"], kept)
+        _check_room("an average", moving if self.decay is not None else (), averages)
+        check_gradients({k: x for k, x in gradients.items() if not is_range(k)}, state, list(weights.values()))
         # A line search wants the gradients once more, as `grad`.
         extra_args = {key: unscale(x, state) if x is updates else x for key, x in extra_args.items()}
         scaler = _scaler.in_force(state.scaler, scale_settings(setup_of(state).policy))
 
         due: Array | bool = True
         if window := state.window:
-            sums, rescale = named(window.sums), scaler.scale / state.scaler.scale
-            gradients = {name: sums[name] * rescale + widen(gradient) for name, gradient in gradients.items()}
             due = window.calls + 1 >= self.accumulate
-            sums = {name: jnp.where(due, 0, total) for name, total in gradients.items()}
-            window = Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
+            gradients, window = _accumulated(gradients, window, due, scaler.scale / state.scaler.scale)
+        ranges = {name: gradients.pop(name) for name in trained if is_range(name) and name in gradients}
+        flags = {name: jnp.where(has_overflowed(trained[name], x), jnp.inf, 0) for name, x in ranges.items()}
 
-        axes = Axes(self.axes, setup.sizes)
+        axes, measured = Axes(self.axes, setup.sizes), dict.fromkeys(trained, jnp.float32(0)) | gradients | flags
         shards = [axes.shards(name, trained[name]) for name in setup.gradients]
-        table = axes.total(_norms.table([gradients[name] for name in setup.gradients]), shards)
+        table = axes.total(_norms.table([measured[name] for name in setup.gradients]), shards)
         before = _scaler.Report(scaler, state.grad_norm, state.overflowed)
         applies, factors, after = _scaler.decide(table, before, due, scale_settings(self.policy), self.clip)
+        if averages:
+            averages, applies = started(averages, weights, kept, scaler.steps == 0, applies)
 
         masters = {name: master_of(weight, kept.get(name)) for name, weight in weights.items()}
-        true = {name: _unscaled(gradient, applies, factors) for name, gradient in gradients.items()}
+        true = {
+            name: _unscaled(gradients[name], applies, factors)
+            if name in gradients
+            else jnp.zeros_like(x, wide_dtype(x))
+            for name, x in trained.items()
+        }
         trees = filled(_trained(params), true), state.inner, filled(params, masters)
         with axes.entered():
             changes, inner = self._inner_update(applies, *trees, extra_args, sees_shards=max(shards, default=1) > 1)
         changes = named(changes)
         check_shapes("the updates of tx", changes, setup.shapes, "params")
-        kinds = {name: kind for name, weight in weights.items() if (kind := master_kind(self.policy, weight))}
+        changes |= {name: x - masters[name] for name, x in ranges.items()}
         moved = {name: masters[name] + changes[name].astype(jnp.float32) for name in kinds}
         if split := [name for name, kind in kinds.items() if kind == "split"]:
             moved |= zip(split, stored_in_turn([moved[name] for name in split], applies), strict=True)
@@ -183,15 +214,29 @@ class _Mixed:
                 target, kept[name] = parts(kinds[name], jnp.where(applies, moved[name], masters[name]))
                 if kinds[name] == "stochastic":
                     target = dithered(target, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
-            changes[name] = _change(weight, changes[name], target, applies)
+            is_still = name not in moving and name not in ranges
+            changes[name] = jnp.full_like(weight, -0.0) if is_still else _change(weight, changes[name], target, applies)
+            if name in averages and self.decay is not None:
+                # Of what is stored, and in the words of `apply_updates`, so that XLA need not keep the change.
+                new = (weight + changes[name]).astype(weight.dtype)
+                new = kept[name] if kinds.get(name) == "copy" else master_of(new, kept.get(name))
+                averages[name] = followed(averages[name], new, self.decay, applies)
 
-        result = MixedState(inner, filled(state.masters, kept), window, setup=setup.to_node(), **after._asdict())
+        result = MixedState(inner, state.masters, window, setup=setup.to_node(), **after._asdict())
+        result = result.with_masters(filled(state.copies, kept), filled(state.averages, averages))
         if not is_traced(after) and was_scale_read(state):
             note(result.scaler.scale, FACTOR, True)
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
         return filled(params, changes), result
+
+    def _frozen(self, params: Tree, weights: Mapping[str, Any]) -> Frozen:
+        key = tuple((name, weight.shape) for name, weight in weights.items())
+        if weights and key not in self.known_frozen:
+            abstract = filled(params, {k: jax.ShapeDtypeStruct(x.shape, wide_dtype(x)) for k, x in weights.items()})
+            self.known_frozen[key] = frozen_by(self.inner, _trained(abstract), abstract)
+        return self.known_frozen.get(key, Frozen())
 
     def _inner_update(
         self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], *, sees_shards: bool
@@ -212,6 +257,11 @@ class _Mixed:
             raise ConfigError(
                 "state: expected one made for {} with accumulate={}, found one for {} with accumulate={}. "
                 "Carry a run over with `save` and `load`.".format(*expected, *found)
+            )
+        if isinstance(state.masters, Averaged) != (self.decay is not None):
+            raise ConfigError(
+                f"state: expected one made {'without' if self.decay is None else 'with'} `average`, as this "
+                "transformation is. Carry a run over with `save` and `load`."
             )
         live, held = _meaning(self.policy), _meaning(setup.policy)
         if setup.halves and live.master != held.master:
@@ -250,12 +300,38 @@ def _owned(state: Tree, borrowed: Tree) -> Tree:
     return jax.tree.map(own, state)
 
 
-def _gradients(grads: Tree, trained: dict[str, Any]) -> dict[str, Array]:
-    """An integer's gradient is zero, whether JAX gave it a `float0` or Equinox left it out."""
+def _moves(name: str, weight: Any, frozen: Frozen) -> bool:
+    return is_inexact(weight) and name not in frozen.weights and not is_range(name)
+
+
+def _check_room(what: str, names: Iterable[str], held: Container[str]) -> None:
+    if missing := [name for name in names if name not in held]:
+        raise ConfigError(
+            f"state: expected {what} for {listing(missing)}, found none, as they were frozen when it was made. "
+            "Call this transformation's `init`, and carry the run over with `save` and `load`."
+        )
+
+
+def _gradients(grads: Tree, trained: dict[str, Any], frozen: Frozen) -> dict[str, Array]:
+    """Those that count. An integer's is zero, whether JAX gave it a `float0` or Equinox left it out."""
     zeros = {name: jnp.zeros_like(weight, jnp.float32) for name, weight in trained.items() if not is_inexact(weight)}
-    found = arrays(grads) | zeros
+    found = {name: trained[name] for name in frozen.gradients} | arrays(grads) | zeros
     check_shapes("grads", found, {name: tuple(weight.shape) for name, weight in trained.items()}, "params")
-    return {name: jnp.asarray(found[name]) for name in trained}
+    return {name: jnp.asarray(found[name]) for name in trained if name not in frozen.gradients}
+
+
+def _accumulated(
+    gradients: Mapping[str, Array], window: Window, due: Array, rescale: Array
+) -> tuple[dict[str, Array], Window]:
+    """The sums with one more micro-batch, and the window after it. Of an fp8 layer's ranges the widest counts."""
+    sums = named(window.sums)
+    _check_room("a sum", gradients, sums)
+    totals = {
+        name: jnp.maximum(sums[name], x) if is_range(name) else sums[name] * rescale + widen(x)
+        for name, x in gradients.items()
+    }
+    sums |= {name: jnp.where(due, 0, total) for name, total in totals.items()}
+    return totals, Window(jnp.where(due, 0, window.calls + 1), filled(window.sums, sums))
 
 
 def _unscaled(gradient: Array, applies: Array, factors: tuple[Array, Array]) -> Array:
@@ -272,8 +348,6 @@ def _change(weight: Any, change: Array, target: Array | None, applies: Array) ->
 
     Only -0.0 leaves every bit of every weight alone.
     """
-    if not is_inexact(weight):
-        return jnp.zeros_like(weight)
     if target is None:
         return jnp.where(applies, change.astype(wide_dtype(weight)), -0.0)
     # The difference is in fp32, as one in 16 bits would miss the master. The choice stands between rounding and

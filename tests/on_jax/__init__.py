@@ -7,6 +7,7 @@ import optax
 
 import mpcore.jax as mp
 
+QUICK = {"xla_backend_optimization_level": 0}
 SHAPES = {"dense": {"kernel": (4, 3), "bias": (3,)}}
 
 
@@ -60,7 +61,7 @@ def products_of(jaxpr):
 
 def quickly(function):
     """`jit`, without the optimiser that would take most of a tiny program's time."""
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(function, compiler_options=QUICK)
 
 
 def normal(*shape, seed=0):

@@ -43,9 +43,9 @@ def compiled(function, *arguments, donate=()):
     }
 
 
-def step(plain, weights, gradients, precision="fp16"):
+def step(plain, weights, gradients, precision="fp16", average=None):
     """The gradients come in fp32 and are rounded in the program, as at the end of a backward pass."""
-    tx = mp.wrap(plain, precision=precision, clip_norm=1.0)
+    tx = mp.wrap(plain, precision=precision, clip_norm=1.0, average=average)
 
     def function(params, state, grads):
         updates, state = tx.update(mp.cast(grads, gradients), state, params)
@@ -66,6 +66,7 @@ if __name__ == "__main__":
         "bf16": step(mp.from_rule(rules.adamw()), "bfloat16", "bfloat16"),
         "split": step(optax.adamw(1e-3), "bfloat16", "bfloat16", mpcore.Policy("bf16", master="split")),
         "stochastic": step(optax.adamw(1e-3), "float16", "float16", mpcore.Policy("fp16", master="stochastic")),
+        "average": step(optax.adamw(1e-3), "bfloat16", "bfloat16", average=0.99),
         "round trip": round_trip(),
     }
     json.dump(programs, sys.stdout)

@@ -39,7 +39,7 @@ def sharded(tree, on):
 
 def wrapped(plain=LAMB, master="copy", **options):
     policy = mpcore.Policy("bf16", master=master, loss_scale=mpcore.LossScale(init_scale=8))
-    return mp.wrap(plain, precision=policy, clip_norm=1.0, **options)
+    return mp.wrap(plain, precision=policy, clip_norm=1.0, average=0.5, **options)
 
 
 def specs_of(tx, state):
@@ -72,6 +72,7 @@ def assert_as_on_one_device(run, plain=LAMB, master="copy"):
     assert stats.grad_norm == pytest.approx(mp.stats(expected[1]).grad_norm, rel=1e-5)
     for name, master in mp.masters(*expected).items():
         apart = ~np.isclose(np.asarray(mp.masters(*run)[name]), master, rtol=1e-5, atol=1e-6)
+        apart |= ~np.isclose(*(np.asarray(mp.averages(*each)[name]) for each in (run, expected)), rtol=1e-5, atol=1e-6)
         assert apart.mean() < 1e-3, name  # The last bit of a norm may turn a rare random rounding.
 
 

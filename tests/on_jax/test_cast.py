@@ -1,12 +1,15 @@
+import warnings
 from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import mpcore
 import mpcore.jax as mp
+from tests.on_jax import quickly
 
 ONE = np.ones(1, np.float32)
 
@@ -46,3 +49,36 @@ def test_a_weight_beyond_fp16s_range_is_refused_and_a_batch_is_not():
         jax.eval_shape(lambda: mp.cast(params, "fp16"))
     assert mp.cast(params, mpcore.Policy("fp16", keep_fp32=["gain"]))["gain"] == 1e5
     assert mp.cast(({"w": ONE}, jnp.array(1e5)), "fp16")[1] == np.inf  # Its step is skipped.
+
+
+STEPS, EYE = np.arange(984, 1000)[:, None], np.eye(4, dtype=np.float32)
+
+
+def gradients(function, policy="bf16"):
+    half = mp.cast({"rates": EYE[0], "kernel": 2 * EYE}, policy)
+    state = jax.eval_shape(mp.wrap(optax.sgd(1.0), precision=policy).init, half)
+    return quickly(lambda state: mp.value_and_grad(lambda p: function(p).sum(), state)(half)[1]), state
+
+
+@pytest.mark.parametrize(
+    ("message", "kept", "angles"),
+    [
+        ("'rates' have 16 bits", "rates", lambda p: STEPS.astype(np.float32) * p["rates"]),
+        ("cannot tell 997", "kernel", lambda p: jnp.asarray(STEPS).astype(p["kernel"].dtype) * EYE[0]),
+    ],
+)
+def test_angles_that_16_bits_spoil_are_told_of_with_a_way_out(message, kept, angles):
+    def function(p):
+        return jnp.sin(p["rates"] * (jnp.sin(angles(p)) @ p["kernel"] + p["rates"]))  # The outer one is sound.
+
+    with pytest.warns(UserWarning, match=f"{message}.*keep_fp32"):
+        jax.eval_shape(*gradients(function))
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(*gradients(function, mpcore.Policy("bf16", keep_fp32=[kept])))
+
+
+def test_a_factorisation_may_read_a_16_bit_weight_and_an_error_about_dtypes_names_a_way_out():
+    step, state = gradients(lambda p: jnp.linalg.slogdet(p["kernel"])[1])
+    assert (step(jax.tree.map(jnp.zeros_like, state))["kernel"] == EYE / 2).all()
+    with pytest.raises(TypeError, match=r"mpcore: .*keep_fp32"):
+        jax.eval_shape(*gradients(lambda p: jax.lax.add(p["kernel"], EYE)))

@@ -1,6 +1,7 @@
 """The wrapped transformation inside the libraries that hold one."""
 
 import pickle
+from functools import partial
 
 import equinox as eqx
 import flax.linen as nn
@@ -16,7 +17,7 @@ from flax.training.train_state import TrainState
 import mpcore.jax as mp
 from mpcore import rules
 from tests.contract import fixed
-from tests.on_jax import bits, stepper, tree, types
+from tests.on_jax import bits, quickly, stepper, tree, types
 
 X = np.eye(2, dtype=np.float16)
 TX = mp.wrap(mp.from_rule(rules.sgd(lr=1e-4, momentum=0.5)), precision=fixed(8))
@@ -142,3 +143,58 @@ def test_the_state_survives_orbax_and_pickle(tmp_path):
         restored = checkpointer.restore(tmp_path / "run", (params, tx.init(params)))
     for each in (restored, pickle.loads(pickle.dumps(run))):
         assert (bits(each), types(each), mp.stats(each[1])) == (bits(run), types(run), mp.stats(run[1]))
+
+
+def test_a_whole_nnx_model_and_the_optimizer_of_its_adapters(path):
+    def build(value):
+        full, rngs = nn.initializers.constant(value), nnx.Rngs(value)
+        first = nnx.LoRALinear(2, 2, lora_rank=1, kernel_init=full, a_initializer=full, rngs=rngs)
+        model = nnx.Sequential(first, nnx.Linear(2, 2, kernel_init=full, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        model.layers[1].kernel = first.kernel
+        model = mp.cast(model, "bf16")
+        return model, nnx.Optimizer(model, tx, wrt=nnx.LoRAParam)
+
+    tx = mp.wrap(optax.adam(0.1), precision="bf16", accumulate=2, average=0.5)
+    step = nnx.jit(lambda m, opt: opt.update(m, mp.value_and_grad(lambda m: m(X).sum(), opt.opt_state)(m)[1]))
+    run, fresh = build(1), build(2)
+    for _ in range(3):
+        step(*run)
+    mp.save(path, *run)
+    model, optimizer, _ = mp.load(path, *fresh)
+    assert (optimizer.step[...], fresh[1].step[...]) == (3, 0)
+    for each in (run, (model, optimizer)):
+        step(*each)
+    assert bits((model, optimizer)) == bits(run)
+    averaged = mp.averages(model, optimizer.opt_state)
+    assert averaged.layers[0].kernel is averaged.layers[1].kernel
+    assert bits(nnx.state(averaged, nnx.LoRAParam)) == bits(optimizer.opt_state.averages)
+
+
+@pytest.mark.filterwarnings("ignore:The Fp8DotGeneralOp is deprecated")
+@pytest.mark.parametrize("layer", [nn.Fp8DirectDotGeneralOp, nn.Fp8DotGeneralOp])
+def test_fp8_ranges_are_overwritten_as_in_plain_flax_and_wait_on_a_skip(layer):
+    model = nn.Dense(3, kernel_init=nn.initializers.ones, dot_general_cls=partial(layer, amax_history_length=3))
+    variables, ranges = quickly(model.init)(jax.random.key(0), X), "_overwrite_with_gradient"
+    tx = mp.wrap(optax.sgd(0.125), precision="fp16", clip_norm=1.0)
+    plain = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(0.125))
+
+    def loss(variables, x):
+        return model.apply(variables, x).sum() / 4
+
+    @quickly
+    def step(run, by_hand, x):
+        run = run.apply_gradients(grads=mp.value_and_grad(loss, run.opt_state)(run.params, x)[1])
+        updates, state = tx.update(mp.value_and_grad(loss, by_hand[1])(by_hand[0], x)[1], by_hand[1], by_hand[0])
+        return run, (optax.apply_updates(by_hand[0], updates), state)
+
+    run, expected = (TrainState.create(apply_fn=None, params=variables, tx=each) for each in (tx, plain))
+    by_hand = variables, tx.init(variables)
+    reference = quickly(lambda run, x: run.apply_gradients(grads=jax.grad(loss)(run.params, x)))
+    for size in (1, np.inf, 1, np.nan, 0.5):
+        run, by_hand = step(run, by_hand, x := np.full((2, 2), size, np.float32))
+        expected = reference(expected, x) if np.isfinite(size) else expected
+        for found, slack in ((run.params, 0), (by_hand[0], 2**-24)):  # An update is added to a first value of 1.
+            jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-3, atol=slack), found, expected.params)
+    assert mp.stats(run.opt_state).skips == mp.stats(by_hand[1]).skips == 2
+    for same in (mp.cast(run.params, "fp16"), mp.unscale(run.params, run.opt_state)):
+        assert bits(same[ranges]) == bits(run.params[ranges])

@@ -90,7 +90,9 @@ def body(text, name):
     return re.search(rf"^{re.escape(name)} .*?^}}", text, re.M | re.S)[0]
 
 
-@pytest.mark.parametrize(("name", "outputs"), [("rule", 3), ("fp16", 4), ("bf16", 4), ("split", 4), ("stochastic", 3)])
+@pytest.mark.parametrize(
+    ("name", "outputs"), [("rule", 3), ("fp16", 4), ("bf16", 4), ("split", 4), ("stochastic", 3), ("average", 5)]
+)
 def test_on_an_h100_each_leaf_is_updated_by_one_fusion_in_place(programs, name, outputs):
     program = programs[name]
     for shape in SHAPES.values():
