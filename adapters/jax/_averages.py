@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -20,8 +19,8 @@ def started(
     """
 
     def chosen(is_first: Array, averages: dict[str, Array]) -> dict[str, Array]:
-        # The sources are chosen too, or XLA would make all masters ahead of the loop.
-        pairs = jax.tree.map(lambda x: jnp.where(is_first, x, 0), {k: (weights[k], kept.get(k)) for k in averages})
+        # The barrier keeps XLA from making all masters ahead of the loop.
+        is_first, pairs = lax.optimization_barrier((is_first, {k: (weights[k], kept.get(k)) for k in averages}))
         return {name: jnp.where(is_first, master_of(*pairs[name]), x) for name, x in averages.items()}
 
     def on_a_cpu() -> tuple[dict[str, Array], Array]:

@@ -15,13 +15,10 @@ from mpcore.jax._fp8 import is_range
 from mpcore.jax._statistics import are_statistics, usable
 from mpcore.jax._sums import refuse_16_bit_sums, summed_in_16_bits
 from mpcore.jax._tensors import DTYPES
-from mpcore.jax._trees import Path, Tree, is_array, is_flax, is_from, is_traced, spellings, walk
+from mpcore.jax._trees import Path, is_array, is_flax, is_traced, spellings, walk
 from mpcore.jax._watch import watched
 
 _Tree = TypeVar("_Tree")
-
-# The layers of Flax's recurrent cells that read the hidden state, each with its twin that reads the input.
-_RECURRENT = {f"h{gate}": f"i{gate}" for gate in ("", *"rznifgo")} | {"hh": "ih", "dense_h": "dense_i"}
 
 
 def cast(tree: _Tree, precision: Any) -> _Tree:
@@ -44,8 +41,7 @@ def cast(tree: _Tree, precision: Any) -> _Tree:
     for k in places:
         new[k] = _cast(leaves[k], DTYPES[policy.dtype if k in names else "fp32"])
     if traced := [k for k in names if is_traced(new[k])]:
-        repeated = _are_repeated(tree, paths)
-        check = _SumsCheck(tuple(names[k] for k in traced), tuple(repeated[k] for k in traced))
+        check = _SumsCheck(tuple(names[k] for k in traced))
         for k, x in zip(traced, watched([new[k] for k in traced], check), strict=True):
             new[k] = x
     return _rebuilt(tree, new, DTYPES[policy.dtype])
@@ -82,29 +78,12 @@ def _overflows(x: Any) -> jax.Array:
 
 @dataclass(frozen=True)
 class _SumsCheck:
-    """Refuses the gradients that were summed in 16 bits. Outside `jit`, only a layer's kind tells."""
+    """Refuses the gradients that were summed in 16 bits."""
 
     names: tuple[str, ...]
-    repeated: tuple[bool, ...]
 
     def __call__(self, gradients: list[Any]) -> None:
-        found = zip(gradients, self.repeated, summed_in_16_bits(gradients), strict=True)
-        refuse_16_bit_sums(list(compress(self.names, (x is not None and (a if b is None else b) for x, a, b in found))))
-
-
-def _are_repeated(tree: Tree, paths: Sequence[Path]) -> list[bool]:
-    """For each leaf, whether it is an embedding's or a recurrent cell's, which one pass reads many times."""
-    layers = {path[:-1] for path in paths}
-    cells = {x[:-1] for x in layers if x and x[-1] in _RECURRENT and (*x[:-1], _RECURRENT[x[-1]]) in layers}
-
-    def is_such(node: object) -> bool:
-        return is_from("equinox", node, "Embedding", "GRUCell", "LSTMCell")
-
-    by_class = [is_such(node) for node in jax.tree.leaves(tree, is_leaf=is_such) for _ in jax.tree.leaves(node)]
-    return [
-        known or (len(path) > 1 and path[:-2] in cells) or path[-1:] in (("embedding",), ("embeddings",))
-        for path, known in zip(paths, by_class, strict=True)
-    ]
+        refuse_16_bit_sums(list(compress(self.names, summed_in_16_bits(gradients))))
 
 
 def _rebuilt(tree: _Tree, leaves: Sequence[Any], dtype: Any) -> _Tree:

@@ -159,6 +159,12 @@ def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
     return frame.get_eqns(), [x.val if each is frame else None for x, each in zip(values, frames, strict=True)]
 
 
+def constants_so_far(values: Sequence[Any]) -> dict[Var, Any]:
+    """What the program of `traced_so_far` has closed over."""
+    frames = (getattr(getattr(x, "_trace", None), "frame", None) for x in values)
+    return next((each.constvar_to_val for each in frames if hasattr(each, "constvar_to_val")), {})
+
+
 def rebuilt(body: Body, equations: Sequence[JaxprEqn], **changes: Any) -> Body:
     """`body` itself if nothing is new, so that what JAX has compiled for it serves."""
     if len(equations) == len(body.eqns) and all(a is b for a, b in zip(equations, body.eqns, strict=True)):

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn, Var
 
 from mpcore._errors import ConfigError, listing
@@ -18,6 +19,7 @@ from mpcore.jax import _jaxprs
 from mpcore.jax._jaxprs import Atom, Body, conversion, retyped
 from mpcore.jax._state import GRADIENTS
 from mpcore.jax._tensors import is_half
+from mpcore.jax._trees import is_array, is_traced
 from mpcore.jax._watch import unwatched
 
 _FEW = 16  # So many terms cost no more digits than the products do.
@@ -94,15 +96,13 @@ def refuse_16_bit_sums(names: Sequence[str]) -> None:
         )
 
 
-def summed_in_16_bits(gradients: Sequence[Any]) -> list[bool | None]:
-    """For each gradient, whether the program that `jit` is recording shows it to be a long sum in 16 bits.
-
-    It is None where there is no program to tell.
-    """
+def summed_in_16_bits(gradients: Sequence[Any]) -> list[bool]:
+    """For each gradient, whether the program that `jit` is recording shows it to be a long sum in 16 bits."""
     equations, atoms = _jaxprs.traced_so_far([x if x is not None and is_half(x) else None for x in gradients])
     readers = Counter(x for each in _jaxprs.all_equations(equations) for x in each.invars if _is_narrow(x))
-    terms = _jaxprs.facts_of(_jaxprs.follow(equations, {}, partial(_terms, readers)), atoms)
-    return [None if count is None else count > _FEW for count in terms]
+    distinct = {x: 0 for x, value in _jaxprs.constants_so_far(gradients).items() if _is_distinct(value)}
+    terms = _jaxprs.facts_of(_jaxprs.follow(equations, distinct, partial(_terms, readers)), atoms)
+    return [(count or 1) > _FEW for count in terms]
 
 
 def _terms(readers: Mapping[Atom, int], equation: JaxprEqn, given: list[Any]) -> list[Any]:
@@ -136,6 +136,15 @@ def _terms(readers: Mapping[Atom, int], equation: JaxprEqn, given: list[Any]) ->
     else:
         count = max(counts, default=1)
     return [count] * len(equation.outvars)
+
+
+def _is_distinct(value: Any) -> bool:
+    return (
+        is_array(value)
+        and not is_traced(value)
+        and value.dtype in (np.int32, np.int64)
+        and len(np.unique(value)) == value.size
+    )
 
 
 def _are_distinct(equation: JaxprEqn, given: Sequence[Any]) -> bool:

@@ -1,12 +1,17 @@
 """An identity that shows its gradients to a check. It is silent unless something is differentiated through it."""
 
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Primitive
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
-from mpcore.jax._jaxprs import with_options
+from mpcore._errors import Error
+from mpcore.jax._jaxprs import run, traced_so_far, with_options
+from mpcore.jax._trees import is_array
 
 Check = Callable[[list[Any]], None]
 
@@ -27,10 +32,35 @@ def _jvp(values: Sequence[Any], tangents: Sequence[Any], *, places: Sequence[int
 
 
 def _transpose(gradients: Sequence[Any], *_: Any, check: Check | None, places: Sequence[int], count: int) -> Any:
-    if check:
-        found = {place: x for place, x in zip(places, gradients, strict=True) if type(x) is not ad.Zero}
+    found = {place: x for place, x in zip(places, gradients, strict=True) if type(x) is not ad.Zero}
+    if check and any(atom is not None for atom in traced_so_far(list(found.values()))[1]):
         check([found.get(place) for place in range(count)])
+    elif check and found:
+        _trace_backward_pass()
     return gradients
+
+
+def _trace_backward_pass() -> None:
+    """Outside `jit` a gradient does not show how it was made. So the pass that is under way is traced once more.
+
+    JAX has no public way to its program. It serves only to refuse what is surely wrong, and so may come to nothing.
+    """
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    given = next((frame.f_locals for frame in frames if frame.f_code.co_name.startswith("backward_pass")), {})
+    if "primals_in" not in given or any(frame.f_code is _trace_backward_pass.__code__ for frame in frames):
+        return
+    jaxpr, primals = given["jaxpr"], given["primals_in"]
+    linear = {k: x.aval for k, x in enumerate(jaxpr.invars) if not is_array(primals[k])}
+
+    def forward(tangents: dict[int, Any]) -> list[Any]:
+        return run(ClosedJaxpr(jaxpr, given["consts"]), (dict(enumerate(primals)) | tangents).values())
+
+    try:
+        jax.eval_shape(lambda outputs: jax.linear_transpose(forward, linear)(outputs), [x.aval for x in jaxpr.outvars])
+    except Error:
+        raise
+    except Exception:  # The pass itself is none the worse.
+        return
 
 
 def _same(*values: Any, **_: Any) -> Any:

@@ -164,7 +164,7 @@ class _Mixed:
             )
         weights, kept, averages = parameters(params, state), named(state.copies), named(state.averages)
         trained, frozen = arrays(_trained(filled(params, weights))), self._frozen(params, weights)
-        moving = [name for name, weight in weights.items() if _moves(name, weight, frozen)]
+        moving = {name: x for name, x in weights.items() if _moves(name, x, frozen)}
         kinds = {name: kind for name in moving if (kind := master_kind(self.policy, weights[name]))}
         gradients = _gradients(updates, trained, frozen)
         _check_room("a master", [name for name, kind in kinds.items() if kind != "stochastic"], kept)
@@ -203,23 +203,26 @@ class _Mixed:
         check_shapes("the updates of tx", changes, setup.shapes, "params")
         changes |= {name: x - masters[name] for name, x in ranges.items()}
         moved = {name: masters[name] + changes[name].astype(jnp.float32) for name in kinds}
-        if split := [name for name, kind in kinds.items() if kind == "split"]:
-            moved |= zip(split, stored_in_turn([moved[name] for name in split], applies), strict=True)
+        for name in [name for name, kind in kinds.items() if kind == "stochastic"]:
+            first = axes.start(name, weights[name])
+            moved[name] = dithered(moved[name], weights[name].dtype, name, after.scaler.steps, first)
+        # XLA would make an fp16 weight once more for its average, and keep a copy of the old one for that.
+        twice = [k for k in averages if kinds.get(k) == "stochastic" and weights[k].dtype == jnp.float16]
+        if stored := twice + [name for name, kind in kinds.items() if kind == "split"]:
+            moved |= zip(stored, stored_in_turn([moved[name] for name in stored], applies), strict=True)
         for name, weight in weights.items():
-            target = None
+            target = moved.get(name)
             if kinds.get(name) == "split":
-                target, remainder = parts("split", moved[name])
+                target, remainder = parts("split", target)
                 kept[name] = jnp.where(applies, remainder, kept[name])
-            elif name in kinds:
-                target, kept[name] = parts(kinds[name], jnp.where(applies, moved[name], masters[name]))
-                if kinds[name] == "stochastic":
-                    target = dithered(target, weight.dtype, name, after.scaler.steps, axes.start(name, weight))
+            elif kinds.get(name) == "copy":
+                target = kept[name] = jnp.where(applies, moved[name], masters[name])
             is_still = name not in moving and name not in ranges
             changes[name] = jnp.full_like(weight, -0.0) if is_still else _change(weight, changes[name], target, applies)
             if name in averages and self.decay is not None:
-                # Of what is stored, and in the words of `apply_updates`, so that XLA need not keep the change.
-                new = (weight + changes[name]).astype(weight.dtype)
-                new = kept[name] if kinds.get(name) == "copy" else master_of(new, kept.get(name))
+                new = target if name in twice or kinds.get(name) == "copy" else None
+                if new is None:  # In the words of `apply_updates`, so that XLA reads what that stores.
+                    new = master_of((weight + changes[name]).astype(weight.dtype), kept.get(name))
                 averages[name] = followed(averages[name], new, self.decay, applies)
 
         result = MixedState(inner, state.masters, window, setup=setup.to_node(), **after._asdict())

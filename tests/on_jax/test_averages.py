@@ -57,6 +57,7 @@ def test_it_starts_from_the_masters_of_a_run_that_kept_none_and_one_that_keeps_n
         mp.wrap(SGD, precision="bf16", average=1)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 10), reason="older compilers fuse less")
 @pytest.mark.parametrize("master", ["param", "copy", "split", "stochastic"])
 def test_it_needs_no_temporaries(master):
     def temporaries(average):
@@ -76,12 +77,13 @@ def test_it_moves_to_pytorch_and_back(path):
 
     tx, model = mp.wrap(SGD, precision="bf16", average=0.5), torch.nn.ModuleDict({"dense": torch.nn.Linear(4, 3)})
     step, run = quickly(stepper(tx)), (tree(0), tx.init(tree(0)))
+    rule = rules.sgd(lr=1e-3, momentum=0.5)
     opt = mpcore.torch.wrap(model, torch.optim.SGD(model.parameters(), 1e-3, 0.5), precision="bf16", average=0.5)
-    mp.save(path, *(run := step(*run, tree(1))))
+    mp.save(path, *(run := step(*run, tree(1))), rule=rule)
     mpcore.torch.load(path, model, opt)
     opt.scale(sum(x.sum() for x in model.parameters())).backward()
     opt.step()
     mpcore.torch.save(path, model, opt)
-    found = mp.averages(*mp.load(path, tree(9), tx.init(tree(9)))[:2])
+    found = mp.averages(*mp.load(path, tree(9), tx.init(tree(9)), rule=rule)[:2])
     assert found["dense"]["kernel"].T.tolist() == opt.averages()["dense.weight"].tolist()
     assert gap(found, mp.averages(*step(*run, jax.tree.map(jnp.ones_like, tree(0))))) < 2e-7

@@ -82,3 +82,14 @@ def test_a_factorisation_may_read_a_16_bit_weight_and_an_error_about_dtypes_name
     assert (step(jax.tree.map(jnp.zeros_like, state))["kernel"] == EYE / 2).all()
     with pytest.raises(TypeError, match=r"mpcore: .*keep_fp32"):
         jax.eval_shape(*gradients(lambda p: jax.lax.add(p["kernel"], EYE)))
+
+
+def test_outside_jit_a_table_is_refused_by_its_use_and_not_by_its_name():
+    def gradient(name, rows):
+        return jax.grad(lambda p: jnp.take(mp.cast(p, "bf16")[name], rows).astype("float32").sum())(
+            {name: jnp.ones(40)}
+        )
+
+    with pytest.raises(mpcore.ConfigError, match="'wte' would be summed in 16 bits"):
+        gradient("wte", jnp.zeros(40, int))
+    assert (gradient("embedding", jnp.arange(40))["embedding"] == 1).all()

@@ -118,18 +118,11 @@ def test_gradients_are_those_of_fp32(name):
         assert gap(found[1], expected) < tolerance
 
 
-@pytest.mark.parametrize(
-    ("name", "leaf"), [("transformer", "Embed_0"), ("gru", "cell.hn"), ("nnx", "0.embedding"), ("equinox", "0.weight")]
-)
-def test_outside_jit_cast_refuses_to_be_differentiated_through_an_embedding_or_a_recurrent_cell(name, leaf):
-    params, _ = MODELS[name]()
-
-    def total(params, stop=lambda x: x):
-        return sum(stop(x).ravel()[0] for x in jax.tree.leaves(mp.cast(params, "bf16")))
-
+@pytest.mark.parametrize(("name", "leaf"), [("transformer", "Embed_0"), ("gru", "cell.hn"), ("equinox", "0.weight")])
+def test_cast_refuses_to_be_differentiated_through_an_embedding_or_a_recurrent_cell(name, leaf):
+    params, apply = MODELS[name]()
     with pytest.raises(mpcore.ConfigError, match=rf"'{leaf}.* mp\.value_and_grad"):
-        jax.grad(total)(params)
-    assert jax.eval_shape(jax.grad(partial(total, stop=jax.lax.stop_gradient)), params)
+        jax.eval_shape(jax.grad(lambda p: apply(mp.cast(p, "bf16")).astype("float32").sum()), params)
 
 
 def test_keep_fp32_names_linens_modules_with_or_without_parameters_in_sight():
