@@ -16,7 +16,7 @@ from mpcore.jax import _jaxprs, _powers
 from mpcore.jax._jaxprs import Body, scope_of
 from mpcore.jax._notes import note, noted
 from mpcore.jax._powers import HIDDEN, MIXED, Power
-from mpcore.jax._state import SCALE, UNSCALE, MixedState, loss_scale, setup_of, was_scale_read
+from mpcore.jax._state import SCALE, UNSCALE, MixedState, loss_scale, setup_of
 from mpcore.jax._sums import refuse_16_bit_sums, summed_in_16_bits
 from mpcore.jax._trees import is_traced
 
@@ -62,14 +62,18 @@ def _peak(gradients: Sequence[Any]) -> jax.Array:
 
 
 def _noted_faults(gradients: Sequence[Any], state: MixedState) -> list[str | None]:
-    was_read, scale = was_scale_read(state), loss_scale(state, reads=False)
+    if not state.setup.was_scale_read:
+        peak = _peak(gradients)  # It is traced where the gradients are constants of a `jit`.
+        is_unscaled = not is_traced(peak) and 0 < peak < jnp.inf and all(noted(x, SCALE) is None for x in gradients)
+        return [SCALE if is_unscaled else None] * len(gradients)
+    scale = loss_scale(state)
     if is_traced(scale):
         return [None] * len(gradients)
     used = {id(factor): factor for x in gradients if (factor := noted(x, SCALE)) is not None}
     stale = {key for key, factor in used.items() if factor != scale}
     fault, before = None, noted(jax.tree.leaves(state.scaler.scale)[0], _PEAK)
-    if not used and (before is not None or not was_read) and 0 < (peak := _peak(gradients)) < jnp.inf:
-        fault = SCALE if not was_read else MIXED if peak <= _LIMIT and peak * _SHRUNK < before else None
+    if not used and before is not None and 0 < _peak(gradients) <= min(_LIMIT, before / _SHRUNK):
+        fault = MIXED
     return [UNSCALE if noted(x, UNSCALE) else SCALE if id(noted(x, SCALE)) in stale else fault for x in gradients]
 
 

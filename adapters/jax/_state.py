@@ -19,7 +19,7 @@ from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
 from mpcore.jax._fp8 import is_range
 from mpcore.jax._masters import master_of
-from mpcore.jax._notes import note, noted
+from mpcore.jax._notes import note
 from mpcore.jax._scaler import in_force
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype
@@ -165,21 +165,11 @@ def _checked(leaves: Mapping[str, Any], state: MixedState) -> dict[str, Any]:
     return found
 
 
-def loss_scale(state: Any, *, reads: bool = True) -> Any:
-    """The scale in force. Unless it `reads` for the user, this leaves no sign of the call."""
+def loss_scale(state: Any) -> Any:
     settings = scale_settings(setup_of(state).policy)
+    type(state.setup).was_scale_read = True
     with jax.named_scope(FACTOR):
-        factor = in_force(_numbers(state)[0], settings).scale
-    if reads and is_traced(factor):
-        type(state.setup).was_traced = True
-    elif reads:
-        note(state.scaler.scale, FACTOR, True)
-    return factor
-
-
-def was_scale_read(state: MixedState) -> bool:
-    """If not, no gradient can have been scaled with it. A compiled function shows that only as it is traced."""
-    return state.setup.was_traced or noted(_numbers(state)[0].scale, FACTOR) is not None
+        return in_force(_numbers(state)[0], settings).scale
 
 
 def _numbers(state: MixedState) -> tuple[ScalerState, Any, Any]:
@@ -208,7 +198,7 @@ def stats(state: Any) -> Stats:
     scaler, grad_norm, _ = _numbers(state)
     if not is_traced((scaler, grad_norm)):
         made = progress(state)
-        note(scaler.scale, FACTOR, True)
+        type(state.setup).was_scale_read = True
         return replace(made.stats("xla"), scale=float(in_force(jax.device_get(scaler), settings, np).scale))
     stalled = scaler.streak >= settings.max_skips
     norm: Any = jnp.where(scaler.streak > 0, jnp.inf, grad_norm)

@@ -16,7 +16,7 @@ class Static(_Empty):
     """
 
     text: ClassVar[str]
-    was_traced: ClassVar[bool] = False  # Whether a compiled function has read the loss scale of such a state.
+    was_scale_read: ClassVar[bool] = False  # Of any such state: a compiled function reads it only as it is traced.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return static, (self.text,)

@@ -23,11 +23,10 @@ from mpcore.jax._guard import guarded
 from mpcore.jax._mapping import states_being_mapped, template
 from mpcore.jax._masters import dithered, master_kind, master_of, parts, stored_in_turn
 from mpcore.jax._misuse import check_gradients
-from mpcore.jax._notes import ROUNDED, note, noted
+from mpcore.jax._notes import ROUNDED, noted
 from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._state import (
-    FACTOR,
     UPDATE,
     Averaged,
     MixedState,
@@ -38,7 +37,6 @@ from mpcore.jax._state import (
     progress,
     setup_of,
     unscale,
-    was_scale_read,
 )
 from mpcore.jax._tensors import is_half, is_inexact, wide_dtype, widen
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, is_key, is_traced, named
@@ -227,8 +225,6 @@ class _Mixed:
 
         result = MixedState(inner, state.masters, window, setup=setup.to_node(), **after._asdict())
         result = result.with_masters(filled(state.copies, kept), filled(state.averages, averages))
-        if not is_traced(after) and was_scale_read(state):
-            note(result.scaler.scale, FACTOR, True)
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
