@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from jax.extend.core import JaxprEqn, Var
+from jax.extend.core import JaxprEqn
 
 from mpcore._errors import listing, warn
 from mpcore.jax import _jaxprs
@@ -71,4 +71,4 @@ def _result(equation: JaxprEqn, given: list[Any]) -> _Value | None:
 
 
 def _size(atom: Any) -> int:
-    return math.prod(atom.aval.shape) if isinstance(atom, Var) else 1
+    return math.prod(getattr(atom.aval, "shape", ()))

@@ -25,7 +25,10 @@ def frozen_by(tx: optax.GradientTransformation, grads: Tree, params: Tree) -> Fr
         state = jax.eval_shape(tx.init, params)
         if not _may_freeze(state, params):
             return Frozen()
-        program, (updates, _) = jax.make_jaxpr(tx.update, return_shape=True)(grads, state, params)
+        # A new function, which JAX has no trace of: a mask may have changed its mind.
+        program, (updates, _) = jax.make_jaxpr(lambda *trees: tx.update(*trees), return_shape=True)(
+            grads, state, params
+        )
     except Exception:  # If it is broken, the real call will say so.
         return Frozen()
     jaxpr = program.jaxpr

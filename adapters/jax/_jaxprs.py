@@ -161,7 +161,7 @@ def traced_so_far(values: Sequence[Any]) -> tuple[list[JaxprEqn], list[Atom]]:
 
 def constants_so_far(values: Sequence[Any]) -> dict[Var, Any]:
     """What the program of `traced_so_far` has closed over."""
-    frames = (getattr(getattr(x, "_trace", None), "frame", None) for x in values)
+    frames: Iterable[Any] = (getattr(getattr(x, "_trace", None), "frame", None) for x in values)
     return next((each.constvar_to_val for each in frames if hasattr(each, "constvar_to_val")), {})
 
 

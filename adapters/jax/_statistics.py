@@ -61,7 +61,8 @@ def kept_usable(
     # Equinox's state has counts and flags too, which must wait with the rest.
     given = [x for x in jax.tree.leaves(arguments, is_leaf=_is_state) if _is_state(x)]
     for new in filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)):
-        if len(alike := [x for x in given if jax.tree.structure(x) == jax.tree.structure(new)]) == 1:
+        kind: Any = jax.tree.structure(new)
+        if len(alike := [x for x in given if kind == jax.tree.structure(x)]) == 1:
             olds |= {id(x): old for x, old in zip(*map(jax.tree.leaves, (new, *alike)), strict=True) if not is_input(x)}
     places = [k for k, x in enumerate(outputs) if olds.get(id(x), x) is not x and not is_key(x)]
     for k, x in zip(places, usable([outputs[k] for k in places], [olds[id(outputs[k])] for k in places]), strict=True):

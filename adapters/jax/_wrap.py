@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Container, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -96,7 +96,6 @@ class _Mixed:
     accumulate: int
     axes: tuple[Hashable, ...]
     decay: float | None
-    known_frozen: dict[Hashable, Frozen] = field(default_factory=dict)  # By the names and shapes of the weights.
 
     def init(self, params: Tree) -> MixedState:
         weights, trained = arrays(params), arrays(_trained(params))
@@ -231,11 +230,8 @@ class _Mixed:
         return filled(params, changes), result
 
     def _frozen(self, params: Tree, weights: Mapping[str, Any]) -> Frozen:
-        key = tuple((name, weight.shape) for name, weight in weights.items())
-        if weights and key not in self.known_frozen:
-            abstract = filled(params, {k: jax.ShapeDtypeStruct(x.shape, wide_dtype(x)) for k, x in weights.items()})
-            self.known_frozen[key] = frozen_by(self.inner, _trained(abstract), abstract)
-        return self.known_frozen.get(key, Frozen())
+        abstract = filled(params, {k: jax.ShapeDtypeStruct(x.shape, wide_dtype(x)) for k, x in weights.items()})
+        return frozen_by(self.inner, _trained(abstract), abstract) if weights else Frozen()
 
     def _inner_update(
         self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], *, sees_shards: bool
