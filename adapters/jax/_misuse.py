@@ -63,9 +63,7 @@ def _peak(gradients: Sequence[Any]) -> jax.Array:
 
 def _noted_faults(gradients: Sequence[Any], state: MixedState) -> list[str | None]:
     if not state.setup.was_scale_read:
-        peak = _peak(gradients)  # It is traced where the gradients are constants of a `jit`.
-        is_unscaled = not is_traced(peak) and 0 < peak < jnp.inf and all(noted(x, SCALE) is None for x in gradients)
-        return [SCALE if is_unscaled else None] * len(gradients)
+        return [SCALE if _is_from_a_backward_pass(x) else None for x in gradients]
     scale = loss_scale(state)
     if is_traced(scale):
         return [None] * len(gradients)
@@ -75,6 +73,12 @@ def _noted_faults(gradients: Sequence[Any], state: MixedState) -> list[str | Non
     if not used and before is not None and 0 < _peak(gradients) <= min(_LIMIT, before / _SHRUNK):
         fault = MIXED
     return [UNSCALE if noted(x, UNSCALE) else SCALE if id(noted(x, SCALE)) in stale else fault for x in gradients]
+
+
+def _is_from_a_backward_pass(gradient: Any) -> bool:
+    """JAX records where it made each array, for its memory profiles."""
+    frames = getattr(getattr(gradient, "traceback", None), "frames", ())
+    return any(frame.function_name.startswith("backward_pass") for frame in frames)
 
 
 def _traced_faults(gradients: Sequence[Any], state: MixedState, weights: Sequence[Any]) -> list[str | None]:

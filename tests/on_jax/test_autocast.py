@@ -54,7 +54,7 @@ NESTINGS = {
     "shard_map": on_a_mesh,
     "custom_jvp": steeper,
     "custom_vjp": reversed_,
-    "custom_vjp in remat in scan": lambda w, x: lax.map(jax.checkpoint(partial(reversed_, w)), x[:, None]),
+    "custom_vjp in remat in scan": lambda w, x: lax.map(jax.checkpoint(partial(reversed_, w)), x[None]),
     "grad": lambda w, x: jax.grad(lambda x: layer(w, x).sum())(x),
 }
 

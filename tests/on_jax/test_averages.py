@@ -20,7 +20,12 @@ def by_name(params):
 
 @pytest.mark.parametrize(
     ("master", "plain", "accumulate"),
-    [("param", SGD, 2), ("copy", mp.from_rule(rules.adamw()), 1), ("split", SGD, 1), ("stochastic", optax.sgd(0.1), 1)],
+    [
+        ("param", SGD, 2),
+        ("copy", mp.from_rule(rules.sgd(lr=1e-3)), 1),
+        ("split", SGD, 1),
+        ("stochastic", optax.sgd(0.1), 1),
+    ],
 )
 def test_it_follows_the_masters_waits_on_a_skip_and_resumes(master, plain, accumulate, path):
     tx = mp.wrap(plain, precision=mpcore.Policy("bf16", master=master), accumulate=accumulate, average=0.75)

@@ -102,7 +102,7 @@ def test_outside_jit_a_loss_that_was_never_scaled_and_clipped_gradients_are_refu
     tx = mp.wrap(optax.sgd(1.0), precision=fixed(1000))
     state = tx.init(W)
     with pytest.raises(mpcore.ConfigError, match="not scaled with this state"):
-        tx.update(W, state, W)
+        tx.update(jax.grad(loss)(W), state, W)
     grads = scaled(W, state)
     with pytest.raises(mpcore.ConfigError, match="clipped or normalised"):
         tx.update(clipped(grads), state, W)
