@@ -8,6 +8,8 @@ from jax import Array, lax
 
 from mpcore.jax._masters import master_of
 
+_Carry = tuple[Array, dict[str, Array]]
+
 
 def started(
     averages: dict[str, Array], weights: Mapping[str, Any], kept: Mapping[str, Any], is_first: Array, applies: Array
@@ -18,21 +20,23 @@ def started(
     there a loop that runs at most once sets them. `applies` comes back, and makes the step wait for that loop.
     """
 
-    def chosen(is_first: Array, averages: dict[str, Array]) -> dict[str, Array]:
-        # The barrier keeps XLA from making all masters ahead of the loop.
-        is_first, pairs = lax.optimization_barrier((is_first, {k: (weights[k], kept.get(k)) for k in averages}))
-        return {name: jnp.where(is_first, master_of(*pairs[name]), x) for name, x in averages.items()}
+    def chosen(is_first: Array, average: Array, weight: Any, beside: Any) -> Array:
+        return jnp.where(is_first, master_of(weight, beside), average)
 
-    def on_a_cpu() -> tuple[dict[str, Array], Array]:
-        left, new = lax.while_loop(
-            lambda x: x[0] > 0, lambda x: (x[0] - 1, chosen(x[0] > 0, x[1])), (jnp.int32(is_first), averages)
-        )
-        return new, applies & (left == 0)
+    def once(carry: _Carry) -> _Carry:
+        left, old = carry  # The barriers keep XLA from making all masters ahead of the loop.
+        sources = {name: lax.optimization_barrier((left > 0, weights[name], kept.get(name))) for name in old}
+        return left - 1, {name: chosen(flag, old[name], *rest) for name, (flag, *rest) in sources.items()}
 
-    result: tuple[dict[str, Array], Array] = lax.platform_dependent(
-        cpu=on_a_cpu, default=lambda: (chosen(is_first, averages), applies)
-    )
-    return result
+    def on_a_cpu() -> _Carry:
+        left, new = lax.while_loop(lambda carry: carry[0] > 0, once, (jnp.int32(is_first), averages))
+        return applies & (left == 0), new
+
+    def elsewhere() -> _Carry:
+        return applies, {name: chosen(is_first, x, weights[name], kept.get(name)) for name, x in averages.items()}
+
+    applies, averages = lax.platform_dependent(cpu=on_a_cpu, default=elsewhere)
+    return averages, applies
 
 
 def followed(average: Array, master: Array, decay: float, applies: Array) -> Array:
