@@ -1,6 +1,7 @@
 """Filling an optimizer's state from a checkpoint, leaf by leaf."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -8,15 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
+from mpcore._packing import pack
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16, warn_of_new_averages
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.tensor import Stored
+from mpcore.jax._codes import Small, joined, parted_like
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts
 from mpcore.jax._notes import ROUNDED, note
+from mpcore.jax._rule_optimizer import CARRIED
 from mpcore.jax._run import Run
 from mpcore.jax._scaler import held
 from mpcore.jax._state import MixedState, Window, setup_of
@@ -29,6 +33,7 @@ _OTHER_OPTIMIZER = "Build the transformation as it was saved, or load without a 
 def restored_state(run: Run, plan: Plan) -> Tree:
     (saved,), fit, sums, calls = plan.optimizers, plan.fit, {}, 0
     if plan.is_native:
+        saved = _with_known_slots(run, saved)
         states = {name: saved.state[name] for name in run.trained if name in saved.state}
         _check_leaves(run, saved, states, plan.guide.strict)
         leaves = [_leaf(place, saved.native["shared"], states) for place in run.places]
@@ -38,7 +43,10 @@ def restored_state(run: Run, plan: Plan) -> Tree:
     else:
         saved = _converted(run, saved, plan)
         leaves = [_foreign_leaf(place, saved) for place in run.places]
-    inner = jax.tree.unflatten(jax.tree.structure(run.inner), leaves)
+    for index, place in enumerate(run.places):
+        if place.carried_by is not None and not (plan.is_native and place.key in saved.native["shared"]):
+            leaves[index] = _carried(place, saved)
+    inner = parted_like(run.inner, jax.tree.unflatten(jax.tree.structure(joined(run.inner)), leaves))
     if calls >= (accumulate := setup_of(run.mixed).accumulate if run.mixed else 1):
         warn(f"The {calls} micro-batches that were saved after the last step are dropped, as accumulate={accumulate}.")
         calls, sums = 0, {}
@@ -50,6 +58,36 @@ def restored_state(run: Run, plan: Plan) -> Tree:
         run.replaced(run.mixed.averages, _averages(run, saved, fit)),
     )
     return _mixed(run, run.mixed, saved, calls, sums)._replace(inner=inner).with_masters(copies, averages)
+
+
+def _with_known_slots(run: Run, saved: schema.Optimizer) -> schema.Optimizer:
+    """A state that was not known when it was saved, as Adadelta's was not, lies under its path and has no family."""
+    states = dict(saved.state)
+    names = {x.name for x in run.places if x.slot and x.name in states and x.key in states[x.name].native}
+    for name in filter(None, names):
+        states[name] = replace(states[name], slots=dict(states[name].slots), native=dict(states[name].native))
+    places = [(x, states[x.name]) for x in run.places if x.name and x.name in names]
+    for place, state in places:  # A later state of the chain had the name then.
+        if not place.slot and place.key not in state.native and place.role in state.slots:
+            state.native[place.key] = state.slots.pop(place.role)
+    for place, state in places:
+        if place.slot and place.slot not in state.slots and place.key in state.native:
+            state.slots[place.slot] = state.native.pop(place.key)
+    groups = [replace(group, names=tuple(name for name in group.names if name not in names)) for group in saved.groups]
+    return replace(saved, state=states, groups=groups)
+
+
+def _carried(place: Place, saved: schema.Optimizer) -> Any:
+    """A carried option, as the saved run's numbers would have left it."""
+    assert place.carried_by is not None
+    live = place.carried_by.describe()
+    definition = conventions.builtin(live.name)
+    assert definition
+    options = {key: x for key, x in live.options.items() if x is not None}
+    for group in (group for group in reversed(saved.groups) if group.rule == live.name):
+        options |= {key: x for key, x in group.options.items() if key in definition.defaults and isinstance(x, float)}
+    values = definition(**options).carried_after(conventions.steps(saved))
+    return placed_like(place.leaf, values[place.key.rpartition(CARRIED)[2]])
 
 
 def _averages(run: Run, saved: schema.Optimizer, fit: Fit) -> dict[str, Any]:
@@ -85,7 +123,7 @@ def _converted(run: Run, saved: schema.Optimizer, plan: Plan) -> schema.Optimize
 
 def _foreign_leaf(place: Place, saved: schema.Optimizer) -> Any:
     """Schedules and wrappers keep counts of their own, and all go on from the run's."""
-    if place.name is None and place.key.rpartition(".")[2] in ("count", "gradient_step"):
+    if place.name is None and place.key.rpartition(".")[2] in ("count", "count_m2", "gradient_step"):
         return placed_like(
             jnp.asarray(place.leaf) if not is_array(place.leaf) else place.leaf, conventions.steps(saved)
         )
@@ -96,12 +134,13 @@ def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema
     """The two states must have the same leaves, but for the counts and records that come and go with a schedule."""
     live: dict[str | None, set[str]] = {None: set(), **{name: set() for name in run.weights}}
     for place in run.places:
-        if not (place.is_count or place.is_record):
+        if not place.is_optional:
             live[place.name].add(place.slot or place.key)
     found: dict[str | None, set[str]] = {name: {*state.slots, *state.native} for name, state in states.items()}
     if strict:
         found |= {name: set() for name in run.trained if name not in states}
-        found[None] = set(saved.native["shared"]) - (set(saved.native["optional"]) - live[None])
+        optional = {*saved.native["optional"], *(place.key for place in run.places if place.is_optional)}
+        found[None] = set(saved.native["shared"]) - (optional - live[None])
     for name, keys in found.items():
         if keys != live[name]:
             raise CheckpointError(
@@ -128,7 +167,8 @@ def _check_rules(run: Run, saved: schema.Optimizer) -> None:
 
 
 def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schema.State]) -> Any:
-    template = place.leaf if is_array(place.leaf) else jnp.asarray(place.leaf)
+    template = place.leaf.codes if isinstance(place.leaf, Small) else place.leaf
+    template = template if is_array(template) else jnp.asarray(template)
     if place.name is None:
         stored = shared.get(place.key)
     elif state := states.get(place.name):
@@ -145,7 +185,7 @@ def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schem
             f"{show(name)} of the state: expected shape {stored_shape(template)}, found {stored.shape}. "
             f"{_OTHER_OPTIMIZER}"
         )
-    check_kind(name, stored, str(template.dtype))
+    check_kind(name, stored, "float32" if isinstance(place.leaf, Small) else str(template.dtype))
     if template.dtype == jnp.float16 and exceeds_fp16(stored):
         raise beyond_fp16([name], CheckpointError)
     values = -to_numpy(stored) if place.negated else to_numpy(stored)
@@ -154,7 +194,16 @@ def _leaf(place: Place, shared: Mapping[str, Stored], states: Mapping[str, schem
             f"{show(name)} of the state has values that would become zero in fp16, the dtype of its template. "
             "Load into the state of a wrapped transformation, which is fp32."
         )
-    return placed_like(template, values)
+    return _small(place.leaf, values) if isinstance(place.leaf, Small) else placed_like(template, values)
+
+
+def _small(template: Small, values: Any) -> Small:
+    """Values round to the nearest, so those that were decoded from the same blocks get their bytes back."""
+    if template.tops is None:
+        return replace(template, codes=placed_like(template.codes, values))
+    flat = values.view(np.uint16) if values.dtype == jnp.bfloat16 else values.astype(np.float32, copy=False)
+    pairs = zip((template.codes, template.tops), pack(flat.reshape(-1), template.encoding), strict=True)
+    return Small(template.encoding, *(placed_like(old, new.reshape(old.shape)) for old, new in pairs))
 
 
 def _mixed(run: Run, live: MixedState, saved: schema.Optimizer, calls: int, sums: Mapping[str, Stored]) -> MixedState:

@@ -1,16 +1,15 @@
 """What each master policy keeps beside a 16-bit weight: an fp32 copy, an int16 remainder, or nothing."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from mpcore import _rounding
 from mpcore._dtypes import precision_name
 from mpcore._policy import Policy, master_for
+from mpcore.jax._codes import positions
 from mpcore.jax._tensors import is_half, wide_dtype, widen
 
 _TURNS = 32  # So many groups of weights share the room for their new masters.
@@ -73,11 +72,7 @@ def stored_in_turn(masters: list[Array], applies: Array) -> list[Array]:
 
 def dithered(value: Array, dtype: Any, name: str, step: Array, start: Array) -> Array:
     """`value` rounded at random to `dtype`, but still in fp32. `start` is the position of its first element."""
-    positions = start
-    for axis in range(value.ndim):  # Not one reshaped range, which would have to be moved between shards.
-        stride = np.uint32(math.prod(value.shape[axis + 1 :]) % 2**32)
-        positions = positions + lax.broadcasted_iota(jnp.uint32, value.shape, axis) * stride
     key = _rounding.step_key(jnp.int32(_rounding.name_key(name)), step)
     precision = "fp16" if dtype == jnp.float16 else "bf16"
-    result: Array = _rounding.dither(value, key, positions.view(jnp.int32), precision, jnp)
+    result: Array = _rounding.dither(value, key, positions(value.shape, start), precision, jnp)
     return result

@@ -25,6 +25,7 @@ from mpcore.rules._graph import Graph, evaluate
 from mpcore.rules._rule import Rule, as_rule
 
 DECAY = "weight_decay"
+CARRIED = "carried-"  # Before the name of a carried option, in the key of its next value.
 
 
 class Description(NamedTuple):
@@ -39,7 +40,8 @@ class Description(NamedTuple):
 class RuleState(NamedTuple):
     count: Array  # type: ignore[assignment]  # Updates applied, under Optax's name for them.
     slots: dict[str, Tree]
-    options: dict[str, Array]  # The numbers that the latest update used. They are only a record.
+    # A record of the numbers that the latest update used, and the `CARRIED` ones. All tensors share those, as the count.
+    options: dict[str, Array]
     setup: Static  # A `Description` without those numbers.
 
     @property
@@ -48,7 +50,7 @@ class RuleState(NamedTuple):
 
     def describe(self) -> Description:
         numbers = {key: as_written(x) for key, x in named(self.options).items() if isinstance(x, Array | np.ndarray)}
-        return self.rule._replace(options=self.rule.options | numbers)
+        return self.rule._replace(options={key: numbers.get(key, x) for key, x in self.rule.options.items()})
 
 
 def as_written(number: Any) -> float:
@@ -107,12 +109,17 @@ class _RuleOptimizer:
             for slot in self.rule.trace().slots
         }
         count = jnp.int32(0)
-        state = self._state(count, sharded_like(slots, params), options_at(self.rule, count), self._undecayed(params))
+        options = options_at(self.rule, count)
+        options |= {CARRIED + key: options[key] for key in self.rule.trace().carried}
+        state = self._state(count, sharded_like(slots, params), options, self._undecayed(params))
         for mapped in states_being_mapped(params, RuleState):
             if mapped.rule._replace(undecayed=[]) == state.rule:
-                return state._replace(setup=mapped.setup)
+                state = state._replace(setup=mapped.setup)
+                break
         result: RuleState = replicated_beside(state, params)
-        return result
+        setup: Any = type(state.setup)()
+        setup.rule = self.rule  # For `wrap`, to find each slot's encoding. It is no part of the tree.
+        return result._replace(setup=setup)
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, RuleState]:
         trace, gradients = self.rule.trace(), arrays(updates)
@@ -132,17 +139,20 @@ class _RuleOptimizer:
             check_shapes(argument, {name: x for name, x in found.items() if name not in idle}, shapes, "params")
 
         options, undecayed = options_at(self.rule, state.count), self._undecayed(params)
+        carried = {key: state.options[CARRIED + key] for key in trace.carried}
         count, changes, inputs = optax.safe_increment(state.count), {}, {}
         for name, weight in weights.items():
             if is_inexact(weight):
-                numbers = trace.numbers(options | {DECAY: 0.0} if name in undecayed else options)
+                numbers = trace.numbers(options | carried | ({DECAY: 0.0} if name in undecayed else {}))
                 inputs[name] = _inputs(weight, gradients[name], [x[name] for x in slots.values()], count, numbers)
             else:
                 changes[name] = jnp.zeros_like(weight)
         for name, (change, *new) in _outputs(trace.graph, inputs).items():
             changes[name] = change
-            for values, value in zip(slots.values(), new, strict=True):
+            for values, value in zip(slots.values(), new, strict=False):
                 values[name] = value
+            carried = dict(zip(trace.carried, new[len(slots) :], strict=True))
+        options |= {CARRIED + key: value for key, value in carried.items()}
         trees = {slot: filled(state.slots[slot], values) for slot, values in slots.items()}
         return filled(updates, changes), self._state(count, trees, options, undecayed)
 
@@ -176,7 +186,7 @@ def _inputs(weight: Any, gradient: Any, slots: list[Array], count: Any, numbers:
 
 
 def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array]]:
-    """The change of each weight, and its new slots."""
+    """The change of each weight, its new slots, and the next values of the carried options."""
     axes, results = entered_axes(), {}
     shards = {name: count for name, each in inputs.items() if (count := axes.shards(name, each.elements[0])) > 1}
     with np.errstate(all="ignore"), jax.named_scope(OVER_SHARDS if shards else "rule"):
@@ -184,6 +194,7 @@ def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array
         outputs = dict(zip(shards, together, strict=True))
         for name, (elements, numbers) in inputs.items():
             weight, found = elements[0], outputs.get(name) or evaluate(graph, OPERATIONS, elements, numbers)
-            new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in found)
-            results[name] = [new - weight, *slots]
+            wide, carried = found[: len(elements) - 1], found[len(elements) - 1 :]
+            new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in wide)
+            results[name] = [new - weight, *slots, *carried]
     return results

@@ -12,9 +12,10 @@ from mpcore._errors import CheckpointError, ConfigError, show
 from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import start
 from mpcore._stats import Progress
-from mpcore.checkpoint import container, schema
+from mpcore.checkpoint import container, packed, schema
 from mpcore.checkpoint.moving.layouts import flax_axes
 from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.jax._codes import Small
 from mpcore.jax._dialects import Place
 from mpcore.jax._masters import master_of
 from mpcore.jax._ranks import agree, needs_others, to_host, together
@@ -94,6 +95,11 @@ def _key_kind(x: Any) -> str | None:
 
 
 def _stored(name: str, leaf: Any) -> Stored:
+    if isinstance(leaf, Small):
+        parts = [_stored(name, x) for x in (leaf.codes, leaf.tops) if x is not None]
+        if leaf.encoding == "bf16":
+            return parts[0]
+        return packed.from_parts(leaf.shape, leaf.encoding, lambda: [x.fetch().reshape(-1) for x in parts])
     try:
         stored = store(np.asarray(leaf) if isinstance(leaf, int | float) else leaf)
     except CheckpointError as error:
@@ -137,7 +143,7 @@ def _optimizer(run: Run) -> schema.Optimizer:
             "calls": calls,
             "sums": {name: _stored(name, x) for name, x in run.named(run.mixed.window.sums).items()},
         }
-    optional = [place.key for place in run.places if place.is_count or place.is_record]
+    optional = [place.key for place in run.places if place.is_optional]
     native = {"shared": shared, "optional": optional, "window": window}
     averages = {name: _stored(name, x) if steps else _weight(run, name) for name, x in run.averages.items()}
     return schema.Optimizer(made, run.groups(steps), states, native, averages)
@@ -150,4 +156,5 @@ def _count(slots: Iterable[Place], steps: int) -> int:
 
 
 def _negated(stored: Stored) -> Stored:
-    return replace(stored, fetch=lambda: np.asarray(-to_numpy(stored)).view(CARRIERS[stored.dtype]))
+    values = Stored(stored.dtype, stored.shape, lambda: np.asarray(-to_numpy(stored)).view(CARRIERS[stored.dtype]))
+    return packed.from_values(values, stored.window) if isinstance(stored, packed.Packed) else values

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from mpcore.jax._codes import blocks, tops_shape, tops_sharding
 from mpcore.jax._trees import Tree, arrays, is_array, is_key, paths, walk
 
 
@@ -40,14 +41,15 @@ def spread(values: Any, sharding: Sharding) -> Array:
 
 
 def sharded_like(state: Tree, params: Tree) -> Tree:
-    """`state`, with each leaf that has a weight's path and shape sharded as that weight is."""
+    """`state`, with each leaf that has a weight's path, and its shape or that of its tops, sharded as that weight is."""
     path_of = paths(params)
     weights = {path_of[name]: weight for name, weight in arrays(params).items()}
     leaves = []
     for path, leaf in walk(state):
         weight = next((weights[path[cut:]] for cut in range(len(path) + 1) if path[cut:] in weights), None)
         fits = weight is not None and is_array(leaf) and leaf.ndim and leaf.shape == weight.shape and not is_key(leaf)
-        leaves.append(_following(leaf, weight) if fits else leaf)
+        are_tops = weight is not None and "tops" in path and not fits and np.shape(leaf) == tops_shape(weight.shape)
+        leaves.append(_following(leaf, weight, are_tops) if fits or are_tops else leaf)
     return jax.tree.unflatten(jax.tree.structure(state), leaves)
 
 
@@ -63,12 +65,16 @@ def replicated_beside(state: Tree, params: Tree) -> Tree:
     return jax.tree.map(lambda leaf: _placed(leaf, everywhere), state)
 
 
-def _following(leaf: Any, weight: Any) -> Any:
+def _following(leaf: Any, weight: Any, are_tops: bool) -> Any:
     if sharding := sharding_of(weight):
-        return _placed(leaf, sharding)
+        is_cut = are_tops and isinstance(sharding, NamedSharding)
+        return _placed(leaf, tops_sharding(sharding, weight.shape) if is_cut else sharding)
+    if are_tops and isinstance(weight, jax.core.Tracer) and any(jax.typeof(weight).sharding.spec):
+        return leaf  # Its type has the explicit axes.
     if isinstance(weight, jax.core.Tracer) and not jax.sharding.get_abstract_mesh().manual_axes:
         # Under `jit` shardings spread along operations, and zeros depend on no weight. The barrier keeps the link.
-        return jnp.where(lax.optimization_barrier(False) & (weight == 0), jnp.zeros((), leaf.dtype), leaf)
+        link = blocks(weight == 0)[..., 0] if are_tops else weight == 0
+        return jnp.where(lax.optimization_barrier(False) & link, jnp.zeros((), leaf.dtype), leaf)
     return leaf
 
 

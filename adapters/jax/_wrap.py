@@ -11,10 +11,12 @@ import optax
 from jax import Array
 
 from mpcore import _checks
+from mpcore._encodings import LARGEST_FP32
 from mpcore._errors import ConfigError, listing, show
+from mpcore._lazy import LazyMapping
 from mpcore._policy import Policy, as_policy, clip_norm_for, scale_settings
 from mpcore._scaler import Clip, start
-from mpcore.jax import _norms, _scaler
+from mpcore.jax import _norms, _scaler, _small_slots
 from mpcore.jax._averages import followed, started
 from mpcore.jax._axes import Axes, refuse_local_sums, whole_size
 from mpcore.jax._fp8 import has_overflowed, is_range
@@ -25,7 +27,7 @@ from mpcore.jax._masters import dithered, master_kind, master_of, parts, stored_
 from mpcore.jax._misuse import check_gradients
 from mpcore.jax._notes import ROUNDED, noted
 from mpcore.jax._ranks import agree, needs_others, together
-from mpcore.jax._shards import replicated_beside, sharded_like
+from mpcore.jax._shards import replicated_beside, sharded_like, sharding_of
 from mpcore.jax._state import (
     UPDATE,
     Averaged,
@@ -74,6 +76,8 @@ def wrap(
         tuple(axis_name) if isinstance(axis_name, tuple | list) else () if axis_name is None else (axis_name,),
         _checks.decay(average),
     )
+    if policy.slots != "fp32":
+        _small_slots.check(tx, policy.slots)
     return optax.GradientTransformationExtraArgs(mixed.init, mixed.update)
 
 
@@ -109,9 +113,12 @@ class _Mixed:
             )
         frozen = self._frozen(params, weights)
         moving = {name: x for name, x in weights.items() if _moves(name, x, frozen)}
-        # An fp32 copy of a large frozen model might not fit, even for a moment.
-        wide = {name: x if name in frozen.gradients else master_of(x, None) for name, x in weights.items()}
-        inner = sharded_like(_owned(self.inner.init(filled(params, wide)), borrowed=wide), params)
+        wide = _widened(weights, frozen)
+        if self.policy.slots == "fp32":
+            wide = dict(wide)
+            inner = sharded_like(_owned(self.inner.init(filled(params, wide)), borrowed=wide), params)
+        else:
+            inner = self._small_state(params, frozen)
         if find_mixed(inner) is not None:
             raise ConfigError("tx: expected a plain transformation, found one that is wrapped already. Wrap it once.")
         window = None
@@ -147,6 +154,19 @@ class _Mixed:
                 agree("the arguments of `wrap`", (self.policy, self.clip, self.accumulate, self.axes, self.decay))
         result: MixedState = replicated_beside(state, params)
         return result
+
+    def _small_state(self, params: Tree, frozen: Frozen) -> Tree:
+        """It is made by one program, in which the fp32 slots are never stored."""
+
+        def made(weights: Mapping[str, Any]) -> Tree:
+            state = self.inner.init(filled(params, _widened(weights, frozen)))
+            return _owned(_small_slots.shrunk(state, self.policy.slots), borrowed=None)
+
+        weights = arrays(params)
+        if not weights or is_traced(weights):
+            return sharded_like(made(weights), params)
+        layout = replicated_beside(sharded_like(jax.eval_shape(made, weights), params), params)
+        return jax.jit(made, out_shardings=jax.tree.map(sharding_of, layout))(weights)
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **extra_args: Any) -> tuple[Tree, MixedState]:
         with jax.named_scope(UPDATE):
@@ -193,7 +213,9 @@ class _Mixed:
             else jnp.zeros_like(x, wide_dtype(x))
             for name, x in trained.items()
         }
-        trees = filled(_trained(params), true), state.inner, filled(params, masters)
+        is_small = self.policy.slots != "fp32"
+        inner = _small_slots.decoded(state.inner) if is_small else state.inner
+        trees = filled(_trained(params), true), inner, filled(params, masters)
         with axes.entered():
             changes, inner = self._inner_update(applies, *trees, extra_args, sees_shards=max(shards, default=1) > 1)
         changes = named(changes)
@@ -205,8 +227,15 @@ class _Mixed:
             moved[name] = dithered(moved[name], weights[name].dtype, name, after.scaler.steps, first)
         # XLA would make an fp16 weight once more for its average, and keep a copy of the old one for that.
         twice = [k for k in averages if kinds.get(k) == "stochastic" and weights[k].dtype == jnp.float16]
-        if stored := twice + [name for name, kind in kinds.items() if kind == "split"]:
-            moved |= zip(stored, stored_in_turn([moved[name] for name in stored], applies), strict=True)
+        large = [name for name, x in moving.items() if is_small and x.size > LARGEST_FP32 and x.dtype.itemsize <= 4]
+        stored = {k: moved.get(k, changes[k]) for k in [*twice, *(k for k in kinds if kinds[k] == "split"), *large]}
+        if stored:
+            stored = dict(zip(stored, stored_in_turn(list(stored.values()), applies), strict=True))
+            for name, value in stored.items():
+                (moved if name in kinds else changes)[name] = value
+        if is_small:
+            made = {name: stored[name] for name in large}
+            inner = _small_slots.encoded(inner, state.inner, after.scaler.steps, axes, made, applies)
         for name, weight in weights.items():
             target = moved.get(name)
             if kinds.get(name) == "split":
@@ -259,11 +288,12 @@ class _Mixed:
                 "transformation is. Carry a run over with `save` and `load`."
             )
         live, held = _meaning(self.policy), _meaning(setup.policy)
-        if setup.halves and live.master != held.master:
-            raise ConfigError(
-                f"state: expected one made for master={self.policy.master!r}, found one for "
-                f"master={setup.policy.master!r}. Carry a run over with `save` and `load`."
-            )
+        for key in ("slots", "master") if setup.halves else ("slots",):
+            if getattr(live, key) != getattr(held, key):
+                raise ConfigError(
+                    f"state: expected one made for {key}={getattr(self.policy, key)!r}, found one for "
+                    f"{key}={getattr(setup.policy, key)!r}. Carry a run over with `save` and `load`."
+                )
         # The policy is a part of the state's structure, which a loop must not change.
         return setup if live == held else replace(setup, policy=self.policy)
 
@@ -276,6 +306,11 @@ def _meaning(policy: Policy) -> Policy:
 def _trained(params: Tree) -> Tree:
     """The part of `params` that gradients are taken of."""
     return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def _widened(weights: Mapping[str, Any], frozen: Frozen) -> Mapping[str, Any]:
+    """Each is made as it is read. An fp32 copy of a large frozen model might not fit, even for a moment."""
+    return LazyMapping({name: name for name in weights}, lambda k: weights[k] if k in frozen.gradients else master_of(weights[k], None))
 
 
 def _owned(state: Tree, borrowed: Tree) -> Tree:

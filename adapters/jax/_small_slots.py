@@ -1,0 +1,159 @@
+"""A policy's `slots` for a transformation, which goes on seeing its own state in fp32."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from mpcore import _encodings
+from mpcore._encodings import BLOCK, LARGEST_FP32
+from mpcore._errors import ConfigError, show
+from mpcore._rounding import name_key
+from mpcore.jax import _codes
+from mpcore.jax._axes import Axes, whole_size
+from mpcore.jax._codes import Small
+from mpcore.jax._dialects import dialect_of
+from mpcore.jax._rule_optimizer import RuleState
+from mpcore.jax._trees import Tree, filled, named, walk
+from mpcore.kernels import small_slots
+from mpcore.kernels.small_slots import refusal
+
+_UNSIGNED = ("v", "v_max", "v_change", "sum_squares")  # Among the slots of Optax's states.
+# Optax's states that have no slots of their own, though they may hold another state.
+_WITHOUT_SLOTS = (
+    "MaskedState", "PartitionState", "MultiTransformState", "InjectHyperparamsState", "InjectStatefulHyperparamsState",
+    "ScaleByScheduleState", "ReduceLROnPlateauState", "AddNoiseState", "ZeroNansState", "ApplyIfFiniteState",
+    "ConditionallyMaskState", "ConditionallyTransformState", "SplitRealAndImaginaryState",
+)  # fmt: skip
+
+
+def check(tx: optax.GradientTransformation, slots: str) -> None:
+    """Refuse at `wrap` what the types in the state show, if `tx` can make one without weights."""
+    states = []
+    with suppress(Exception):  # A mask may need them, and then `init` tells.
+        jax.eval_shape(lambda: states.append(tx.init({})))
+    shrunk(states, slots)
+
+
+def shrunk(state: Tree, slots: str) -> Tree:
+    """A `state` that comes straight from `init`, with small slots."""
+
+    def slot(tree: Tree, encoding: str) -> Tree:
+        values = named(tree)
+        for name, x in values.items():
+            if whole_size(x) > LARGEST_FP32:
+                if not jnp.issubdtype(x.dtype, jnp.floating) or x.dtype.itemsize > 4:
+                    raise refusal(slots, f"the slots of {show(name)} are {x.dtype}")
+                # Without the barrier XLA would work the codes out as it compiles, slowly.
+                values[name] = _codes.encoded(x * lax.optimization_barrier(jnp.float32(1)), encoding)
+        return _codes.parted(filled(tree, values), encoding)
+
+    def holder(node: Any) -> Any:
+        found = _slots_in(node)
+        return _with_slots(node, {key: slot(found[key], kind) for key, kind in _encodings_of(node, slots).items()})
+
+    return _each_holder(holder, state, slots)
+
+
+def decoded(state: Tree) -> Tree:
+    """As the transformation knows it."""
+    old = _codes.joined(state)
+    for path, x in walk(old):
+        if isinstance(x, Small) and x.tops is not None and x.tops.shape != _codes.tops_shape(x.shape):
+            raise _split_blocks(".".join(path), x)
+    return jax.tree.map(lambda x: _codes.decoded(x) if isinstance(x, Small) else x, old)
+
+
+def encoded(new: Tree, state: Tree, step: Array, axes: Axes, after: Mapping[str, Array], applies: Array) -> Tree:
+    """`new` in the form of `state`. A slot that a skip left alone gets its bytes back, at any phase.
+
+    `step` is for a state that has no count of its own. `after` has what each weight's step made of the old slots.
+    """
+    olds = filter(_is_holder, jax.tree.leaves(_codes.joined(state), is_leaf=_is_holder))
+    taken, waits = Counter[str](), _waits(after, applies)
+
+    def slot(before: Tree, tree: Tree, count: Array) -> Tree:
+        values = named(tree)
+        for name, x in named(before).items():
+            if isinstance(x, Small):
+                if x.tops is not None and x.codes.size % BLOCK and axes.shards(name, x.codes) > 1:
+                    raise _split_blocks(name, x)
+                first, start = _encodings.first_phase(name_key(name)), axes.start(name, x.codes).view(jnp.int32)
+                phase = _encodings.phases(first, taken[name], jnp.int32(count) * waits.get(name, 1), start)
+                values[name] = _codes.encoded(values[name], x.encoding, phase)
+            taken[name] += 1
+        return filled(tree, values)
+
+    def holder(node: Any) -> Any:
+        before, count = _slots_in(next(olds)), node.count if "count" in node._fields else step
+        return _with_slots(node, {key: slot(before[key], tree, count) for key, tree in _slots_in(node).items()})
+
+    new = jax.tree.map(lambda node: holder(node) if _is_holder(node) else node, new, is_leaf=_is_holder)
+    return _codes.parted_like(state, new)
+
+
+def _waits(after: Mapping[str, Array], applies: Array) -> dict[str, Array]:
+    """Ones, if the step `applies`. On a CPU each needs its array, or XLA would copy the slots that it overwrites."""
+    whole = {name: x for name, x in after.items() if jax.typeof(x).sharding.mesh.empty}
+    ones: dict[str, Array] = lax.platform_dependent(
+        cpu=lambda: {k: jnp.where(x[(0,) * x.ndim] > 0, jnp.int32(applies), 1) for k, x in whole.items()},
+        default=lambda: dict.fromkeys(whole, jnp.int32(1)),
+    )
+    return ones
+
+
+def _split_blocks(name: str, slot: Small) -> ConfigError:
+    return ConfigError(
+        f"state: {show(name)}: expected 8-bit codes in whole blocks of {BLOCK}, each with its top, found codes of "
+        f"shape {slot.shape} and tops of shape {slot.tops.shape}. Under `shard_map`, give both the spec of their "
+        f"weight, and leave each shard a last axis that is a multiple of {BLOCK}. Or shard under `jit`."
+    )
+
+
+def _is_holder(node: object) -> bool:
+    return isinstance(node, RuleState) or dialect_of(node) is not None
+
+
+def _slots_in(holder: Any) -> dict[str, Tree]:
+    """In the order of the rule's trace, which a tree's dict forgets."""
+    if dialect := dialect_of(holder):
+        return {field: getattr(holder, field) for field in dialect[1] if field in holder._fields}
+    return dict(holder.slots)
+
+
+def _with_slots(holder: Any, trees: Mapping[str, Tree]) -> Any:
+    return holder._replace(slots=dict(trees)) if isinstance(holder, RuleState) else holder._replace(**trees)
+
+
+def _encodings_of(holder: Any, slots: str) -> dict[str, str]:
+    if dialect := dialect_of(holder):
+        names = {field: dialect[1][field] for field in _slots_in(holder)}
+        if dialect[0] == "rmsprop" and "m" in names.values():
+            raise refusal(slots, "centered RMSprop divides by a difference of its slots, which rounding would upset")
+        windows = {field: "unsigned" if name in _UNSIGNED else "signed" for field, name in names.items()}
+        return windows if slots == "8bit" else dict.fromkeys(windows, slots)
+    if (rule := getattr(holder.setup, "rule", None)) is None:
+        raise refusal(slots, f"the state of the rule {show(holder.rule.name)} was rebuilt after its `init`, as by `jit`")
+    trace = small_slots.encoded(rule, slots)
+    return dict(zip(trace.slots, trace.encodings, strict=True))
+
+
+def _each_holder(function: Callable[[Any], Any], node: Any, slots: str) -> Any:
+    """`node` with `function` of each state in it that has slots. One that is not known may have them too."""
+    kind = type(node)
+    if _is_holder(node):
+        return function(node)
+    if isinstance(node, dict) or kind in (tuple, list):
+        return jax.tree.map(lambda x: _each_holder(function, x, slots), node, is_leaf=lambda x: x is not node)
+    if kind.__module__.startswith("optax.") and kind.__name__ in _WITHOUT_SLOTS:
+        inner = [field for field in node._fields if field.startswith("inner_state")]
+        return node._replace(**{field: _each_holder(function, getattr(node, field), slots) for field in inner})
+    if node is None or (isinstance(node, tuple) and not node):
+        return node
+    what = f"the state {show(kind.__name__)}" if not hasattr(node, "dtype") else "a bare array in the state"
+    raise refusal(slots, f"mpcore does not know what {what} holds. A rule could take its place, through `from_rule`")
