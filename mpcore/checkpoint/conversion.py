@@ -11,14 +11,14 @@ from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.atomic import replacing
 from mpcore.checkpoint.container import OnProgress, PathLike
-from mpcore.checkpoint.export import optimizer_state, renaming, to_flax, to_mxnet, to_torch
+from mpcore.checkpoint.export import declaring, optimizer_state, renaming, to_flax, to_mxnet, to_safetensors, to_torch
 from mpcore.checkpoint.export.output import Output
 from mpcore.checkpoint.foreign import detection, evidence
 from mpcore.checkpoint.foreign.request import Hints, Note, Request
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.sources import Source
 
-TARGETS = {"torch": to_torch, "mxnet": to_mxnet, "flax": to_flax}
+TARGETS = {"torch": to_torch, "mxnet": to_mxnet, "flax": to_flax, "safetensors": to_safetensors}
 
 
 class Converted(NamedTuple):
@@ -53,6 +53,10 @@ def convert(
     if to is not None and to not in TARGETS:
         raise ConfigError(f"--to: expected one of {listing(TARGETS)}, found {show(to)}.")
     hints, guide, writer = hints or Hints(), Guide.of(True, rename, layout), TARGETS.get(to or "")
+    if writer is to_safetensors:
+        hints = replace(hints, weights_only=not hints.average)
+    elif hints.dtype or hints.average:
+        raise ConfigError("--dtype and --average are options of --to safetensors. Pass that, or leave them out.")
     paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)
     with ExitStack() as stack:
         with sources.about(source, "convert"):
@@ -62,6 +66,9 @@ def convert(
             request = Request(hints=replace(hints, order=()) if has_list else hints, notes=list(found.notes))
             contents = found.contents
             with _warnings_as_notes(request), _blaming_the_file():
+                contents = declaring.declared(contents, request, is_exported=bool(writer))
+                if writer is to_safetensors:
+                    contents = to_safetensors.weights_alone(contents, request)
                 if writer or rename or layout:
                     contents = renaming.renamed(contents, writer.FRAMEWORK if writer else None, guide, request)
                 if writer and writer is not to_torch and contents.optimizers[1:]:
@@ -72,14 +79,16 @@ def convert(
                     raise CheckpointError(f"its optimizer has no parameters. {optimizer_state.ALONE}")
                 if writer and any(saved.averages for saved in contents.optimizers):
                     request.note("approximate", f"{to}'s files have no place for the averages, which are left out.")
-                outputs = writer.outputs(_in_fp32(contents), request) if writer else []
+                if writer and writer is not to_safetensors:
+                    contents = _in_fp32(contents)
+                outputs = writer.outputs(contents, request) if writer else []
         # Tensors are read as they are written, so an error here may be about either file.
         with sources.about(source, "convert"), _writing(paths):
             if writer:
                 _write(dict(zip(paths, outputs, strict=False)), progress)
             else:
                 container.write(paths[0], *schema.flatten(contents), progress)
-    if all(note.kind != "approximate" for note in request.notes):
+    if all(note.kind == "exact" for note in request.notes):
         request.note("exact", "Every value that is written is the file's own, or follows exactly from it.")
     return Converted(found.format, tuple(paths[: len(outputs) or 1]), tuple(request.notes))
 

@@ -82,13 +82,14 @@ def loading(source: Source, live: Live | None = None) -> Iterator[schema.Content
 
 def verified(path: PathLike, progress: OnProgress | None = None) -> tuple[str, bool]:
     """Read all of a file or a folder, whether or not it holds a run. Returns its format, and if that has checksums."""
-    with (request := Request()).closing:
+    with (request := Request(hints=Hints(weights_only=True))).closing:
         if _is_ours([path]):
             schema.read(reader := request.closing.enter_context(closing(container.Reader(path))))
             reader.verify(progress)
             return detection.OURS, True
         detection.verify(files := detection.parse(path, request), progress)
-        return detection.format_name(files), all(file.format == detection.ZIP and file.checks for file in files)
+        rows = [(detection.FORMATS.get(file.format), file) for file in files]
+        return detection.format_name(files), all(row and row.checks and file.checks for row, file in rows)
 
 
 def _is_ours(paths: Sequence[PathLike]) -> bool:

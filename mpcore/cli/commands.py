@@ -11,12 +11,13 @@ from typing import Annotated, Any, NoReturn
 import typer
 from typer import Argument, Option
 
+from mpcore._dtypes import precision_name
 from mpcore._errors import CheckpointError
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import conversion, sources
 from mpcore.checkpoint.schema import Contents
-from mpcore.cli import comparison, inspection, options, rearranging, terminal, views
-from mpcore.cli.options import All, Json, ModelKey, Order, Rule, UsualOrder, WeightsOnly
+from mpcore.cli import alignment, comparison, inspection, options, terminal, views
+from mpcore.cli.options import All, Json, Layout, ModelKey, Order, Rename, Rule, Slots, UsualOrder, WeightsOnly
 from mpcore.cli.terminal import Report
 from mpcore.config import files
 
@@ -101,6 +102,8 @@ def diff(
     b: Annotated[str, Argument(metavar="B", help="Another, of any format.")],
     rtol: Annotated[float, Option(min=0, help="Values agree where |a - b| <= atol + rtol * |b|.")] = 0,
     atol: Annotated[float, Option(min=0, help="See --rtol.")] = 0,
+    rename: Rename = None,
+    layout: Layout = None,
     weights_only: WeightsOnly = False,
     everything: All = False,
     as_json: Json = False,
@@ -111,7 +114,7 @@ def diff(
 ) -> None:
     """Compare two checkpoints by name. Exits with 1 if they differ."""
     hints = options.hints(model_key, order, usual_order, optimizer, weights_only=weights_only)
-    tolerance = comparison.Tolerance(rtol, atol)
+    tolerance, guide = comparison.Tolerance(rtol, atol), options.guide(rename, layout)
     with contextlib.ExitStack() as stack:
 
         def contents(path: str) -> Contents:
@@ -119,10 +122,14 @@ def diff(
                 return stack.enter_context(sources.opened(path, hints=hints, tolerant=True)).contents
 
         first, second = contents(a), contents(b)
+        with sources.about(a, "compare"):
+            first, second, notes = alignment.aligned(first, second, guide)
         with terminal.progress("Comparing") as progress:
             report = comparison.report((a, b), first, second, tolerance, progress, weights_only=weights_only)
     code = SUCCESS if report["equal"] else FINDING
-    _finish({"a": a, "b": b} | report, as_json, lambda report: views.comparison(report, everything), code)
+    _finish(
+        {"a": a, "b": b} | report | {"notes": notes}, as_json, lambda report: views.comparison(report, everything), code
+    )
 
 
 @app.command()
@@ -130,11 +137,15 @@ def convert(
     paths: Annotated[list[str], Argument(metavar="SRC", help="A file or a folder, or several that make one run.")],
     output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write.")],
     to: Annotated[
-        str | None, Option(metavar="|".join(conversion.TARGETS), help="Write fp32 files for that plain framework.")
+        str | None, Option(metavar="FORMAT", help=f"Write plain files: {', '.join(conversion.TARGETS)}.")
     ] = None,
     force: Annotated[bool, Option("--force", "-f", help="Replace an existing output.")] = False,
-    rename: Annotated[list[str] | None, Option(metavar="SAVED=NEW", help="Rename a tensor or a prefix.")] = None,
-    layout: Annotated[list[str] | None, Option(metavar="NAME=HOW", help="Rearrange a tensor and its slots.")] = None,
+    rename: Rename = None,
+    layout: Layout = None,
+    dtype: Annotated[
+        str | None, Option(metavar="NAME", help="For --to safetensors: fp32 (the default), bf16 or fp16.")
+    ] = None,
+    average: Annotated[bool, Option("--average", help="For --to safetensors: the averages, not the masters.")] = False,
     scheduled: Annotated[bool, Option("--scheduled", help="For --to flax: the learning rate is a schedule.")] = False,
     weights_only: WeightsOnly = False,
     as_json: Json = False,
@@ -142,19 +153,21 @@ def convert(
     order: Order = None,
     usual_order: UsualOrder = False,
     optimizer: Rule = None,
+    slots: Slots = None,
 ) -> None:
     """Convert any checkpoint to mpcore's format, or to a plain framework's."""
+    flags = {"weights_only": weights_only, "scheduled": scheduled, "average": average, "slots": options.slots(slots)}
+    hints = options.hints(model_key, order, usual_order, optimizer, dtype=dtype and precision_name(dtype), **flags)
+    guide = options.guide(rename, layout)
     with terminal.progress("Converting") as progress:
         done = conversion.convert(
             paths,
             output,
             to=to and to.lower(),
             overwrite=force,
-            hints=options.hints(
-                model_key, order, usual_order, optimizer, weights_only=weights_only, scheduled=scheduled
-            ),
-            rename=options.pairs("--rename", rename) or None,
-            layout={name: rearranging.parse(how) for name, how in options.pairs("--layout", layout).items()} or None,
+            hints=hints,
+            rename=guide.rename,
+            layout=guide.layout,
             progress=progress,
         )
     notes = [note._asdict() for note in done.notes]

@@ -11,7 +11,7 @@ from mpcore.checkpoint import sources
 from mpcore.checkpoint.container import OnProgress, counter
 from mpcore.checkpoint.schema import Contents
 from mpcore.checkpoint.tensor import Stored
-from mpcore.cli import alignment, inventory
+from mpcore.cli import inventory
 from mpcore.cli.terminal import Report
 
 _ABSENT = object()
@@ -27,7 +27,6 @@ class Tolerance(NamedTuple):
 def report(
     paths: tuple[str, str], a: Contents, b: Contents, tolerance: Tolerance, progress: OnProgress, *, weights_only: bool
 ) -> Report:
-    a, b, notes = alignment.aligned(a, b)
     first, second = (_everything(contents, weights_only) for contents in (a, b))
     advance = counter(progress, sum(value.nbytes for value in first.values() if isinstance(value, Stored)))
     tensors, settings, compared = [], [], 0
@@ -46,7 +45,7 @@ def report(
         elif change:
             settings.append({"name": key.name} | sides | change)
     equal = not (tensors or settings)
-    return {"equal": equal, "compared": compared, "tensors": tensors, "settings": settings, "notes": notes}
+    return {"equal": equal, "compared": compared, "tensors": tensors, "settings": settings}
 
 
 def _everything(contents: Contents, weights_only: bool) -> dict[inventory.Key, Any]:

@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from mpcore.checkpoint.container import OnProgress, counter
+from mpcore.checkpoint.foreign.evidence import placeholders
 from mpcore.checkpoint.packed import Packed
-from mpcore.checkpoint.schema import Optimizer
+from mpcore.checkpoint.schema import Contents, Optimizer
 from mpcore.checkpoint.sources import Found
 from mpcore.checkpoint.tensor import Stored
 from mpcore.cli import inventory
@@ -44,7 +45,7 @@ def report(found: Found, progress: OnProgress, *, health: bool) -> Report:
         "optimizers": list(map(_optimizer, contents.optimizers)),
         "tensors": rows,
         "extra": {} if contents.extra is None else _described(contents.extra, "extra"),
-        "health": _health(rows) if health else None,
+        "health": _health(rows, contents) if health else None,
         "notes": [note._asdict() for note in found.notes],
     }
 
@@ -65,12 +66,13 @@ def _measure(tensor: Stored) -> Report:
     return {"max_abs": largest, "non_finite": non_finite, "overflow_fp16": overflow, "flush_fp16": flush}
 
 
-def _health(rows: list[Report]) -> Report:
+def _health(rows: list[Report], contents: Contents) -> Report:
     health: Report = {}
     for finding, (kinds, count) in _FINDINGS.items():
         hit = [row for row in rows if row["kind"] in kinds and row.get(count)]
         health[finding] = {"values": sum(row[count] for row in hit), "tensors": list(map(label, hit))}
-    return {"ok": not any(health[finding]["values"] for finding in FAULTS)} | health
+    is_empty = bool(placeholders(contents.weights)) or not any(x.tensor.nbytes for x in contents.weights.values())
+    return {"ok": not is_empty and not any(health[x]["values"] for x in FAULTS), "empty": is_empty} | health
 
 
 def label(row: Report) -> str:

@@ -1,11 +1,14 @@
 """The options that several subcommands share, and the reading of their values."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Any
 
 from typer import Option
 
 from mpcore._errors import ConfigError, show
 from mpcore.checkpoint.foreign.request import Hints
+from mpcore.checkpoint.moving.matching import Guide
+from mpcore.cli import rearranging
 from mpcore.config.syntax import document
 
 _OLD = "Where an old file does not say"
@@ -23,18 +26,38 @@ Order = Annotated[
 Rule = Annotated[
     str | None, Option(metavar="NAME", help="The rule, such as adamw, or 'adamw(lr=1e-3)'.", rich_help_panel=_OLD)
 ]
+Rename = Annotated[
+    list[str] | None, Option(metavar="SAVED=NEW", help="Rename a tensor or a prefix. {i} stands for a number.")
+]
+Layout = Annotated[list[str] | None, Option(metavar="NAME=HOW", help="Rearrange a tensor and its slots.")]
+Slots = Annotated[
+    str | None, Option(metavar="NAMES", help="That rule's name for each saved slot, as in m,v.", rich_help_panel=_OLD)
+]
 WeightsOnly = Annotated[bool, Option("--weights-only", help="Take the weights and buffers alone.")]
 UsualOrder = Annotated[
     bool, Option("--usual-order", help="The optimizer's parameters are in the model's order.", rich_help_panel=_OLD)
 ]
 
 
-def hints(model_key: str | None, order: str | None, usual_order: bool, optimizer: str | None, **flags: bool) -> Hints:
+def hints(model_key: str | None, order: str | None, usual_order: bool, optimizer: str | None, **flags: Any) -> Hints:
     names = () if order is None else _names(order)
     return Hints(order=names, usual_order=usual_order, model_key=model_key, optimizer=optimizer, **flags)
 
 
-def pairs(flag: str, values: list[str] | None) -> dict[str, str]:
+def guide(rename: list[str] | None, layout: list[str] | None) -> Guide:
+    functions = {name: rearranging.parse(how) for name, how in _pairs("--layout", layout).items()}
+    return Guide.of(False, _pairs("--rename", rename), functions)
+
+
+def slots(typed: str | None) -> tuple[str, ...]:
+    """The items of `m,v`, or of `exp_avg=m, exp_avg_sq=v`."""
+    items = tuple(re.findall(r"""[^\s,;'"()\[\]]+""", re.sub(r"\s*=\s*", "=", typed or "")))
+    if typed is not None and not items:
+        raise ConfigError(f"--slots: expected names with commas between them, as in m,v; found {show(typed)}.")
+    return items
+
+
+def _pairs(flag: str, values: list[str] | None) -> dict[str, str]:
     """The mapping that repeats of `flag KEY=VALUE` make."""
     found: dict[str, str] = {}
     for text in values or ():

@@ -40,7 +40,7 @@ def inspection(report: Report, everything: bool) -> None:
     _tensors(rows, everything)
     if health := report["health"]:
         line("")
-        _health(health)
+        _health(health, is_whole=all(note["kind"] == "exact" for note in report["notes"]))
     _notes(report)
 
 
@@ -74,9 +74,13 @@ def _tensors(rows: list[Report], everything: bool) -> None:
     _more(len(by_name), everything)
 
 
-def _health(health: Report) -> None:
-    if health["ok"]:
+def _health(health: Report, *, is_whole: bool) -> None:
+    if health["ok"] and is_whole:
         line("Healthy: every value is finite, and no weight is too large for fp16.", "green")
+    elif health["ok"]:
+        line("Every value that was read is finite, and no weight is too large for fp16.")
+    if health["empty"]:
+        line("Unhealthy: weights are missing or empty.", "red")
     for finding, text in _FINDINGS.items():
         if values := health[finding]["values"]:
             lead, style = ("Unhealthy", "red") if finding in FAULTS else ("Note", "")

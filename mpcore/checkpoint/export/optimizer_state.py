@@ -21,12 +21,13 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
         raise CheckpointError("the file does not say which Adam it was. Pass --optimizer adam or --optimizer adamw.")
     if not group.rule and framework != "jax" and not group.options:
         raise CheckpointError(
-            f"the optimizer {show(group.optimizer)} is no known rule, so its state cannot move. {ALONE}"
+            f"the optimizer {show(group.optimizer)} is no known rule. If it equals one, say so, as in --optimizer lamb "
+            f"--slots m,v. {ALONE}"
         )
     known = builtin(group.rule or hints.rule)
     if group.rule and known is None:
         raise CheckpointError(f"no plain framework has the rule {show(group.rule)}. {ALONE}")
-    given = _options(hints.optimizer or "")
+    given = typed_options(hints.optimizer or "")
     if known is None or "lr" not in group.options | given:
         raise CheckpointError(
             "the file has the optimizer's state, but not its hyperparameters. Pass them, as in --optimizer "
@@ -38,10 +39,12 @@ def with_rule(group: Group, framework: str, request: Request) -> Group:
     options = dict(known(**options | given).options)
     if not group.options:
         request.note("approximate", f"The file has no hyperparameters. They are taken to be {show(options, 400)}.")
+    elif absent := {key: x for key, x in options.items() if key not in group.options | given}:
+        request.note("approximate", f"The file lacks some hyperparameters. They are taken to be {show(absent, 400)}.")
     return replace(group, rule=known.name, options=options)
 
 
-def _options(typed: str) -> dict[str, Any]:
+def typed_options(typed: str) -> dict[str, Any]:
     """Those of `adamw(lr=1e-3, amsgrad=true)`."""
     options: dict[str, Any] = {}
     for item in filter(None, "".join(typed.lower().split()).partition("(")[2].removesuffix(")").split(",")):

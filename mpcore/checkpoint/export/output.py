@@ -4,17 +4,32 @@ import struct
 import zipfile
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
 from mpcore.checkpoint.moving.layouts import Transposed
 from mpcore.checkpoint.parsers.inert_pickle import Inert
-from mpcore.checkpoint.tensor import Stored, from_numpy
+from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 
 Part: TypeAlias = bytes | Stored
+
+
+@dataclass(frozen=True, eq=False)
+class Piecewise(Stored):
+    """A tensor that is made as it is written, so that it need not be in memory beside its source."""
+
+    pieces: Callable[[], Iterator[Array]]
+
+    @classmethod
+    def of(cls, dtype: str, shape: tuple[int, ...], pieces: Callable[[], Iterator[Array]]) -> "Piecewise":
+        return cls(
+            dtype, shape, lambda: np.concatenate([np.zeros(0, CARRIERS[dtype]), *pieces()]).reshape(shape), pieces
+        )
 
 
 class Output(NamedTuple):
@@ -47,6 +62,9 @@ def _write(file: IO[bytes], parts: Iterable[Part], advance: Callable[[int], None
 
 def _pieces(tensor: Stored) -> Iterator[memoryview]:
     """A transposed tensor is copied some rows at a time, so that it is never in memory twice."""
+    if isinstance(tensor, Piecewise):
+        yield from (piece for array in tensor.pieces() for piece in container.pieces(array))
+        return
     if not isinstance(tensor, Transposed) or not tensor.nbytes:
         yield from container.pieces(np.ascontiguousarray(tensor.fetch()))
         return

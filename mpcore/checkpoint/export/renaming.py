@@ -18,7 +18,7 @@ _CONVOLUTION = re.compile(r"(?<!de)(?<!up)(?<!up_)conv(?!_?t)[^.]*\.kernel$")
 def renamed(contents: Contents, target: str | None, guide: Guide, request: Request) -> Contents:
     """`contents` as the `guide` has it, with the names and the layouts of the standard layers of any `target`."""
     saved, frameworks = contents.weights | contents.buffers, (contents.framework, target or contents.framework)
-    _check_rename(saved, guide)
+    check_rename(saved, guide)
     now = {name: matching.renamed(name, guide.rename) for name in saved}
     if target == "jax" != contents.framework:
         saved = _with_axes(saved, now, request)
@@ -61,11 +61,12 @@ def _modules(contents: Contents, target: str | None) -> dict[str, str]:
     return paths
 
 
-def _check_rename(saved: Mapping[str, Entry], guide: Guide) -> None:
+def check_rename(saved: Mapping[str, Entry], guide: Guide) -> None:
     """There is no model to miss a name, so a slip would go unseen."""
     every = [f"{alias}." for name, entry in saved.items() for alias in (name, *entry.aliases)]
     for key in guide.rename:
-        if key and not any(name.startswith(f"{key.removesuffix('.')}.") for name in every):
+        pattern = re.compile("[0-9]+".join(map(re.escape, re.split(r"\{\w+\}", f"{key.removesuffix('.')}."))))
+        if key and not any(map(pattern.match, every)):
             raise ConfigError(f"--rename: expected a name or a prefix of {listing(saved, 3)}, found {show(key)}.")
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from mpcore.checkpoint.moving import names
 from mpcore.checkpoint.moving.conventions import Target
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.parsers.torch_files import STORAGES
-from mpcore.checkpoint.schema import Contents, Group, Optimizer, State
+from mpcore.checkpoint.schema import Contents, Entry, Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, from_numpy
 from mpcore.checkpoint.values import untagged
 from mpcore.dialects.torch_optimizers import DECOUPLED, DIALECTS
@@ -35,11 +36,7 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
         keeps_order = contents.framework == "mxnet" and fill_gaps.IMPORTED in contents.native
         order = optimizer_state.in_order(order if keeps_order else sorted(order, key=_as_torch_orders), request)
     entries = {name: contents.weights[name] for name in order} | contents.buffers
-    model: dict[str, Any] = {alias: x.tensor for name, x in entries.items() for alias in (name, *x.aliases)}
-    if is_native:
-        model |= contents.native.get("modules", {})
-    for name in () if is_native else (name for name in entries if names.role(name) == "running_mean"):
-        model[names.join(names.split(name)[0], "num_batches_tracked")] = np.zeros((), np.int64)
+    model = tensors_of(entries, contents.framework) | (contents.native.get("modules", {}) if is_native else {})
     top: dict[Any, Any] = {"model": OrderedDict(model)}
     made = [_state_dict(saved, contents.framework, order, request) for saved in contents.optimizers]
     if made:
@@ -49,6 +46,14 @@ def outputs(contents: Contents, request: Request) -> list[Output]:
         fits = isinstance(contents.extra, dict) and top.keys().isdisjoint(contents.extra)
         top |= contents.extra if fits else {"extra": contents.extra}
     return [_archive(untagged(top))]
+
+
+def tensors_of(entries: Mapping[str, Entry], framework: str) -> dict[str, Stored]:
+    """A model's state dict, from the `framework` that saved it."""
+    tensors = {alias: x.tensor for name, x in entries.items() for alias in (name, *x.aliases)}
+    for name in () if framework == FRAMEWORK else (name for name in entries if names.role(name) == "running_mean"):
+        tensors[names.join(names.split(name)[0], "num_batches_tracked")] = from_numpy(np.zeros((), np.int64))
+    return tensors
 
 
 def _as_torch_orders(name: str) -> Any:

@@ -8,31 +8,62 @@ from typing import Any, NamedTuple
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint import container
+from mpcore.checkpoint.foreign import dcp_runs, zero_runs
 from mpcore.checkpoint.foreign.request import Request
-from mpcore.checkpoint.parsers import msgpack_files, mxnet_files, orbax_files, safetensors_files, torch_files
-from mpcore.checkpoint.parsers.binary import Check, Span
+from mpcore.checkpoint.parsers import (
+    dcp_folders,
+    msgpack_files,
+    mxnet_files,
+    orbax_files,
+    safetensors_files,
+    torch_files,
+    zero_folders,
+)
+from mpcore.checkpoint.parsers.binary import Check, Span, Tree, within
 from mpcore.checkpoint.tensor import Stored
 
 OURS, ZIP, LEGACY, SAFETENSORS = "mpcore", "torch zip", "torch legacy", "safetensors"
 PARAMS, STATES, MSGPACK, ORBAX, JSON = "MXNet .params", "MXNet .states", "Flax msgpack", "Orbax", "JSON"
+ZERO, DCP = "DeepSpeed ZeRO", "torch.distributed.checkpoint"
 
-_READERS: dict[str, Callable[[Span], Any]] = {
-    ZIP: torch_files.read_zip,
-    LEGACY: torch_files.read_legacy,
-    SAFETENSORS: safetensors_files.read,
-    PARAMS: mxnet_files.read_params,
-    STATES: mxnet_files.read_states,
-    MSGPACK: msgpack_files.read,
+
+class FileFormat(NamedTuple):
+    framework: str | None  # Whose runs it holds, unless only the names in it tell.
+    fits: Callable[[bytes], bool]  # Its first bytes.
+    read: Callable[[Span], Any]
+    checks: Callable[[Span], list[Check]] | None = None  # If it has checksums.
+
+
+class FolderFormat(NamedTuple):
+    framework: str
+    fits: Callable[[Path], bool]
+    read: Callable[[Path, Request], Tree]
+    checks: bool = False
+
+
+# The first that fits counts.
+FORMATS: dict[str, FileFormat | FolderFormat] = {
+    ZIP: FileFormat("torch", lambda start: start.startswith(b"PK\x03\x04"), torch_files.read_zip, torch_files.checks),
+    LEGACY: FileFormat("torch", torch_files.starts_like_legacy, torch_files.read_legacy),
+    PARAMS: FileFormat("mxnet", lambda start: mxnet_files.kind_of(start) == "params", mxnet_files.read_params),
+    STATES: FileFormat("mxnet", lambda start: mxnet_files.kind_of(start) == "states", mxnet_files.read_states),
+    SAFETENSORS: FileFormat(None, lambda start: len(start) < 9 or start[4:9] == b"\0\0\0\0{", safetensors_files.read),
+    MSGPACK: FileFormat("jax", msgpack_files.starts_like, msgpack_files.read),
+    ZERO: FolderFormat("torch", zero_folders.fits, zero_runs.read, checks=True),
+    DCP: FolderFormat("torch", dcp_folders.fits, dcp_runs.read, checks=True),
+    ORBAX: FolderFormat("jax", orbax_files.is_step, lambda folder, _: _unchecked(orbax_files.read(folder))),
 }
 # What the Hugging Face Trainer and accelerate call their files. Of the weights, the first that exists counts.
 _WEIGHTS = (
     "model.safetensors",
     "pytorch_model.bin",
+    "pytorch_model_fsdp.bin",
     "adapter_model.safetensors",
     "adapter_model.bin",
     "flax_model.msgpack",
 )
 _BESIDE = ("optimizer.pt", "optimizer.bin", "scaler.pt", "scheduler.pt", "scheduler.bin", "rng_state.pth")
+_SHARDED = ("pytorch_model_fsdp_0", "optimizer_0")  # Their folders under FSDP.
 _UNREADABLE = {
     b"version https://git-lfs": "a Git LFS pointer. Run `git lfs pull` to fetch the file itself",
     b"\x1f\x8b": "a gzip archive. Unpack it first",
@@ -46,6 +77,7 @@ class Parsed(NamedTuple):
     tree: Any
     checks: Sequence[Check] = ()  # Together they read all of it.
     in_folder: bool = False
+    buffers: frozenset[str] = frozenset()  # The tensors that it says are no parameters.
 
 
 def format_of(path: container.PathLike) -> str | None:
@@ -53,16 +85,9 @@ def format_of(path: container.PathLike) -> str | None:
     if os.path.isdir(path):
         return None
     start = (span := Span.open(path)).read(32)
-    if start.startswith(b"PK\x03\x04"):
-        return ZIP
-    if start.startswith(b"\x80") and torch_files.LEGACY_MAGIC in start:
-        return LEGACY
-    if kind := mxnet_files.kind_of(start):
-        return PARAMS if kind == "params" else STATES
-    if len(start) < 9 or start[4:9] == b"\0\0\0\0{":
-        return OURS if safetensors_files.is_ours(span) else SAFETENSORS
-    if msgpack_files.starts_like(start):
-        return MSGPACK
+    for name, row in FORMATS.items():
+        if isinstance(row, FileFormat) and row.fits(start):
+            return OURS if name == SAFETENSORS and safetensors_files.is_ours(span) else name
     found = next((text for magic, text in _UNREADABLE.items() if start.startswith(magic)), None)
     raise CheckpointError(
         "expected a checkpoint of mpcore, torch, safetensors, MXNet, Flax or Orbax, found "
@@ -78,8 +103,9 @@ def parse(path: container.PathLike, request: Request) -> list[Parsed]:
         raise CheckpointError(f"{show(Path(path).name)} is a whole checkpoint of mpcore's. Pass it alone.")
     span = Span.open(path)
     request.closing.callback(span.file.close)
-    tree = _READERS[found](span)
-    checks = torch_files.checks(span) if found == ZIP else list(_readings(tree))
+    assert isinstance(row := FORMATS[found], FileFormat)
+    tree = row.read(span)
+    checks = row.checks(span) if row.checks else list(_readings(tree))
     return [Parsed(found, Path(path).name.partition(".")[0], tree, checks)]
 
 
@@ -105,35 +131,62 @@ def _readings(tree: Any) -> Iterator[Check]:
             yield from _readings(child)
 
 
+def _unchecked(values: Any) -> Tree:
+    return Tree(values, list(_readings(values)))
+
+
 def _folder(folder: Path, request: Request, *, descend: bool = True) -> list[Parsed]:
-    for name in _WEIGHTS:
-        if (folder / name).is_file() or (folder / f"{name}.index.json").is_file():
+    if named := _named_by_deepspeed(folder):  # Before any weights beside it, which have no masters.
+        request.note("exact", f"The folder's latest step is {show(named.name)}.")
+        return _whole(named, request)
+    for name in (_SHARDED[0], *_WEIGHTS):
+        if (folder / name).exists() or (folder / f"{name}.index.json").is_file():
             return [each._replace(in_folder=True) for each in _trainer(folder, name, request)]
-    if orbax_files.is_step(folder):
-        return [Parsed(ORBAX, folder.name, tree := orbax_files.read(folder), list(_readings(tree)))]
+    if found := _whole(folder, request):
+        return found
     names = sorted(path.name for path in folder.iterdir())
-    steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"(?:[a-z]+[-_])?([0-9]{1,18})", name))}
+    steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"(?:[a-z_]+-?)?([0-9]{1,18})", name))}
     if not steps or not descend:
         raise CheckpointError(
-            f"expected a folder of Orbax or of the Hugging Face Trainer, found one with {listing(names)}. "
-            "Name the files themselves."
+            "expected a folder of DeepSpeed, torch.distributed.checkpoint, Orbax or the Hugging Face Trainer, found "
+            f"one with {listing(names)}. Name the files themselves."
         )
     latest = folder / steps[max(steps)]
     request.note("exact", f"The folder's latest step is {show(latest.name)}.")
     return _folder(latest, request, descend=False) if latest.is_dir() else parse(latest, request)
 
 
+def _whole(folder: Path, request: Request) -> list[Parsed]:
+    """The folder as one of `FORMATS`, or nothing."""
+    for name, row in FORMATS.items():
+        if isinstance(row, FolderFormat) and row.fits(folder):
+            tree = row.read(folder, request)
+            return [Parsed(name, folder.name, tree.values, tree.checks, buffers=tree.buffers)]
+    return []
+
+
+def _named_by_deepspeed(folder: Path) -> Path | None:
+    """The step that the file `latest` names."""
+    if not (folder / "latest").is_file():
+        return None
+    tag = Span.open(folder / "latest").read(1000).decode("utf-8-sig", "replace").strip()
+    if tag.isprintable() and Path(tag).name == tag != ".." and zero_folders.fits(folder / tag):
+        return folder / tag
+    if any(zero_folders.fits(child) for child in folder.iterdir()):
+        raise CheckpointError(f"its file 'latest' names {show(tag)}, which it lacks. Name the folder of a step.")
+    return None
+
+
 def _trainer(folder: Path, weights: str, request: Request) -> list[Parsed]:
     def parsed(name: str) -> Parsed:
-        if Path(name).name != name or not (folder / name).is_file():
+        if Path(name).name != name or not (folder / name).exists():
             raise CheckpointError(f"the folder lacks {show(name)}, which its index lists. Copy it again.")
-        try:
-            return parse(folder / name, request)[0]
-        except CheckpointError as error:
-            raise CheckpointError(f"{show(name)}: {error}") from None
+        with within(name):
+            file = parse(folder / name, request)[0]
+        return file._replace(tree=file.tree.get("model", file.tree)) if name == _SHARDED[0] else file
 
     with container.malformed("folder"):
-        if (folder / weights).is_file():
+        if (folder / weights).exists():
             model = parsed(weights)
         else:
             index = orbax_files.read_json(folder / f"{weights}.index.json")["weight_map"]
@@ -146,7 +199,7 @@ def _trainer(folder: Path, weights: str, request: Request) -> list[Parsed]:
             )
         if model.format == MSGPACK:
             return [model]
-        beside = [parsed(name) for name in _BESIDE if (folder / name).is_file()]
+        beside = [parsed(name) for name in (*_BESIDE, _SHARDED[1]) if (folder / name).exists()]
         if (state := folder / "trainer_state.json").is_file():
             beside.append(Parsed(JSON, state.stem, orbax_files.read_json(state)))
         return [model._replace(key="model"), *beside]

@@ -11,8 +11,9 @@ import numpy as np
 from mpcore._dtypes import Array, narrow, widen
 from mpcore._errors import listing
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving.names import role
 from mpcore.checkpoint.parsers.binary import HEAD, Located
-from mpcore.checkpoint.schema import Optimizer, State
+from mpcore.checkpoint.schema import Entry, Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 
 HALF = {"F16": "fp16", "BF16": "bf16"}
@@ -105,6 +106,11 @@ def precision_of(weights: Iterable[Stored]) -> str | None:
         return None
     _, fp16, bf16 = (np.array_equal(values, rounded) for rounded in _roundings(values))
     return "bf16" if bf16 else "fp16" if fp16 else None
+
+
+def placeholders(weights: Mapping[str, Entry]) -> list[str]:
+    """The layers' weights and biases that have no elements."""
+    return [name for name, x in weights.items() if x.tensor.shape == (0,) and role(name) in ("weight", "bias")]
 
 
 def note_lost_masters(request: Request, precision: str, names: Iterable[str]) -> None:

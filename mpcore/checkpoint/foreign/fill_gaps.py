@@ -47,6 +47,7 @@ def _renamed(contents: Contents, now: Mapping[str, str]) -> Contents:
             saved,
             groups=[replace(group, names=tuple(now.get(x, x) for x in group.names)) for group in saved.groups],
             state=keyed(saved.state),
+            averages=keyed(saved.averages),
         )
         for saved in contents.optimizers
     ]

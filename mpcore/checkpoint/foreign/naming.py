@@ -65,7 +65,7 @@ class Naming:
             if conflict := self._conflict(given):
                 raise CheckpointError(f"--order does not fit the file: {conflict}.")
             orders = [Order(given, "--order")]
-        conflicts = [(order, self._conflict(order.names)) for order in orders]
+        notes, conflicts = len(self.request.notes), [(order, self._conflict(order.names)) for order in orders]
         if order := next((order for order, conflict in conflicts if not conflict), None):
             self._names = {k: name for k, name in enumerate(order.names) if name is not None}
             self._note_rivals(x.names for x, conflict in conflicts if x.is_likely and order.is_likely and not conflict)
@@ -87,7 +87,7 @@ class Naming:
             self.request.note("lost", f"The file's model lacks {outside}, so their state starts afresh.")
         elif self._open:
             self._give_up({order.source: x for order, x in reversed(conflicts) if x}, advice)
-        elif self.places:
+        elif self.places and len(self.request.notes) == notes:  # Otherwise a part is a guess.
             self.request.note("exact", f"The optimizer's state is named by {source}.")
         return [self._names.get(k, f"{UNNAMED}{k}") for k in range(len(self.places))]
 

@@ -47,18 +47,24 @@ class Hints:
             Gluon the trainer was made from `collect_params()` of the first net of its process.
         model_key: `--model-key KEY`: the dotted key of the weights, where a file holds several models. Several keys,
             with commas between them, become the prefixes of one model.
-        optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several. For `--to`,
-            it may have options that the file lacks, as in "adamw(lr=1e-3)".
+        optimizer: `--optimizer NAME`: the rule, such as "adamw", where the state fits several. For `convert`,
+            it may be what a user's own optimizer equals, and have options, as in "adamw(lr=1e-3)".
+        slots: `--slots m,v`: that rule's name for each saved slot in turn, or items such as "exp_avg=m".
         weights_only: `--weights-only`: leave the optimizer's state out.
         scheduled: `--scheduled`: for `--to flax`, the learning rate will be a schedule, whose state holds a count.
+        dtype: `--dtype`: for `--to safetensors`, the precision of the weights.
+        average: `--average`: for `--to safetensors`, write the averages in the place of the masters.
     """
 
     order: tuple[str, ...] = ()
     usual_order: bool = False
     model_key: str | None = None
     optimizer: str | None = None
+    slots: tuple[str, ...] = ()
     weights_only: bool = False
     scheduled: bool = False
+    dtype: str | None = None
+    average: bool = False
 
     @property
     def rule(self) -> str:

@@ -3,32 +3,27 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mpcore._errors import CheckpointError
+from mpcore._errors import CheckpointError, listing
 from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.foreign import detection, evidence, fill_gaps, flax_runs, mxnet_runs, torch_runs
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import names
 
-_READERS = {
-    **dict.fromkeys((detection.ZIP, detection.LEGACY), torch_runs.read),
-    **dict.fromkeys((detection.PARAMS, detection.STATES), mxnet_runs.read),
-    **dict.fromkeys((detection.MSGPACK, detection.ORBAX), flax_runs.read),
-}
+_READERS = {module.FRAMEWORK: module.read for module in (torch_runs, mxnet_runs, flax_runs)}
 
 
 def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
     """Its `native` has the format under `fill_gaps.IMPORTED`."""
-    readers, formats = (
-        {_READERS[file.format] for file in files if file.format in _READERS},
-        detection.format_name(files),
-    )
-    if len(readers) > 1:
+    frameworks = {row.framework for file in files if (row := detection.FORMATS.get(file.format))} - {None}
+    formats = detection.format_name(files)
+    if len(frameworks) > 1:
         raise CheckpointError(f"expected the files of one run, found {formats}. Pass them apart.")
-    read_run = readers.pop() if readers else flax_runs.read if _is_flax(files[0]) else torch_runs.read
+    read_run = _READERS[next(iter(frameworks), None) or ("jax" if _is_flax(files[0]) else "torch")]
     with container.malformed("checkpoint"):
         contents, tool = read_run(files, request)
         name = formats + (f" ({tool})" if tool else "")
+        _check_values(contents, request)
         for saved in contents.optimizers:
             evidence.note_lost_moments(request, saved.state)
         optimizers = list(map(evidence.with_wide_slots, contents.optimizers))
@@ -43,6 +38,18 @@ def read(files: Sequence[Parsed], request: Request) -> schema.Contents:
             "Pass --optimizer adam or --optimizer adamw to record it.",
         )
     return contents
+
+
+def _check_values(contents: schema.Contents, request: Request) -> None:
+    """A model that was saved under ZeRO-3 without gathering has placeholders."""
+    if empty := evidence.placeholders(contents.weights):
+        text = (
+            f"{listing(empty, 3)} have no values, as when a model is saved under DeepSpeed's ZeRO-3 without "
+            "gathering it. Name the folder that `save_checkpoint` wrote."
+        )
+        if len(empty) == len(contents.weights) and not request.tolerant:
+            raise CheckpointError(text)
+        request.note("lost", text)
 
 
 def _is_flax(file: Parsed) -> bool:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from mpcore._loss_scale import LossScale
+from mpcore._loss_scale import SMALLEST, LossScale
 from mpcore._policy import Policy
 from mpcore._stats import Progress
 from mpcore.checkpoint.foreign.request import Request
@@ -19,15 +19,19 @@ def is_scaler(value: Any) -> bool:
 
 
 def read(saved: Mapping[str, Any], precision: str | None, request: Request) -> Progress:
-    """`saved` passes `is_scaler`, or has the attributes of FP16_Optimizer's scaler."""
-    master = "copy" if precision else "param"
+    """`saved` passes `is_scaler`, or has the attributes of FP16_Optimizer's scaler or of DeepSpeed's."""
+    master, state = "copy" if precision else "param", {}
     if "cur_scale" in saved:
         scale = saved["cur_scale"]
         if "scale_window" not in saved:
             return Progress.start(Policy("fp16", master=master, loss_scale=scale))
         factor, window = saved["scale_factor"], saved["scale_window"]
         changes = {"growth_factor": factor, "backoff_factor": 1 / factor, "growth_interval": window}
-        settings = LossScale.like("apex.fp16_utils", **changes)
+        if "delayed_shift" in saved:  # DeepSpeed's.
+            changes |= {"hysteresis": saved["delayed_shift"], "min_scale": max(saved["min_scale"], SMALLEST)}
+            changes |= {"consecutive": bool(saved.get("consecutive_hysteresis"))}
+            state["credit"] = saved["cur_hysteresis"]
+        settings = LossScale.like("deepspeed" if state else "apex.fp16_utils", **changes)
         clean = (saved["cur_iter"] - saved["last_overflow_iter"] - 1) % window
     elif "scale" in saved:
         changes = {key: saved[key] for key in ("growth_factor", "backoff_factor", "growth_interval")}
@@ -39,7 +43,7 @@ def read(saved: Mapping[str, Any], precision: str | None, request: Request) -> P
             request.note("approximate", f"apex had a scaler for each of {len(saved)} losses, and the first is taken.")
         if scale == 1 and not precision:  # O0
             return Progress.start(Policy("fp32"))
-    return at(Policy("fp16", master=master, loss_scale=settings), scale=scale, clean=clean)
+    return at(Policy("fp16", master=master, loss_scale=settings), scale=scale, clean=clean, **state)
 
 
 def at(policy: Policy, **state: Any) -> Progress:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mpcore import rules
-from mpcore._errors import CheckpointError, show
+from mpcore._errors import CheckpointError, listing, show
 from mpcore._stats import Progress
 from mpcore.checkpoint.foreign import evidence
 from mpcore.checkpoint.foreign.naming import Place
@@ -17,7 +17,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.dialects.torch_optimizers import DECOUPLED, DIALECTS, Dialect
 
 UNKNOWN, EITHER_ADAM, FUSED_ADAM = "unknown", "Adam or AdamW", "FusedAdam"
-_RECORD, _MASTER = "mpcore", "mpcore_master"  # What a wrapped optimizer adds to its state dict.
+RECORD, _MASTER = "mpcore", "mpcore_master"  # What a wrapped optimizer adds to its state dict.
 _INNER = ("optimizer_state_dict", "optimizer")  # Where FP16_Optimizer and its copies keep the real one.
 _FP32 = ("fp32_from_fp16", "fp32_from_fp16_params", "fp32_groups")
 
@@ -75,28 +75,39 @@ class Saved:
     entries: list[Any]
     places: list[Place]
     names: list[str | None]
+    averages: list[Stored | None]
+    is_keyed: bool = False  # Whether names key the state, so that its order means nothing.
 
     @classmethod
     def of(cls, outer: dict[str, Any]) -> "Saved":
         inner = outer if "param_groups" in outer else next(outer[key] for key in _INNER if key in outer)
         groups = list(map(dict, inner["param_groups"]))
         top = {key: value for key, value in inner.items() if key not in ("state", "param_groups", PARAMETERS, *_FP32)}
-        saved = cls(outer, {"top": top} if top else {}, groups, [], [], [])
+        saved = cls(outer, {"top": top} if top else {}, groups, [], [], [], [])
+        state = dict(inner["state"])
         for position, group in enumerate(groups):
-            record, keys = group.get(_RECORD, {}), list.copy(group["params"])
+            record, keys = group.get(RECORD, {}), list.copy(group["params"])
             if record and record["version"] != 1:
                 raise CheckpointError(f"expected a state dict of version 1, found {show(record['version'])}.")
-            names = record.get("names") or group.get("param_names") or [None] * len(keys)
-            for key, name in zip(keys, names, strict=True):  # Old releases have the parameters' ids as keys.
-                entry, master = inner["state"].get(key, {}), None
+            saved.is_keyed |= (is_keyed := any(isinstance(key, str) for key in keys))
+            labels = record.get("names") or group.get("param_names") or [None] * len(keys)
+            for key, label in zip(keys, labels, strict=True):  # Old releases have the parameters' ids as keys.
+                # A distributed checkpoint makes a string of every key.
+                entry, master = state.pop(key if key in state else str(key), {}), None
                 if isinstance(entry, dict):
-                    entry = entry | record.get("spare", {}).get(name, {})
+                    entry = entry | record.get("spare", {}).get(label, {})
                     master = entry.pop(_MASTER, None)
                 saved.entries.append(entry)
                 saved.places.append(Place(position, _shape(entry), has_state=bool(entry)))
-                saved.names.append(None if name is None else str.__str__(name))
+                saved.names.append(None if (name := key if is_keyed else label) is None else str.__str__(name))
+                saved.averages.append(record.get("averages", {}).get(label))
                 if master is not None:
                     saved.add_master(len(saved.places) - 1, master)
+        if stray := [key for key, entry in state.items() if _shape(entry)]:
+            raise CheckpointError(
+                f"the optimizer has state under {listing(stray)}, which none of its groups lists. Pass --weights-only "
+                "to `mpcore convert`."
+            )
         for index, parameter in enumerate(inner.get(PARAMETERS, ())):
             saved.add_master(index, parameter)
         for position, masters in enumerate(saved.fp32_groups):
@@ -110,7 +121,7 @@ class Saved:
 
     @property
     def progress(self) -> Progress | None:
-        records = [group[_RECORD] for group in self.groups if "progress" in group.get(_RECORD, ())]
+        records = [group[RECORD] for group in self.groups if "progress" in group.get(RECORD, ())]
         return Progress.from_plain(records[0]["progress"]) if records else None
 
     def add_master(self, index: int, master: Any) -> None:
@@ -151,9 +162,9 @@ class Saved:
         members: list[dict[str, Any]] = [{} for _ in self.groups]
         for name, place, entry in zip(names, self.places, self.entries, strict=True):
             members[place.group][name] = entry
-        decays = any(_number(group.get("weight_decay", 0)) for group in self.groups)
+        decays = any(number(group.get("weight_decay", 0)) for group in self.groups)
         for group, entries in zip(self.groups, members, strict=True):
-            native = {key: value for key, value in group.items() if key not in ("params", _RECORD)}
+            native = {key: value for key, value in group.items() if key not in ("params", RECORD)}
             optimizer, dialect = _identified(native, entries, request.hints.rule)
             own = next((live[name] for name in entries if name in live), None)
             if own and not own.rule and (own.optimizer == optimizer or own.optimizer not in _STANDARD):
@@ -165,7 +176,7 @@ class Saved:
                 hinted = request.hints.rule
                 rule = hinted if hinted in ("adam", "adamw") else None if decays else rule
                 optimizer = {"adam": "Adam", "adamw": "AdamW"}.get(hinted, optimizer)
-            last_lr = group.get(_RECORD, {}).get("last_lr")
+            last_lr = group.get(RECORD, {}).get("last_lr")
             groups.append(Group(tuple(entries), optimizer, rule, options, last_lr and float(last_lr), native))
             for name, entry in entries.items():
                 if entry:
@@ -199,12 +210,12 @@ def _identified(group: Mapping[str, Any], entries: Mapping[str, Any], hint: str 
 def _rule(dialect: Dialect, group: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
     """Older releases lack some keys, and a learning rate may be a tensor."""
     given = {key: value for key, value in group.items() if key in dialect.keys}
-    given = {key: tuple(map(_number, x)) if key == "betas" else _number(x) for key, x in given.items()}
+    given = {key: tuple(map(number, x)) if key == "betas" else number(x) for key, x in given.items()}
     rule = dialect.rule(dialect.group(dialect.definition.defaults) | given | {"lr": given["lr"]})
     return rule.name, dict(rule.definition(**rule.options).options)
 
 
-def _number(value: Any) -> Any:
+def number(value: Any) -> Any:
     value = value.numpy().item() if isinstance(value, Stored) and math.prod(value.shape) == 1 else value
     if not isinstance(value, int | float):
         raise TypeError(f"expected a number, found {show(value)}")
@@ -216,7 +227,7 @@ def _state(entry: Any, shape: tuple[int, ...], dialect: Dialect | None, group_st
     if not isinstance(entry, dict):
         return State(None, {}, {None: entry})
     native, count = dict(entry), entry.get("step", group_step)
-    step = None if count is None else int(_number(count))
+    step = None if count is None else int(number(count))
     if step is not None and not 0 <= step < 2**53:
         raise ValueError(f"expected a count of updates, found {show(step)}")
     keys = dialect.slots if dialect else {key: key for key in native if str(key).isidentifier() and key != "step"}

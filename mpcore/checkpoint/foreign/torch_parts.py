@@ -15,7 +15,7 @@ from mpcore.checkpoint.tensor import Stored
 
 EXTRA_STATE = "_extra_state"
 _MASTERS = re.compile(r"(amp[ _])?master[ _](param|weight)s", re.IGNORECASE)
-_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_forward_module|_checkpoint_wrapped_module)\.")
 _DEPTH = 4  # How deep the parts may lie.
 
 
@@ -68,7 +68,10 @@ def _is_model(value: Mapping[Any, Any]) -> bool:
     items = [item for key, item in value.items() if not key.endswith(EXTRA_STATE)]
     odd = [item for item in items if not isinstance(item, Stored)]
     tensors = [item for item in items if isinstance(item, Stored) and item.dtype != "U8"]  # Not a generator's state.
-    return bool(tensors) and all(isinstance(item, Inert) and item.name.startswith("torch._") for item in odd)
+    is_tensor = any(isinstance(item, Inert) and "._rebuild_" in item.name for item in odd)
+    return bool(tensors or is_tensor) and all(
+        isinstance(item, Inert) and item.name.startswith("torch._") for item in odd
+    )
 
 
 def unwrapped(values: Mapping[str, Any], request: Request) -> dict[str, Any]:

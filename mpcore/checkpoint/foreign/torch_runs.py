@@ -1,31 +1,35 @@
 """A PyTorch run from its parts: the model, and each optimizer with its names, masters and scaler."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
-from mpcore.checkpoint.foreign import evidence, model, scalers
+from mpcore.checkpoint.foreign import evidence, model, scalers, zero_runs
 from mpcore.checkpoint.foreign.detection import SAFETENSORS, Parsed
 from mpcore.checkpoint.foreign.model import Model
 from mpcore.checkpoint.foreign.naming import OWN_ORDER, Naming, Order
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.foreign.torch_optimizers import Saved
 from mpcore.checkpoint.foreign.torch_parts import EXTRA_STATE, Parts, merged, unwrapped
-from mpcore.checkpoint.moving.names import is_bookkeeping
+from mpcore.checkpoint.moving.names import is_bookkeeping, join, split
+from mpcore.checkpoint.parsers import zero_folders
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 FRAMEWORK = "torch"
 _USUAL = ("model", "state_dict", "model_state_dict", "model_state", "model_dict", "net", "network", "module", "weights")
+_CONV1D = {"c_attn", "q_attn", "c_fc", "c_proj"}  # What transformers calls such layers.
 _USUAL_ORDER = f"--usual-order if the optimizer was built from model.parameters(), whole or in groups, or {OWN_ORDER}"
 _MODEL_ORDER = '--order FILE with the output of print(*dict(model.named_parameters()), sep="\\n")'
 
 
 def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, str | None]:
     """The run, and the tool that saved it."""
+    files = [x._replace(tree=zero_runs.alone(x.tree, request)) if zero_folders.is_part(x.tree) else x for x in files]
     top = files[0].tree if len(files) == 1 else merged(files)
     parts = Parts(top)
     chosen = model.choose(parts.models, _USUAL, request)
@@ -43,6 +47,9 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     dropped: list[str] = []
     modules = {name: model.plain(values.pop(name), dropped) for name in list(values) if name.endswith(EXTRA_STATE)}
     tensors = Model.of(FRAMEWORK, values, request, trained=bool(parts.optimizers))
+    if not request.live_in(FRAMEWORK):
+        tensors.buffers |= tensors.entries.keys() & unwrapped(dict.fromkeys(files[0].buffers), request)
+    tensors.entries |= {name: replace(tensors.entries[name], axes=("in", "out")) for name in _conv1d(tensors.weights)}
     run = _Run(parts, tensors, request, files, dropped)
     optimizers = run.optimizers() if request.wants_state else []
     taken = {*chosen, *parts.optimizers}
@@ -55,6 +62,17 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
         request.note("approximate", f"Left out, since only running the pickle could rebuild it: {listing(dropped)}.")
     native = {"modules": modules} | _generators(files)
     return schema.Contents(FRAMEWORK, *tensors.split(), optimizers, extra, native), _tool(top, parts, files)
+
+
+def _conv1d(weights: Mapping[str, Stored]) -> list[str]:
+    """The dense layers that are stored as [in, out], as GPT-2's are. A bias shows that, unless the layer is square."""
+    matrices = {name: x.shape for name, x in weights.items() if split(name)[1] == "weight" and len(x.shape) == 2}
+    biases = {name: weights.get(join(split(name)[0], "bias")) for name in matrices}
+    fitting = [name for name, bias in biases.items() if bias and bias.shape == matrices[name][1:]]
+    layers = {split(split(name)[0])[1] for name in fitting if len(set(matrices[name])) == 2}
+    if not layers.isdisjoint(_CONV1D):
+        layers |= _CONV1D
+    return [name for name in fitting if len(set(matrices[name])) == 2 or split(split(name)[0])[1] in layers & _CONV1D]
 
 
 class _Run:
@@ -80,11 +98,13 @@ class _Run:
         for index, each in enumerate(saved):
             own, given = (given, ()) if each is saved[-1] else (given[: len(each.places)], given[len(each.places) :])
             naming = Naming(each.places, free, self._request)
+            if each.is_keyed and self._keys(each):
+                own = ()
             names = naming.solve(
                 list(self._orders(each, lives[index:] + lives[:index])),
                 own,
-                follows_model=self._has_order and self._follows_model,
-                advice=self._advice,
+                follows_model=self._has_order and self._follows_model and not each.is_keyed,
+                advice=OWN_ORDER if each.is_keyed else self._advice,
             )
             self._model.buffers -= set(names)
             for name, others in naming.ties.items():
@@ -130,6 +150,17 @@ class _Run:
         first = {alias: name for name, x in self._model.entries.items() for alias in (name, *x.aliases)}
         return [first.get(name, name) for name in unwrapped(dict.fromkeys(names), self._request)]
 
+    def _keys(self, saved: Saved) -> list[str]:
+        """The weights that the file names for an optimizer, which may know them from within one part of the model."""
+        if not saved.names or None in saved.names:
+            return []
+        first = {alias: name for name, x in self._model.entries.items() for alias in (name, *x.aliases)}
+        names = list(unwrapped(dict.fromkeys(map(str, saved.names)), self._request))
+        prefixes = [alias.removesuffix(names[0]) for alias in first if f".{alias}".endswith(f".{names[0]}")]
+        fitting = [prefix for prefix in prefixes if all(prefix + name in first for name in names)]
+        prefix, *others = [""] if "" in fitting else fitting or [None]
+        return [] if prefix is None or others else [first[prefix + name] for name in names]
+
     def _own_optimizers(self) -> list[Saved]:
         """Where a file has several models and one is taken, the optimizers of the others stay behind."""
         shapes = {None, *(tensor.shape for tensor in self._model.weights.values())}
@@ -151,19 +182,28 @@ class _Run:
                 each.add_master(index, master)
 
     def take_loose_masters(self) -> None:
-        """Without an optimizer, a master still refines the one weight that it rounds to."""
+        """Without an optimizer, a master still refines the weight that it is named for, or the one it rounds to."""
+        for each in self._saved:
+            if len(names := self._keys(each)) == len(each.places):
+                self._take_masters(each, names)
         lists = [*self._parts.masters.values(), *(group for each in self._saved for group in each.fp32_groups)]
         masters = [x for each in lists for x in each] + [place.master for each in self._saved for place in each.places]
+        taken = {id(self._model.entries[name].tensor) for name in self._model.mastered}
         weights = evidence.Weights(self._model.weights)
         found: dict[str, dict[int, Stored]] = {}
-        for master in (master for master in masters if isinstance(master, Stored)):
+        for master in (master for master in masters if isinstance(master, Stored) and id(master) not in taken):
             for name in weights.rounded_from(master):
                 found.setdefault(name, {})[id(master)] = master
+        found = {name: x for name, x in found.items() if name not in self._model.mastered}
+        if unclear := [name for name, x in found.items() if len(x) > 1]:
+            self._request.note("approximate", f"Several masters round to {listing(unclear, 3)}, so the weights stand.")
         self._model.take_masters({name: x.popitem()[1] for name, x in found.items() if len(x) == 1}, self._request)
 
     def _orders(self, saved: Saved, lives: Sequence[Sequence[LiveGroup]]) -> Iterator[Order]:
         if saved.names and None not in saved.names:
-            yield Order(self._known(map(str, saved.names)), "the names in the file")
+            yield Order(self._keys(saved) or self._known(map(str, saved.names)), "the names in the file")
+        if saved.is_keyed:
+            return
         if self._lists_model and not self._request.hints.usual_order:
             yield Order(self._known(self._request.hints.order), "--order")
         sizes = [len(group["params"]) for group in saved.groups]
@@ -186,7 +226,9 @@ class _Run:
         live = {self._saved_names[name]: group for group in lives for name in group.names if name in self._saved_names}
         groups, states = saved.described(names, {name: x.shape for name, x in weights.items()}, live, request)
         steps = max((state.step or 0 for state in states.values()), default=0)
-        return schema.Optimizer(scalers.after(self._progress(saved, index), steps), groups, states, [saved.rest])
+        averages = {name: x for name, x in zip(names, saved.averages, strict=True) if x and name in weights}
+        progress = scalers.after(self._progress(saved, index), steps)
+        return schema.Optimizer(progress, groups, states, [saved.rest], averages)
 
     def _progress(self, saved: Saved, index: int) -> Progress:
         found = list(self._parts.scalers.values())

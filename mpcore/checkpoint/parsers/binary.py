@@ -6,9 +6,10 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -18,15 +19,40 @@ from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 MAX_RANK, MAX_ELEMENTS = 32, 2**36
 _WINDOW = 4096
+_ROWS = 1 << 24  # Bytes that are read at a time where they cannot go straight to their place.
 HEAD = 4096  # Elements: enough to tell tensors apart, and cheap to read from each.
 
 
 @dataclass(frozen=True, eq=False)
 class Located(Stored):
-    """A tensor that lies in a file in C order."""
+    """A tensor whose first values are cheap to read."""
 
     head: Callable[[], Array]  # Its first `HEAD` elements, flat and unchecked.
     place: Hashable  # Equal for tensors that shared their memory.
+
+
+@dataclass(frozen=True, eq=False)
+class InFile(Located):
+    """One that lies in a file in C order."""
+
+    span: "Span"
+    fill: Callable[["Span", memoryview], None]  # Reads a part of `span`, and checks what can be checked.
+
+    def slice(self, start: int, count: int) -> "InFile":
+        """Some of its elements, flat."""
+        width = CARRIERS[self.dtype].itemsize
+        return self.span.cut(start * width, count * width).tensor(self.dtype, (count,), self.fill)
+
+    def copy_to(self, target: Array) -> None:
+        """Fill a part of a larger array, without a second copy of all the values."""
+        if target.flags.c_contiguous:
+            self.fill(self.span, target.reshape(-1).view(np.uint8).data)
+            return
+        row = target.size // len(target)
+        step = max(1, _ROWS // (row * target.itemsize))
+        for start in range(0, len(target), step):
+            rows = target[start : start + step]
+            rows[...] = self.slice(start * row, rows.size).fetch().reshape(rows.shape)
 
 
 class Check(NamedTuple):
@@ -36,17 +62,63 @@ class Check(NamedTuple):
     run: Callable[[], object]
 
 
+class Tree(NamedTuple):
+    """The plain values of a file or a folder."""
+
+    values: Any
+    checks: Sequence[Check]  # Together they read all of it.
+    buffers: frozenset[str] = frozenset()  # The tensors that it says are no parameters.
+
+
 class File:
     """It is closed once nothing refers to it, at the latest."""
 
+    name = ""  # Only that of one among several is shown.
+
     def __init__(self, stream: BinaryIO) -> None:
-        self.stream, self.lock = stream, threading.Lock()
+        self._stream, self._lock = stream, threading.Lock()
         self.close = weakref.finalize(self, stream.close)
+
+    @contextmanager
+    def at(self, position: int) -> Iterator[BinaryIO]:
+        with self._lock:
+            self._stream.seek(position)
+            yield self._stream
+
+
+class Shard:
+    """A rank's file. It is open only while it is read, since a run may have more ranks than a process has files."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._path, self.status = os.path.abspath(path), os.stat(path)
+        self.name = os.path.basename(path)
+
+    @contextmanager
+    def at(self, position: int) -> Iterator[BinaryIO]:
+        with open(self._path, "rb") as stream:
+            now, before = os.fstat(stream.fileno()), self.status
+            if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise CheckpointError("the file changed while it was read. Wait until it has been written.")
+            stream.seek(position)
+            yield stream
+
+    def close(self) -> None:
+        """Nothing is open."""
+
+
+@contextmanager
+def within(name: str) -> Iterator[None]:
+    """Say which of a folder's files an error is about."""
+    try:
+        yield
+    except CheckpointError as error:
+        prefix = f"{show(name)}: " if name else ""
+        raise CheckpointError(prefix + str(error).removeprefix(prefix)) from error.__cause__
 
 
 @dataclass(frozen=True)
 class Span:
-    file: File
+    file: File | Shard
     start: int
     size: int
 
@@ -54,8 +126,14 @@ class Span:
     def open(cls, path: str | os.PathLike[str]) -> "Span":
         if os.path.exists(path) and not os.path.isfile(path):
             raise CheckpointError("expected a file, found a folder or a device.")
-        file = File(open(path, "rb"))  # noqa: SIM115
-        return cls(file, 0, os.fstat(file.stream.fileno()).st_size)
+        stream = open(path, "rb")  # noqa: SIM115
+        return cls(File(stream), 0, os.fstat(stream.fileno()).st_size)
+
+    @classmethod
+    def shard(cls, path: str | os.PathLike[str]) -> "Span":
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise CheckpointError("expected a file, found a folder or a device.")
+        return cls(file := Shard(path), 0, file.status.st_size)
 
     @classmethod
     def of(cls, data: bytes | bytearray) -> "Span":
@@ -67,33 +145,55 @@ class Span:
         return Span(self.file, self.start + start, size)
 
     def read(self, limit: int | None = None) -> bytes:
-        with self.file.lock:
-            self.file.stream.seek(self.start)
-            return self.file.stream.read(self.size if limit is None else min(limit, self.size))
+        with self.file.at(self.start) as stream:
+            return stream.read(self.size if limit is None else min(limit, self.size))
 
     def fill(self, buffer: memoryview, offset: int = 0) -> None:
-        with self.file.lock:
-            self.file.stream.seek(self.start + offset)
-            if self.file.stream.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
+        with self.file.at(self.start + offset) as stream:
+            if stream.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
                 raise CheckpointError("the file became shorter while it was read. Wait until it has been written.")
 
-    def array(self, dtype: str, shape: tuple[int, ...]) -> Array:
+    def array(self, dtype: str, shape: tuple[int, ...], fill: Callable[["Span", memoryview], None] = fill) -> Array:
         """The values with which this span starts."""
         array = allocate(dtype, shape)
-        self.fill(array.reshape(-1).view(np.uint8).data)
+        fill(self, array.reshape(-1).view(np.uint8).data)
         return array
 
-    def tensor(self, dtype: str, shape: tuple[int, ...], fetch: Callable[[], Array] | None = None) -> Located:
+    def tensor(self, dtype: str, shape: tuple[int, ...], fill: Callable[["Span", memoryview], None] = fill) -> InFile:
         count = math.prod(shape)
         if (size := count * CARRIERS[dtype].itemsize) != self.size:
             raise ValueError(f"expected {size:,} bytes for a tensor of shape {shape}, found {self.size:,}")
-        return Located(
+        return InFile(
             dtype,
             shape,
-            fetch or (lambda: self.array(dtype, shape)),
+            lambda: self.array(dtype, shape, fill),
             lambda: self.array(dtype, (min(count, HEAD),)),
             (self, dtype, shape),
+            self,
+            fill,
         )
+
+
+class Window:
+    """A span as the file that `zipfile` reads."""
+
+    def __init__(self, span: Span) -> None:
+        self._span, self._position = span, 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._span.size)[whence]) < 0:
+            raise OSError("it lies before the start")
+        self._position = position
+        return position
+
+    def read(self, size: int = -1) -> bytes:
+        start = min(self._position, self._span.size)
+        data = self._span.cut(start, self._span.size - start).read(None if size < 0 else size)
+        self._position += len(data)
+        return data
 
 
 class Cursor:
@@ -118,9 +218,8 @@ class Cursor:
 
     def readline(self) -> bytes:
         span = self._span
-        with span.file.lock:
-            span.file.stream.seek(span.start + self.position)
-            line = span.file.stream.readline(span.size - self.position)
+        with span.file.at(span.start + self.position) as stream:
+            line = stream.readline(span.size - self.position)
         self.position += len(line)
         return line
 

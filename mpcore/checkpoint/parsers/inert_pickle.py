@@ -52,13 +52,13 @@ class Inert:
         return f"<{self.name}>"
 
 
-def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
+def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None, *, limit: int | None = None) -> Any:
     """The next pickled value, with an `Inert` for every object. Damage raises what `malformed` catches.
 
     `persistent` gives the value that an identifier stands for, where the pickle refers to data outside it.
     """
-    machine = _Machine(persistent)
-    for _ in range(_MAX_INSTRUCTIONS):
+    machine, limit = _Machine(persistent), limit or _MAX_INSTRUCTIONS
+    for _ in range(limit):
         if (opcode := _OPCODES.get(code := cursor.read(1))) is None:
             raise ValueError(f"expected an instruction, found {code!r}")
         name, reader = opcode
@@ -76,7 +76,7 @@ def load(cursor: Cursor, persistent: Callable[[Any], Any] | None = None) -> Any:
             (value,) = machine.stack
             return value
     raise CheckpointError(
-        f"expected a pickle of at most {_MAX_INSTRUCTIONS:,} instructions, found a longer one. "
+        f"expected a pickle of at most {limit:,} instructions, found a longer one. "
         "Save long lists of numbers as tensors."
     )
 

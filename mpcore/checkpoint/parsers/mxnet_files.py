@@ -139,6 +139,10 @@ def _dtype(cursor: Cursor) -> str:
 
 def _array(cursor: Cursor) -> Stored:
     (version,) = cursor.unpack("<I")
+    if 0 < version <= MAX_RANK:  # The first format has none, and starts with the rank.
+        shape = checked_shape(cursor.unpack(f"<{version}I"))
+        cursor.unpack("<ii")
+        return cursor.tensor(_dtype(cursor), shape)
     if version not in (_DENSE_ONLY, _CLASSIC, _NUMPY_SHAPES):
         raise ValueError(f"an array has the unknown version {version:#x}")
     (indices,) = (0,) if version == _DENSE_ONLY else cursor.unpack("<i")  # Row-sparse arrays have one, CSR two.

@@ -14,9 +14,9 @@ from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
 from mpcore.checkpoint.parsers import inert_pickle
-from mpcore.checkpoint.parsers.binary import Check, Cursor, Span, allocate, checked_shape
+from mpcore.checkpoint.parsers.binary import Check, Cursor, Span, Window, allocate, checked_shape, within
 from mpcore.checkpoint.parsers.inert_pickle import Inert, Unfolder
-from mpcore.checkpoint.tensor import CARRIERS, Stored
+from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 from mpcore.checkpoint.values import Tagged
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -25,8 +25,12 @@ STORAGES = {
     "LongStorage": "I64", "IntStorage": "I32", "ShortStorage": "I16", "CharStorage": "I8", "ByteStorage": "U8",
     "BoolStorage": "BOOL", "ComplexFloatStorage": "C64", "UntypedStorage": "U8",
 }  # fmt: skip
-_NEWER = {"uint16": "U16", "uint32": "U32", "uint64": "U64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
-_DTYPES = ("float16", "bfloat16", "float32", "float64", "uint8", "int8", "int16", "int32", "int64", "bool", *_NEWER)
+DTYPES = {
+    "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL",
+    "int64": "I64", "int32": "I32", "int16": "I16", "int8": "I8", "uint64": "U64", "uint32": "U32", "uint16": "U16",
+    "uint8": "U8", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2",
+}  # fmt: skip
+_ON_DEVICE = ("_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_xla_tensor")
 PARAMETERS = "mpcore_parameters"  # The key for those of an optimizer that was pickled whole.
 _SHARING = 64  # Tensors may share or repeat their memory, so one byte in this many counts against the file's size.
 
@@ -38,14 +42,14 @@ class _Storage:
     span: Span | None = None
     checksum: int = 0  # Still to be checked. torch writes 0 where it was told to take none.
 
-    def read(self, part: Span, dtype: str, shape: tuple[int, ...]) -> Array:
-        if not self.checksum:
-            return part.array(dtype, shape)
+    def fill(self, part: Span, buffer: memoryview) -> None:
         assert self.span
-        whole = allocate(dtype, shape) if part.size == self.span.size else None
-        _check("a tensor", self.span, self.checksum, whole)
-        self.checksum = 0
-        return part.array(dtype, shape) if whole is None else whole
+        is_read = self.checksum and part.size == self.span.size
+        if self.checksum:
+            _check("a tensor", self.span, self.checksum, buffer if is_read else None)
+            self.checksum = 0
+        if not is_read:
+            part.fill(buffer)
 
 
 def checks(span: Span) -> list[Check]:
@@ -75,6 +79,10 @@ def read_zip(span: Span) -> Any:
         return Unfolder(_revived, span.size)(loaded)
 
 
+def starts_like_legacy(start: bytes) -> bool:
+    return start.startswith(b"\x80") and LEGACY_MAGIC in start
+
+
 def read_legacy(span: Span) -> Any:
     with container.malformed("file"):
         cursor, storages = Cursor(span), _Storages()
@@ -89,18 +97,18 @@ def read_legacy(span: Span) -> Any:
         return Unfolder(_revived, span.size)(loaded)
 
 
-def _check(what: str, span: Span, expected: int, into: Array | None = None) -> None:
-    """The bytes stay `into` an array, if one is given."""
-    buffer = memoryview(bytearray(min(span.size, container.PIECE) if into is None else 0))
-    starts, found = range(0, span.size, container.PIECE), 0
-    pieces = (buffer[: span.size - start] for start in starts) if into is None else container.pieces(into)
-    for start, piece in zip(starts, pieces, strict=True):
-        span.fill(piece, start)
-        found = zlib.crc32(piece, found)
-    if found != expected:
-        raise CheckpointError(
-            f"{what} is damaged: expected checksum {expected:08x}, found {found:08x}. {container.WAY_OUT}"
-        )
+def _check(what: str, span: Span, expected: int, into: memoryview | None = None) -> None:
+    """The bytes stay `into` a buffer, if one is given."""
+    spare, found = memoryview(bytearray(min(span.size, container.PIECE) if into is None else 0)), 0
+    with within(span.file.name):
+        for start in range(0, span.size, container.PIECE):
+            piece = spare[: span.size - start] if into is None else into[start : start + container.PIECE]
+            span.fill(piece, start)
+            found = zlib.crc32(piece, found)
+        if found != expected:
+            raise CheckpointError(
+                f"{what} is damaged: expected checksum {expected:08x}, found {found:08x}. {container.WAY_OUT}"
+            )
 
 
 def _check_order(little: bool) -> None:
@@ -110,7 +118,7 @@ def _check_order(little: bool) -> None:
 
 def _records(span: Span) -> dict[str, zipfile.ZipInfo]:
     try:
-        return {record.filename.partition("/")[2]: record for record in zipfile.ZipFile(span.file.stream).infolist()}
+        return {record.filename.partition("/")[2]: record for record in zipfile.ZipFile(Window(span)).infolist()}
     except (zipfile.BadZipFile, NotImplementedError, OSError) as error:
         raise ValueError(f"it is cut short, or its index is wrong: {error}") from None
 
@@ -149,9 +157,11 @@ def _revived(value: Inert, unfold: Unfolder) -> Any:
             return _tensor(value, unfold)
         if name in ("_rebuild_parameter", "_rebuild_parameter_with_state", "Size") or (name == "Parameter" and args):
             return unfold(args[0])
+        if name in _ON_DEVICE:  # A TPU's tensor is saved as its values on the host.
+            return from_numpy(held.copy()) if isinstance(held := unfold(args[0]), np.ndarray) else held
         if name in ("_rebuild_from_type_v2", "_rebuild_from_type"):
             return unfold(Inert(args[0].name, args[2]))
-        if module == "torch" and name in _DTYPES:
+        if module == "torch" and name in DTYPES:
             return Tagged("torch.dtype", value.name)
         if name == "device" and all(isinstance(part, str | int) for part in args):
             return Tagged("torch.device", ":".join(map(str, args[:2])))
@@ -203,7 +213,7 @@ def _optimizer_state_dict(optimizer: dict[Any, Any]) -> dict[str, Any]:
 def _tensor(value: Inert, unfold: Unfolder) -> Stored | Inert:
     reference, offset, size, strides, *rest = value.args
     storage, first = reference.args
-    dtype = _NEWER.get(rest.pop(2).name.rpartition(".")[2]) if value.name.endswith("v3") else storage.dtype
+    dtype = DTYPES.get(rest.pop(2).name.rpartition(".")[2]) if value.name.endswith("v3") else storage.dtype
     if dtype is None or any(rest[2:]):  # The last argument marks a lazy conjugate or negation.
         return value
     shape, width = checked_shape(size), CARRIERS[dtype].itemsize
@@ -213,11 +223,11 @@ def _tensor(value: Inert, unfold: Unfolder) -> Stored | Inert:
     reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if count else 0
     part = storage.span.cut((first + offset) * width if count else 0, reach * width)
     if not count or all(n == 1 or strides[k] == math.prod(shape[k + 1 :]) for k, n in enumerate(shape)):
-        contiguous: Stored = part.tensor(dtype, shape, lambda: storage.read(part, dtype, shape))
+        contiguous: Stored = part.tensor(dtype, shape, storage.fill)
         return contiguous
 
     def gathered() -> Array:
-        array, flat = allocate(dtype, shape), storage.read(part, dtype, (reach,))
+        array, flat = allocate(dtype, shape), part.array(dtype, (reach,), storage.fill)
         array[...] = np.lib.stride_tricks.as_strided(flat, shape, [stride * width for stride in strides])
         return array
 
