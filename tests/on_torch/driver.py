@@ -27,6 +27,7 @@ def under(master, precision):
 def activate(path):
     path, master = path.removesuffix("-copy"), "copy" if path.endswith("-copy") else "param"
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("mpcore.torch._base.modules._SMALL", -1)  # The suite's tiny weights stand for large ones.
         if path.endswith("interpreted"):
             patch.setenv("TRITON_INTERPRET", "1")
         reported = "generic" if path.endswith("generic") else "numba" if path == "numba" else "triton"
@@ -55,7 +56,10 @@ class Driver:
             plain = getattr(torch.optim, OWN[optimizer])(model.parameters(), **options)
         else:
             plain = mp.from_rule(optimizer, model.parameters())
-        return Run(model, self.wrap(model, plain, precision=precision, clip_norm=clip_norm))
+        opt = self.wrap(model, plain, precision=precision, clip_norm=clip_norm)
+        if self.master != "param" and as_policy(precision).dtype != "fp32":
+            assert all(parameter.itemsize == 2 for parameter in model.parameters())
+        return Run(model, opt)
 
 
 class Weights(nn.Module):
