@@ -1,29 +1,34 @@
-"""Converting and verifying a 1.5 GB checkpoint, against a synced copy of it. It needs 12 GB of free disk.
+"""Converting and verifying a 1.5 GB checkpoint, against a synced copy of it. It needs torch, and 16 GB of free disk.
 
 python benchmarks/files.py [FOLDER]
 """
 
+import gc
 import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
+import torch.distributed.checkpoint as dcp
 from measure import SHAPES, extra_memory, processor
 
 from mpcore import Policy, rules
 from mpcore._stats import Progress
 from mpcore.checkpoint import schema, sources
 from mpcore.checkpoint.conversion import TARGETS, convert
+from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.tensor import Stored
 
 GPT2 = SHAPES["GPT-2, 124M parameters"]
-ROUNDS = 5
+ROUNDS, RANKS = 5, 4
 
 
 def write_run(path: Path) -> None:
@@ -41,6 +46,46 @@ def write_run(path: Path) -> None:
     schema.write(path, schema.Contents("torch", weights, {}, [optimizer]))
 
 
+def write_folders(folder: Path, shapes: Sequence[tuple[int, ...]]) -> dict[str, Path]:
+    """Such a run as ZeRO's ranks and torch.distributed.checkpoint lay it out."""
+    weights = {f"{k}.weight": torch.rand(shape) for k, shape in enumerate(shapes)}
+    group = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
+    state = {name: {"step": torch.tensor(9.0), "exp_avg": x, "exp_avg_sq": x} for name, x in weights.items()}
+    top = {"model": weights, "optimizer": {"state": state, "param_groups": [group | {"params": list(weights)}]}}
+    dcp.save(top, checkpoint_id=folder / "DCP", no_dist=True)
+
+    def shares(values: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % RANKS)).view(RANKS, -1)
+
+    for stage in (2, 3):
+        (step := folder / f"ZeRO-{stage}").mkdir()
+        parts = weights.values() if stage == 3 else [torch.cat([x.flatten() for x in weights.values()])]
+        module = {name: x.bfloat16() if stage == 2 else torch.empty(0) for name, x in weights.items()}
+        model = {"module": module, "param_shapes": [{name: x.shape for name, x in weights.items()}]}
+        for rank, flat in enumerate(torch.cat(list(map(shares, parts)), 1)):
+            moments = {"step": 9, "exp_avg": flat.clone(), "exp_avg_sq": flat.clone()}
+            inner = {"state": {0: moments}, "param_groups": [group | {"params": [0]}]}
+            keys = ("base_optimizer_state", "single_partition_of_fp32_groups")
+            keys = ("optimizer_state_dict", "fp32_flat_groups") if stage == 3 else keys
+            own = {"zero_stage": stage, "partition_count": RANKS, keys[0]: inner, keys[1]: [flat.clone()]}
+            torch.save({"optimizer_state_dict": own}, step / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+            torch.save(model, step / f"{f'zero_pp_rank_{rank}_' * (stage == 3)}mp_rank_00_model_states.pt")
+    return {each.name: each for each in sorted(folder.iterdir())}
+
+
+def scaling(folder: Path) -> None:
+    times: dict[str, list[float]] = {}
+    for count in (300, 3000):
+        for name, source in write_folders(folder / str(count), [(8, 8)] * count).items():
+            work = partial(convert, source, folder / "small", overwrite=True)
+            times.setdefault(name, []).append(
+                min(timeit.repeat(work, "gc.enable()", number=1, repeat=ROUNDS, globals={"gc": gc}))
+            )
+    print("Target: ten times the tensors take at most 12 times as long")
+    for name, (few, many) in times.items():
+        print(f"convert from {name:13} {few:6.2f} s {many:6.2f} s {many / few:6.1f} times")
+
+
 def synced_copy(source: Path, target: Path) -> None:
     shutil.copyfile(source, target)
     with open(target, "r+b") as file:
@@ -55,12 +100,14 @@ def verify(*paths: str | Path) -> None:
 def main(folder: Path) -> None:
     ours, out = folder / "run.safetensors", folder / "out" / "run"
     write_run(ours)
-    theirs = {to: convert(ours, folder / to, to=to).outputs for to in TARGETS}
+    theirs = {to: convert(ours, folder / to, to=to).outputs for to in TARGETS if to != "safetensors"}
+    theirs |= {name: (str(x),) for name, x in write_folders(folder / "sharded", GPT2).items()}
     contenders: dict[str, Callable[[], object]] = {
         "synced copy": partial(synced_copy, ours, out),
         "verify ours": partial(verify, ours),
         "convert ours": partial(convert, ours, out),
         **{f"convert --to {to}": partial(convert, ours, out, to=to) for to in TARGETS},
+        "ZeRO-3 to bf16 weights": partial(convert, theirs["ZeRO-3"], out, to="safetensors", hints=Hints(dtype="bf16")),
         **{f"verify {to}": partial(verify, *files) for to, files in theirs.items()},
         **{f"convert from {to}": partial(convert, files, out) for to, files in theirs.items()},
     }
@@ -79,9 +126,10 @@ def main(folder: Path) -> None:
     print(f"Targets: at most 2.00 copies, and for our own format at most {largest / 1e6 + 100:.0f} MB")
     for name, each in times.items():
         seconds = statistics.median(each)
-        print(f"{name:20} {seconds:6.2f} s {seconds / copy:6.2f} copies {memory[name] / 1e6:6.0f} MB")
+        print(f"{name:26} {seconds:6.2f} s {seconds / copy:6.2f} copies {memory[name] / 1e6:6.0f} MB")
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
         main(Path(scratch))
+        scaling(Path(scratch))

@@ -52,7 +52,7 @@ def use(source, output, turn):
         sources.verified(source[0] if isinstance(source, list) else source)
         with sources.opened(source, tolerant=True):
             pass
-    to = [None, *TARGETS][turn % 4]
+    to = [None, *TARGETS][turn % (1 + len(TARGETS))]
     with suppress(mpcore.Error), mock.patch("os.fsync"):  # Waiting for the disk would take most of the time.
         convert(source, output, to=to, overwrite=True, hints=Hints(usual_order=True, optimizer="adam(lr=1)"))
         if to is None:

@@ -66,7 +66,7 @@ def convert(
             request = Request(hints=replace(hints, order=()) if has_list else hints, notes=list(found.notes))
             contents = found.contents
             with _warnings_as_notes(request), _blaming_the_file():
-                contents = declaring.declared(contents, request, is_exported=bool(writer))
+                contents = declaring.declared(contents, request, writer.FRAMEWORK if writer else None)
                 if writer is to_safetensors:
                     contents = to_safetensors.weights_alone(contents, request)
                 if writer or rename or layout:

@@ -92,6 +92,7 @@ def test_health_counts_what_a_cast_to_fp16_really_does(run):
     result = run("inspect", "a", "--json")
     assert result.json["health"] == {
         "ok": False,
+        "empty": False,
         "non_finite": {"values": 2 * 90_000 + 1, "tensors": ["w", "b", "w:v"]},
         "weights_overflow_fp16": {"values": overflow + 1, "tensors": ["w", "b"]},
         "weights_flush_fp16": {"values": flush, "tensors": ["w"]},
@@ -324,3 +325,23 @@ def test_the_core_imports_no_parser_and_the_command_no_framework():
         "import mpcore.cli; print({'torch', 'jax', 'mxnet', 'numba', 'tomli_w'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\nset()\n"
+
+
+def test_diff_compares_under_a_rename(run):
+    save("a", {"old.w": [[1, 2], [3, 4]], "b": [5]}, {"old.w": [[1, 1], [2, 2]]})
+    save("b", {"new.w": [[1, 3], [2, 4]], "b": [5]}, {"new.w": [[1, 2], [1, 2]]})
+    assert run("diff", "a", "b", "--rename", "old=new").code == 1
+    assert run("diff", "a", "b", "--rename", "old=new", "--layout", "new.w=transpose", "--json").json["compared"] == 3
+    assert run("diff", "a", "b", "--rename", "old=new", "--layout", "new.w=transpose").code == 0
+    assert "found 'olde'" in run("diff", "a", "b", "--rename", "olde=new").err
+
+
+@pytest.mark.parametrize("slots", ["m,v", " m , v ", "m v", "(m, v)", "state1=v, state0 = m"])
+def test_convert_names_a_users_optimizer_and_its_slots(slots, run):
+    files = [DATA / "mxnet" / f"lamb2_amp.{kind}" for kind in ("params", "states")]
+    assert run("convert", *files, "--usual-order", "-o", "own").code == 0
+    assert "--slots m,v" in run("convert", "own", "-o", "lamb", "--optimizer", "lamb").err
+    assert "Exact" not in run("convert", "own", "-o", "lamb", "--optimizer", "LAMB", "--slots", slots).out
+    before, after = (Checkpoint.read(name) for name in ("own", "lamb"))
+    assert (after.rule["name"], after.rule["options"]["weight_decay"]) == ("lamb", 0.01)
+    np.testing.assert_equal(after.slots["0.weight"]["v"], before.slots["0.weight"]["state1"])

@@ -96,3 +96,10 @@ def test_damage_raises_only_our_own_error(name, path):
         with suppress(mpcore.CheckpointError):
             read = mxnet_files.read_params(path) if name.endswith("params") else mxnet_files.read_states(path).states
             resolve(read, lambda stored: stored.fetch())
+
+
+def test_the_first_format_of_arrays_has_no_version(path):
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    array = struct.pack("<IIIiii", 2, 2, 3, 1, 0, 0) + values.tobytes()
+    path.write_bytes(struct.pack("<QQQ", 0x112, 0, 1) + array + struct.pack("<QQ", 1, 1) + b"w")
+    np.testing.assert_equal(mxnet_files.read_params(path)["w"].numpy(), values)

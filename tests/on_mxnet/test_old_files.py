@@ -15,7 +15,7 @@ from mxnet import gluon
 
 import mpcore.torch
 from examples.lamb2 import lamb2
-from mpcore import Checkpoint, CheckpointError
+from mpcore import Checkpoint, CheckpointError, rules
 from mpcore.checkpoint.conversion import convert
 from mpcore.checkpoint.foreign.request import Hints
 from tests import fuzzing
@@ -145,6 +145,86 @@ def test_masters_name_a_trainer_of_any_order_and_prefixed_names_a_sorted_one(tmp
     for source in (files, tmp_path / "out"):
         load(source, *(other := run("adam")))
         np.testing.assert_equal(train(*other, [4]), expected)
+
+
+def test_a_load_names_the_states_that_only_position_tells_apart(tmp_path):
+    def build(first):
+        net = gluon.nn.Sequential()
+        for k, units in enumerate((3, 3, 3, 2)):
+            net.add(gluon.nn.Dense(units, in_units=3, use_bias=False, prefix=f"dense{first + k}_"))
+        net.add(gluon.nn.BatchNorm(in_channels=2))
+        net.initialize()
+        return net, gluon.Trainer(net.collect_params(), "adam")
+
+    train(*(one := build(0)))
+    files = saved(*one, tmp_path)
+    with pytest.warns(UserWarning, match="states of '0.weight', '1.weight', '2.weight'. They go by position"):
+        load(files, *(other := build(3)))
+    np.testing.assert_equal(train(*other, [4]), train(*one, [4]))
+    convert(
+        files,
+        tmp_path / "named",
+        to="mxnet",
+        hints=Hints(order=("4.beta", "4.gamma", "a", "b", *(f"{k}.weight" for k in range(4)))),
+    )
+    net, trainer = build(7)  # Now `dense10` comes first, and the names that were written put that right.
+    net.load_parameters(str(tmp_path / "named.params"))
+    (trainer := mp.wrap(net, trainer, precision="fp32")).load_states(tmp_path / "named.states")
+    np.testing.assert_allclose(train(net, trainer, [4])["0.weight"], one[0][0].weight.data().asnumpy(), rtol=1e-5)
+
+
+class Moments(mx.optimizer.Optimizer):
+    """A user's LAMB, with its second moment first."""
+
+    def __init__(self):
+        super().__init__(learning_rate=0.1, wd=0.01)
+        self.beta1, self.beta2, self.epsilon = 0.8, 0.9, 1e-6
+
+    def create_state(self, index, weight):
+        return mx.nd.zeros_like(weight), mx.nd.zeros_like(weight)
+
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        (v, m), t = state, self._index_update_count[index]
+        m[:], v[:] = 0.8 * m + 0.2 * grad, 0.9 * v + 0.1 * grad**2
+        change = m / (1 - 0.8**t) / ((v / (1 - 0.9**t)).sqrt() + 1e-6) + self.wd * weight
+        weight -= self.learning_rate * weight.norm() / change.norm() * change
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_a_users_optimizer_goes_on_as_a_rule_in_every_framework(is_ours, tmp_path, path):
+    import optax
+
+    import mpcore.jax
+
+    def build(optimizer):
+        (net := gluon.nn.Dense(2, in_units=3, bias_initializer="ones")).initialize()
+        return net, gluon.Trainer(net.collect_params(), optimizer)
+
+    train(*(one := build(Moments())))
+    mp.save(tmp_path / "ours", *one)
+    source = tmp_path / "ours" if is_ours else saved(*one, tmp_path)
+    convert(source, path, hints=Hints(optimizer="lamb", slots=("v", "m")))
+    expected = train(*one, [4])
+    grads = {name: gradient(name, x.shape, 4) for name, x in expected.items()}
+    rule = rules.lamb(lr=0.1, beta1=0.8, beta2=0.9, weight_decay=0.01)
+
+    load(path, *(other := build(mp.from_rule(rules.lamb()))))
+    np.testing.assert_allclose(train(*other, [4])["weight"], expected["weight"], atol=1e-6)
+    convert(path, tmp_path / "plain", to="mxnet")
+    plain = resumed([str(tmp_path / f"plain.{kind}") for kind in ("params", "states")], *build("sgd"))
+    np.testing.assert_allclose(train(*plain, [4])["weight"], expected["weight"], atol=1e-6)
+
+    model = torch.nn.Linear(3, 2)
+    mpcore.torch.load(path, model, optimizer := mpcore.torch.from_rule(rule, model.parameters()))
+    model.weight.grad, model.bias.grad = torch.tensor(grads["weight"]), torch.tensor(grads["bias"])
+    optimizer.step()
+    np.testing.assert_allclose(model.weight.detach(), expected["weight"], atol=1e-6)
+
+    params, tx = {"kernel": np.zeros((3, 2), "f4"), "bias": np.zeros(2, "f4")}, mpcore.jax.from_rule(rule)
+    params, state, _ = mpcore.jax.load(path, params, tx.init(params))
+    updates, _ = tx.update({"kernel": grads["weight"].T, "bias": grads["bias"]}, state, params)
+    np.testing.assert_allclose(optax.apply_updates(params, updates)["kernel"].T, expected["weight"], atol=1e-6)
 
 
 def test_an_embedding_sorts_after_the_dense_layers_that_follow_it(tmp_path, path):

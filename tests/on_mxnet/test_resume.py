@@ -320,7 +320,7 @@ def test_states_without_masters_go_by_shape_when_the_order_has_changed(sizes, pa
     plain.trainer.save_states(str(path))
     run = start({name: plain.weights()[name] for name in "badc"}, "adam")
     if sizes == (2, 2):
-        with pytest.raises(mpcore.CheckpointError, match="leaves 2 of 4 open"):
+        with pytest.warns(UserWarning, match="tells apart the states of 'd', 'c'"):
             run.trainer.load_states(path)
     else:
         run.trainer.load_states(path)

@@ -20,7 +20,7 @@ _SQUARES = ("v", "v_max", "v_change", "sum_squares")
 _MXNETS = ("lr", "wd", "num_update", "begin_num_update", "clip_gradient")  # What its base class keeps.
 
 
-def declared(contents: Contents, request: Request, *, is_exported: bool) -> Contents:
+def declared(contents: Contents, request: Request, target: str | None) -> Contents:
     """Groups whose rule is known stay as they are, unless all are such and `--slots` insists."""
     hints, groups = request.hints, [group for saved in contents.optimizers for group in saved.groups]
     if hints.slots and not hints.rule:
@@ -28,15 +28,17 @@ def declared(contents: Contents, request: Request, *, is_exported: bool) -> Cont
     if not hints.rule or hints.weights_only:
         return contents
     if not groups:
-        raise CheckpointError("--optimizer names a rule, but the file has no optimizer's state. Leave the option out.")
-    if is_exported and contents.framework == "jax" and not hints.slots:
-        return contents  # Each writer knows Optax's own states.
+        request.note("lost", "The file has no optimizer's state, so --optimizer has no effect.")
+        return contents
+    is_for_adam = (target, hints.rule) == ("mxnet", "adam") and all(group.rule == "adamw" for group in groups)
+    if target and not hints.slots and (contents.framework == "jax" or is_for_adam):
+        return contents  # The writers know Optax's own states, and that MXNet has no AdamW.
     chosen = [group for group in groups if not group.rule]
     named = [group for group in groups if group.rule and hints.rule in (group.rule.lower(), group.optimizer.lower())]
     if hints.slots:
         chosen = chosen or named or groups
     elif named:
-        chosen = named if typed_options(hints.optimizer or "") and not is_exported else []
+        chosen = named if typed_options(hints.optimizer or "") and not target else []
     elif not chosen:
         raise CheckpointError(
             f"--optimizer: the file's own rule is {listing(dict.fromkeys(group.rule for group in groups))}, not "
@@ -81,7 +83,7 @@ def _options(saved: Optimizer, group: Group, framework: str, request: Request) -
     own = saved.native["optimizer"]["attributes"] if framework == "mxnet" else group.native
     own = own | dict(zip(("beta1", "beta2"), own.get("betas", ()), strict=False))
     own = {_SPELLINGS.get(bare := str(key).lstrip("_"), bare): value for key, value in own.items()}
-    own |= {"lr": group.last_lr} if framework == "mxnet" else {}
+    own |= {"lr": group.last_lr} if framework == "mxnet" and saved.native["scheduler"] else {}
     if framework == "jax" and not group.optimizer.startswith(conventions.UNKNOWN_FAMILY):
         own = conventions.known_options(group, framework, request.hints.rule)
     kept = rule.defaults if rule else ("lr",)

@@ -36,7 +36,7 @@ def weights_alone(contents: Contents, request: Request) -> Contents:
 
 
 def outputs(contents: Contents, request: Request) -> list[Output]:
-    """Buffers keep their dtypes. A tied weight is written under each name, so that any loader finds the one it wants."""
+    """Buffers keep their dtypes. A tied weight is written under each name, as loaders differ in the one they want."""
     dtype = request.hints.dtype or "fp32"
     exact = ("F32", *evidence.HALF) if dtype == "fp32" else (_TAGS[dtype],)
     if any(x.tensor.dtype in evidence.FLOATS and x.tensor.dtype not in exact for x in contents.weights.values()):

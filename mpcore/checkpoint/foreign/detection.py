@@ -103,7 +103,8 @@ def parse(path: container.PathLike, request: Request) -> list[Parsed]:
         raise CheckpointError(f"{show(Path(path).name)} is a whole checkpoint of mpcore's. Pass it alone.")
     span = Span.open(path)
     request.closing.callback(span.file.close)
-    assert isinstance(row := FORMATS[found], FileFormat)
+    row = FORMATS[found]
+    assert isinstance(row, FileFormat)
     tree = row.read(span)
     checks = row.checks(span) if row.checks else list(_readings(tree))
     return [Parsed(found, Path(path).name.partition(".")[0], tree, checks)]

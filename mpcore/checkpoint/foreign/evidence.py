@@ -65,6 +65,11 @@ def is_copy(tensor: Stored, of: Stored) -> bool:
     return _digest(widened_values(tensor)) in map(_digest, _roundings(widened_values(of)))
 
 
+def is_identical(a: Stored, b: Stored) -> bool:
+    """With one of them in memory at a time."""
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and _digest(a.fetch()) == _digest(b.fetch())
+
+
 def widened_values(tensor: Stored) -> Array:
     return _single(tensor, tensor.fetch().reshape(-1))
 
@@ -82,13 +87,13 @@ class Weights:
         self._heads: dict[tuple[tuple[int, ...], bytes], list[str]] = {}
         self._whole = cache(lambda name: _digest(widened_values(tensors[name])))
 
-    def rounded_from(self, master: Stored) -> list[str]:
+    def rounded_from(self, master: Stored, *, by_heads: bool = False) -> list[str]:
         for name, tensor in () if self._heads else self._tensors.items():
             if tensor.dtype in FLOATS:
                 self._heads.setdefault((tensor.shape, _digest(head(tensor))), []).append(name)
         digests = dict.fromkeys(map(_digest, _roundings(head(master)))) if master.dtype in FLOATS else {}
         names = [name for digest in digests for name in self._heads.get((master.shape, digest), ())]
-        if len(names) > 1 and math.prod(master.shape) > HEAD:
+        if len(names) > 1 and math.prod(master.shape) > HEAD and not by_heads:
             whole = set(map(_digest, _roundings(widened_values(master))))
             names = [name for name in names if self._whole(name) in whole]
         return names

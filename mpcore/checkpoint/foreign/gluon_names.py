@@ -21,6 +21,22 @@ def is_sorted(live: Live) -> bool:
     return list(live.optimizers[0][0].names) == [live.prefixed[name] for name in sorted(live.prefixed)]
 
 
+def interchangeable(shapes: Mapping[str, tuple[int, ...]], live: Live) -> list[str]:
+    """Which of the trainer's parameters, in its order, another of their shape may have changed places with.
+
+    A trainer sorts its parameters' names. Only their first number counts the layers of the whole process, so tensors
+    that share it, as those of one layer or of one `name_scope` do, have the same order in any run.
+    """
+    own = {name: prefixed for prefixed, name in live.prefixed.items()}
+    is_by_name = list(shapes) == sorted(shapes, key=lambda name: own.get(name, ""))
+    kinds: dict[object, dict[str, str]] = {}
+    for name, shape in shapes.items():
+        counted = re.match(r"([^_]*?)([0-9]+)_", own.get(name, ""))
+        kind, number = ("", name) if not is_by_name else counted.groups() if counted else (name, "")
+        kinds.setdefault((kind, shape), {})[name] = number
+    return [name for numbers in kinds.values() if len(set(numbers.values())) > 1 for name in numbers]
+
+
 def structural(saved: Sequence[str], live: Live) -> dict[str, str]:
     """The live names of prefixed ones. The net's own prefix counts the nets of a process, so it may differ."""
     if live.prefixed.keys() >= set(saved):

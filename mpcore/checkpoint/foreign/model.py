@@ -1,6 +1,6 @@
 """A model's tensors as an old file has them: which are buffers, which are tied, and what else lies around them."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -53,6 +53,15 @@ class Model:
     def tie(self, name: str, others: Sequence[str]) -> None:
         _tie(self.entries, name, others)
 
+    def tie_copies(self, trained: Sequence[str]) -> None:
+        """Some formats write a tied weight under each name, and its master or its average only under one."""
+        weights, held = self.weights, set(trained)
+        others = evidence.Weights({name: x for name, x in weights.items() if name not in held})
+        for name in (name for name in trained if name in weights):
+            alike = [x for x in others.rounded_from(weights[name], by_heads=True) if x in self.entries]
+            if alike and not evidence.is_constant(weights[name]):
+                self.tie(name, [x for x in alike if evidence.is_identical(weights[x], weights[name])])
+
     def take_masters(self, masters: Mapping[str, Stored], request: Request) -> None:
         """A master that no longer rounds to its weight is stale: the weight was loaded or edited since."""
         stale = []
@@ -68,6 +77,18 @@ class Model:
                 "approximate",
                 f"The masters of {listing(stale, 3)} do not round to their weights, so the weights stand.",
             )
+
+    def take_loose_masters(self, masters: Iterable[Any], names: Iterable[str], request: Request) -> None:
+        """Without its optimizer, a master still refines the one weight among `names` that it rounds to."""
+        taken = {id(self.entries[name].tensor) for name in self.mastered}
+        weights = evidence.Weights({name: self.entries[name].tensor for name in names if name not in self.mastered})
+        found: dict[str, dict[int, Stored]] = {}
+        for master in (master for master in masters if isinstance(master, Stored) and id(master) not in taken):
+            for name in weights.rounded_from(master):
+                found.setdefault(name, {})[id(master)] = master
+        if unclear := [name for name, each in found.items() if len(each) > 1]:
+            request.note("approximate", f"Several masters round to {listing(unclear, 3)}, so the weights stand.")
+        self.take_masters({name: each.popitem()[1] for name, each in found.items() if len(each) == 1}, request)
 
     def note_lost_masters(self, trained: Collection[str], request: Request) -> None:
         bare = {name: x for name, x in self.weights.items() if name in trained and name not in self.mastered}

@@ -1,7 +1,6 @@
 """A Gluon run in a `.params` file and a `.states` file, which knows each parameter only by its place in the trainer."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -52,6 +51,9 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
         tensors.note_lost_masters(trainer.maybe_trained, request)
         under_amp = states[0].optimizer and "old_update_multi_precision" in states[0].optimizer.attributes
         optimizers.append(trainer.optimizer(found, "fp16" if under_amp else precision))
+    elif states:
+        pairs = (state for state in states[0].states.values() if isinstance(state, tuple) and len(state) == 2)
+        tensors.take_loose_masters([x for pair in pairs for x in pair], rounded, request)
     return schema.Contents(FRAMEWORK, *tensors.split(), optimizers, None, {"rounded": rounded}), None
 
 
@@ -137,7 +139,6 @@ class _Trainer:
         naming = Naming(places, tensors.weights, request)
         advice = f"--usual-order if the net is flat and its trainer was made from collect_params(), or {OWN_ORDER}"
         found = dict(zip(split, naming.solve(orders, given, follows_model=False, advice=advice), strict=True))
-        self._note_doubt([name for index, name in found.items() if not split[index][0]], spelled)
         for name, others in naming.ties.items():
             tensors.tie(name, others)
         self.maybe_trained = naming.maybe_trained
@@ -166,16 +167,21 @@ class _Trainer:
     def _orders(self, spelled: Mapping[str, str]) -> Iterator[Order]:
         first = {alias: name for name, x in self._model.entries.items() for alias in (name, *x.aliases)}
         known = {name: first[now] for name, now in spelled.items()}
-        if known and (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
-            yield Order([known.get(numbered.get(k)) for k in range(len(numbered))], "the names in the file")
+        if (numbered := self._pickled.attributes.get("idx2name")) and len(numbered) < _MAX_PARAMETERS:
+            listed, now = [str(numbered.get(k)) for k in range(len(numbered))], known
+            if self._live and not known.keys() >= set(listed):
+                now = first | {
+                    old: first[x] for old, x in gluon_names.structural(listed, self._live).items() if x in first
+                }
+            if all(listed[k] in now for k in self._split if k < len(listed)):
+                yield Order([now.get(name) for name in listed], "the names in the file")
         if gluon_names.is_prefixed(list(spelled)) and (not self._live or gluon_names.is_sorted(self._live)):
             order = [known[name] for name in sorted(spelled)]
             # Otherwise the trainer may have held only some of the net.
             if self._model.buffers.issuperset(order[max(self._saved.states, default=-1) + 1 :]):
                 yield Order(order, "the sorted names, as Gluon orders them")
         if self._live:
-            saved = model.saved_names(self._live, self._model.entries)
-            yield Order([saved.get(name) for name in self._live.optimizers[0][0].names], "the live trainer")
+            yield from self._by_position(self._live)
         if self._request.hints.usual_order:
             shapes = {name: entry.tensor.shape for name, entry in self._model.entries.items()}
             lone = names.unbiased(shapes)
@@ -183,18 +189,33 @@ class _Trainer:
             for count in sorted({*range(min(len(lone), _MAX_EMBEDDINGS) + 1), len(lone)}):
                 yield Order(gluon_names.usual_order(shapes, lone[:count]), "Gluon's usual order", is_likely=True)
 
-    def _note_doubt(self, unproven: Sequence[str], spelled: Mapping[str, str]) -> None:
-        """Gluon's names count all the layers of a process, and `dense10` sorts before `dense9`."""
-        prefixed = list(self._live.prefixed) if self._live and not gluon_names.is_prefixed(list(spelled)) else []
-        shapes = Counter(tensor.shape for tensor in self._model.weights.values())
-        doubtful = [x for x in unproven if x in self._model.entries and shapes[self._model.entries[x].tensor.shape] > 1]
-        numbers = {int(digits) for name in prefixed for digits in re.findall(r"(\d+)_[a-z_]+$", name)}
-        if doubtful and sorted(prefixed) != sorted(prefixed, key=names.natural) and 0 not in numbers:
-            self._request.note(
-                "approximate",
-                f"The state of {listing(doubtful, 3)} is matched by the trainer's order, which depends on the layers "
-                "that this process made before. If the run's order differed, pass gluon.Trainer a list in that order.",
+    def _by_position(self, live: Live) -> Iterator[Order]:
+        """The live trainer's order, as it is, and then but for what the masters prove."""
+        held, saved, weights = (
+            live.optimizers[0][0].names,
+            model.saved_names(live, self._model.entries),
+            self._model.weights,
+        )
+        rounded = {k: self._rounding.rounded_from(master) for k, (master, _) in self._split.items() if master}
+        proven = {k: each[0] for k, each in rounded.items() if len(each) == 1}
+        settled = set(proven.values())
+        shapes = {
+            name: weights[saved[name]].shape
+            for k, name in enumerate(held)
+            if saved.get(name) in weights and arrays_in(self._saved.states.get(k)) and saved[name] not in settled
+        }
+        doubt = ""
+        if alike := gluon_names.interchangeable(shapes, live):
+            doubt = (
+                f"The .states file has no names, and nothing tells apart the states of {listing(alike, 12)}. They go "
+                "by position, as in Gluon. If the run's trainer had another order, as when `dense10` sorted before "
+                "`dense9`, pass gluon.Trainer a list in that order."
             )
+        order = [saved.get(name) for name in held]
+        yield Order(order, "the live trainer", doubt=doubt)
+        yield Order(
+            [proven.get(k, name) for k, name in enumerate(order)], "its masters and the live trainer", doubt=doubt
+        )
 
     def _split_master(self, state: Any) -> tuple[Stored | None, Any]:
         """The master, if there is one, and the rest. For a user's class, its nesting or else the values tell."""

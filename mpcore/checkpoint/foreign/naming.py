@@ -31,6 +31,7 @@ class Order(NamedTuple):
     names: Sequence[str | None]
     source: str
     is_likely: bool = False  # It is one reading of that word among several, which come likeliest first.
+    doubt: str = ""  # What to say if it is taken.
 
 
 @dataclass
@@ -68,6 +69,8 @@ class Naming:
         notes, conflicts = len(self.request.notes), [(order, self._conflict(order.names)) for order in orders]
         if order := next((order for order, conflict in conflicts if not conflict), None):
             self._names = {k: name for k, name in enumerate(order.names) if name is not None}
+            if order.doubt:
+                self.request.note("approximate", order.doubt)
             self._note_rivals(x.names for x, conflict in conflicts if x.is_likely and order.is_likely and not conflict)
         source = order.source if order else "its masters and shapes" if self._rounded else "its shapes"
         self._eliminate()

@@ -88,6 +88,8 @@ class _Run:
         self._saved_names = model.saved_names(self._live, tensors.entries) if self._live else {}
         self._follows_model = request.hints.usual_order or _is_trainer(files)
         self._is_sorted = any(file.format == SAFETENSORS for file in files)
+        if not self._live and any(any(x.averages) or any(place.master for place in x.places) for x in self._saved):
+            tensors.tie_copies([name for each in self._saved for name in self._keys(each)])
         self._precision = evidence.precision_of(tensors.weights.values()) if self._saved else None
 
     def optimizers(self) -> list[schema.Optimizer]:
@@ -182,22 +184,13 @@ class _Run:
                 each.add_master(index, master)
 
     def take_loose_masters(self) -> None:
-        """Without an optimizer, a master still refines the weight that it is named for, or the one it rounds to."""
+        """For a load without the optimizer: by name where the file has names, and otherwise by value."""
         for each in self._saved:
             if len(names := self._keys(each)) == len(each.places):
                 self._take_masters(each, names)
         lists = [*self._parts.masters.values(), *(group for each in self._saved for group in each.fp32_groups)]
         masters = [x for each in lists for x in each] + [place.master for each in self._saved for place in each.places]
-        taken = {id(self._model.entries[name].tensor) for name in self._model.mastered}
-        weights = evidence.Weights(self._model.weights)
-        found: dict[str, dict[int, Stored]] = {}
-        for master in (master for master in masters if isinstance(master, Stored) and id(master) not in taken):
-            for name in weights.rounded_from(master):
-                found.setdefault(name, {})[id(master)] = master
-        found = {name: x for name, x in found.items() if name not in self._model.mastered}
-        if unclear := [name for name, x in found.items() if len(x) > 1]:
-            self._request.note("approximate", f"Several masters round to {listing(unclear, 3)}, so the weights stand.")
-        self._model.take_masters({name: x.popitem()[1] for name, x in found.items() if len(x) == 1}, self._request)
+        self._model.take_loose_masters(masters, self._model.weights, self._request)
 
     def _orders(self, saved: Saved, lives: Sequence[Sequence[LiveGroup]]) -> Iterator[Order]:
         if saved.names and None not in saved.names:

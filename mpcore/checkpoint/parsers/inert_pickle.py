@@ -193,7 +193,7 @@ class _Machine:
                 function, args, *_ = self._take(3 if opcode == "NEWOBJ_EX" else 2)
                 if not isinstance(args, tuple):
                     raise TypeError("expected a tuple of arguments")
-                if function.name.endswith("reg._reconstructor"):  # How the oldest protocols make an object.
+                if function.name.endswith(("reg._reconstructor", "reg.__newobj__")):  # Other ways to make an object.
                     return Inert(args[0].name)
                 return Inert(function.name, args)
         raise ValueError(f"the instruction {opcode} is not one that holds data")
