@@ -17,8 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed.checkpoint as dcp
 from measure import SHAPES, extra_memory, processor
+from torch.distributed.checkpoint.state_dict_saver import save
 
 from mpcore import Policy, rules
 from mpcore._stats import Progress
@@ -52,7 +52,7 @@ def write_folders(folder: Path, shapes: Sequence[tuple[int, ...]]) -> dict[str, 
     group = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0, "amsgrad": False}
     state = {name: {"step": torch.tensor(9.0), "exp_avg": x, "exp_avg_sq": x} for name, x in weights.items()}
     top = {"model": weights, "optimizer": {"state": state, "param_groups": [group | {"params": list(weights)}]}}
-    dcp.save(top, checkpoint_id=folder / "DCP", no_dist=True)
+    save(top, checkpoint_id=folder / "DCP", no_dist=True)
 
     def shares(values: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.pad(values.flatten(), (0, -values.numel() % RANKS)).view(RANKS, -1)

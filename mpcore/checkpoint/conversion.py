@@ -1,5 +1,6 @@
 """Converting any checkpoint to ours, or to the files of a plain framework."""
 
+import gc
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -59,6 +60,9 @@ def convert(
         raise ConfigError("--dtype and --average are options of --to safetensors. Pass that, or leave them out.")
     paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)
     with ExitStack() as stack:
+        if gc.isenabled():  # Its passes over all that was parsed would make the time grow faster than the tensors.
+            stack.callback(gc.enable)
+            gc.disable()
         with sources.about(source, "convert"):
             found = stack.enter_context(sources.opened(source, hints=hints))
             # An order is of the source's nameless list where that has one, and otherwise of the output's.

@@ -12,13 +12,14 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
+import safetensors.numpy
 import torch
 from flax import linen, nnx, serialization
 from flax.training import train_state
 
 import mpcore.jax as mp
 import mpcore.torch
-from mpcore import Checkpoint, CheckpointError, rules
+from mpcore import Checkpoint, CheckpointError, Policy, rules
 from mpcore.checkpoint.conversion import convert
 from mpcore.checkpoint.export import to_flax
 from mpcore.checkpoint.foreign.request import Hints
@@ -250,3 +251,13 @@ def test_a_damaged_orbax_folder_raises_only_our_own_error(packed, path, tmp_path
     shutil.rmtree(path / "d") if packed else (path / "params.a.bias" / "0").unlink()
     with pytest.raises(CheckpointError, match="damaged"):
         convert(path, tmp_path / "broken")
+
+
+@pytest.mark.parametrize(("master", "average"), [("copy", True), ("split", False)])
+def test_plain_weights_come_from_the_masters_or_the_averages_in_a_flax_file(master, average, tmp_path, path):
+    tx = mp.wrap(optax.adam(0.1), precision=Policy("bf16", master=master), average=0.5)
+    state = trained(started(tx, dtype=jnp.bfloat16))
+    (tmp_path / "state").write_bytes(serialization.to_bytes(state))
+    convert(tmp_path / "state", path, to="safetensors", hints=Hints(average=average))
+    expected = (mp.averages if average else mp.masters)(state.params, state.opt_state)["a"]["kernel"]
+    np.testing.assert_equal(safetensors.numpy.load_file(path)["a.weight"], np.asarray(expected).T)

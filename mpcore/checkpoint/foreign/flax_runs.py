@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from mpcore import _rounding
 from mpcore._errors import CheckpointError, listing
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy
@@ -55,6 +56,8 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     optimizers = []
     if root is not None and request.wants_state:
         optimizers.append(_Optax(tensors, request).optimizer(nodes[root], nodes[root[:-1]]))
+    elif root is not None:
+        tensors.take_masters(_beside(nodes[root], tensors)[0], request)
     if streams:
         request.note("approximate", f"The random streams {listing(streams, 2)} are left out.")
     native: dict[str, Any] = {"extra_keys": [], "buffer_keys": {}}
@@ -81,6 +84,21 @@ def _arrays(tree: Any) -> dict[str, Stored]:
     """By name. The collection that Flax puts around a model is no part of a name."""
     tree = tree["params"] if isinstance(tree, dict) and list(tree) == ["params"] else tree
     return {model.dotted(path) or "params": leaf for path, leaf in model.leaves(tree) if isinstance(leaf, Stored)}
+
+
+def _beside(state: Mapping[str, Any], tensors: Model) -> tuple[dict[str, Stored], dict[str, Stored]]:
+    """The masters and the averages of a wrapped transformation."""
+    kept = state["masters"] if state.keys() >= _WRAPPED else {}
+    has_averages, weights = isinstance(kept, dict) and kept.keys() == {"masters", "averages"}, tensors.weights
+    masters, averages = (_arrays(kept["masters"]), _arrays(kept["averages"])) if has_averages else (_arrays(kept), {})
+    return {name: _joined(weights[name], x) for name, x in masters.items() if name in weights}, averages
+
+
+def _joined(weight: Stored, kept: Stored) -> Stored:
+    """A split master is its weight and a remainder."""
+    if (weight.dtype, kept.dtype, kept.shape) != ("BF16", "I16", weight.shape):
+        return kept
+    return Stored("F32", kept.shape, lambda: _rounding.join(weight.numpy(), kept.fetch().astype(np.int32), np))
 
 
 def _family(node: Mapping[str, Any]) -> str | None:
@@ -149,7 +167,8 @@ class _Optax:
         precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype in evidence.HALF)
         wrapped = tree if tree.keys() >= _WRAPPED else None
         self._sort(wrapped["inner"] if wrapped else tree, (), ends_chain=False)
-        tensors.take_masters(_arrays(wrapped["masters"]) if wrapped else {}, request)
+        masters, averages = _beside(tree, tensors)
+        tensors.take_masters(masters, request)
         tensors.note_lost_masters(self._states, request)
         counts = [_count(x) for key, x in self._shared.items() if key.rpartition(".")[2] == "count"]
         progress = self._progress(wrapped, around, precision)
@@ -172,7 +191,7 @@ class _Optax:
             "window": window if window and window["calls"] else None,
         }
         groups = [schema.Group(tuple(each), family, None, {}, None, {}) for family, each in members.items()]
-        return schema.Optimizer(scalers.after(progress, steps), groups, states, native)
+        return schema.Optimizer(scalers.after(progress, steps), groups, states, native, averages)
 
     def _progress(
         self, wrapped: Mapping[str, Any] | None, around: Mapping[str, Any], precision: str | None

@@ -10,7 +10,7 @@ from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import names
 
-_READERS = {module.FRAMEWORK: module.read for module in (torch_runs, mxnet_runs, flax_runs)}
+_READERS = {"torch": torch_runs.read, "mxnet": mxnet_runs.read, "jax": flax_runs.read}
 
 
 def read(files: Sequence[Parsed], request: Request) -> schema.Contents:

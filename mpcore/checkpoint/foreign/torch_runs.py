@@ -160,8 +160,8 @@ class _Run:
         names = list(unwrapped(dict.fromkeys(map(str, saved.names)), self._request))
         prefixes = [alias.removesuffix(names[0]) for alias in first if f".{alias}".endswith(f".{names[0]}")]
         fitting = [prefix for prefix in prefixes if all(prefix + name in first for name in names)]
-        prefix, *others = [""] if "" in fitting else fitting or [None]
-        return [] if prefix is None or others else [first[prefix + name] for name in names]
+        fitting = [""] if "" in fitting else fitting
+        return [first[fitting[0] + name] for name in names] if len(fitting) == 1 else []
 
     def _own_optimizers(self) -> list[Saved]:
         """Where a file has several models and one is taken, the optimizers of the others stay behind."""

@@ -85,13 +85,17 @@ class File:
             self._stream.seek(position)
             yield self._stream
 
+    def read(self, start: int, size: int) -> bytes:
+        with self.at(start) as stream:
+            return stream.read(size)
+
 
 class Shard:
     """A rank's file. It is open only while it is read, since a run may have more ranks than a process has files."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path, self.status = os.path.abspath(path), os.stat(path)
-        self.name = os.path.basename(path)
+        self.name, self._last = os.path.basename(path), (0, b"")
 
     @contextmanager
     def at(self, position: int) -> Iterator[BinaryIO]:
@@ -101,6 +105,15 @@ class Shard:
                 raise CheckpointError("the file changed while it was read. Wait until it has been written.")
             stream.seek(position)
             yield stream
+
+    def read(self, start: int, size: int) -> bytes:
+        """An archive's index is read in many small parts, forwards and backwards, so their surroundings are kept."""
+        first, data = self._last
+        if not first <= start <= first + len(data) - size:
+            with self.at(first := max(start - _WINDOW, 0)) as stream:
+                data = stream.read(start - first + size + _WINDOW)
+            self._last = (first, data) if size <= _WINDOW else self._last
+        return data[start - first : start - first + size]
 
     def close(self) -> None:
         """Nothing is open."""
@@ -145,8 +158,7 @@ class Span:
         return Span(self.file, self.start + start, size)
 
     def read(self, limit: int | None = None) -> bytes:
-        with self.file.at(self.start) as stream:
-            return stream.read(self.size if limit is None else min(limit, self.size))
+        return self.file.read(self.start, self.size if limit is None else min(limit, self.size))
 
     def fill(self, buffer: memoryview, offset: int = 0) -> None:
         with self.file.at(self.start + offset) as stream:

@@ -40,13 +40,14 @@ class _Item:
 
     file: str
     span: Span
+    seen: dict[bytes, tuple[str, Shape]]  # Shared by the folder's items.
     offsets: Shape = ()
     sizes: Shape = ()
 
     @cached_property
     def value(self) -> Any:
         with within(self.file):
-            return torch_files.read_zip(self.span)
+            return torch_files.read_zip(self.span, self.seen)
 
     def tensor(self, dtype: str) -> Stored:
         if not isinstance(found := self.value, Stored) or (found.dtype, found.shape) != (dtype, self.sizes):
@@ -109,6 +110,7 @@ def _items(folder: Path, places: Mapping[Inert, Inert]) -> dict[tuple[str, Shape
             f"the folder lacks {listing(missing)}, which its {METADATA} lists. Copy every rank's files into it."
         )
     files = {name: Span.shard(folder / name) for name in ends}
+    seen: dict[bytes, tuple[str, Shape]] = {}
     for name, file in files.items():
         if file.size and not file.read(2) == b"PK":
             raise CheckpointError(f"{show(name)}: expected what torch.save writes, found another format. {BY_TORCH}")
@@ -119,7 +121,7 @@ def _items(folder: Path, places: Mapping[Inert, Inert]) -> dict[tuple[str, Shape
             )
     return {
         (index.state["fqn"], index.state.get("offset") and _size(index.state["offset"])): _Item(
-            name := place.state["relative_path"], files[name].cut(place.state["offset"], place.state["length"])
+            name := place.state["relative_path"], files[name].cut(place.state["offset"], place.state["length"]), seen
         )
         for index, place in places.items()
     }
@@ -141,6 +143,8 @@ def _chunks(key: str, described: Mapping[str, Any], items: Mapping[Any, _Item]) 
 
 def _tiles(shape: Shape, chunks: Sequence[_Item]) -> bool:
     """Whether they cover each element once. Then the corners of neighbours cancel, and only the whole's remain."""
+    if [(x.offsets, x.sizes) for x in chunks] == [((0,) * len(shape), shape)]:
+        return True
     cut = [k for k, n in enumerate(shape) if any((x.offsets[k], x.sizes[k]) != (0, n) for x in chunks)]
     if len(cut) > _MAX_CUTS or any(len(shape) != len(each) for x in chunks for each in (x.offsets, x.sizes)):
         return False
@@ -164,8 +168,8 @@ def _tensor(key: str, dtype: str, shape: Shape, chunks: Sequence[_Item]) -> Stor
     def fetch() -> Array:
         whole = allocate(dtype, shape)
         for chunk in chunks:
-            part = whole[(*(slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)), ...)]
-            tensor = chunk.tensor(dtype)
+            place: list[Any] = [slice(a, a + n) for a, n in zip(chunk.offsets, chunk.sizes, strict=True)]
+            part, tensor = whole[(*place, ...)], chunk.tensor(dtype)
             with within(chunk.file):
                 if isinstance(tensor, InFile):
                     tensor.copy_to(part)

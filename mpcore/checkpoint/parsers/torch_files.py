@@ -14,7 +14,7 @@ from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container
 from mpcore.checkpoint.parsers import inert_pickle
-from mpcore.checkpoint.parsers.binary import Check, Cursor, Span, Window, allocate, checked_shape, within
+from mpcore.checkpoint.parsers.binary import Check, Cursor, InFile, Span, Window, allocate, checked_shape, within
 from mpcore.checkpoint.parsers.inert_pickle import Inert, Unfolder
 from mpcore.checkpoint.tensor import CARRIERS, Stored, from_numpy
 from mpcore.checkpoint.values import Tagged
@@ -32,6 +32,7 @@ DTYPES = {
 }  # fmt: skip
 _ON_DEVICE = ("_rebuild_device_tensor_from_numpy", "_rebuild_device_tensor_from_cpu_tensor", "_rebuild_xla_tensor")
 PARAMETERS = "mpcore_parameters"  # The key for those of an optimizer that was pickled whole.
+_SHORT = 1000  # Bytes, which the pickle of one tensor stays under.
 _SHARING = 64  # Tensors may share or repeat their memory, so one byte in this many counts against the file's size.
 
 
@@ -61,7 +62,8 @@ def checks(span: Span) -> list[Check]:
         return [Check(x.file_size, partial(_check, show(name), _record(span, x), x.CRC)) for name, x in records.items()]
 
 
-def read_zip(span: Span) -> Any:
+def read_zip(span: Span, seen: dict[bytes, tuple[str, tuple[int, ...]]] | None = None) -> Any:
+    """Among many archives of one tensor each, `seen` keeps what their pickles mean, since most are equal."""
     with container.malformed("archive"):
         records = _records(span)
         if "data.pkl" not in records or "constants.pkl" in records:
@@ -70,13 +72,20 @@ def read_zip(span: Span) -> Any:
         if "byteorder" in records:
             _check_order(_record(span, records["byteorder"]).read(8) == b"little")
         pickle = _record(span, records["data.pkl"])
+        short = pickle.read() if seen is not None and pickle.size < _SHORT and "data/0" in records else b""
+        data = _Storage(None, 0, _record(span, records["data/0"]), records["data/0"].CRC) if short else None
+        if seen and data and data.span and short in seen:
+            return data.span.tensor(*seen[short], data.fill)
         if expected := records["data.pkl"].CRC:
             _check("the pickle", pickle, expected)
         storages = _Storages()
         loaded = inert_pickle.load(Cursor(pickle), storages)
         for key, storage in storages.items():
             storage.span, storage.checksum = _record(span, records[f"data/{key}"]), records[f"data/{key}"].CRC
-        return Unfolder(_revived, span.size)(loaded)
+        value = Unfolder(_revived, span.size)(loaded)
+        if seen is not None and data and isinstance(value, InFile) and value.span == data.span:
+            seen[short] = value.dtype, value.shape
+        return value
 
 
 def starts_like_legacy(start: bytes) -> bool:
