@@ -46,7 +46,10 @@ def loss_of(model: nn.Module, seed: int, count: int = 64) -> Tensor:
 def build(seed: int = 0) -> tuple[nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(seed)
     model = Denoiser()
-    groups = [{"params": [model.frequencies], "lr": 1e-5}, {"params": list(model.parameters())[1:]}]
+    groups: list[dict[str, Any]] = [
+        {"params": [model.frequencies], "lr": 1e-5},
+        {"params": list(model.parameters())[1:]},
+    ]
     return model, torch.optim.AdamW(groups, lr=2e-3)
 
 

@@ -81,3 +81,8 @@ DIALECTS = {
         {"sum_squares": "sum"},
     ),
 }
+
+
+def spellings(carried: str) -> set[str]:
+    """The keys that a state may have for that option: a rule's own, or an optimizer's."""
+    return {dialect.carried.get(carried, carried) for dialect in DIALECTS.values()}

@@ -4,7 +4,7 @@ from functools import cache
 
 from mpcore.rules._graph import Op, build, element, number
 from mpcore.rules._rule import FIRST_SLOT, Trace
-from mpcore.rules._symbols import Symbol, symbol
+from mpcore.rules._symbols import Symbol, symbol, where
 
 AVERAGE, RATE = "the average", "the average's rate"  # Its slot, and 1 - decay as an option. No rule has such names.
 
@@ -23,5 +23,6 @@ def averaged(trace: Trace) -> Trace:
     slots, carried = rest[: len(trace.slots)], rest[len(trace.slots) :]
     stored = Symbol("stored", (weight,), wide=True)  # It differs from the weight after stochastic rounding.
     average = element(FIRST_SLOT + len(slots))
-    graph = build([weight, *slots, average + number(rate) * (stored - average), *carried], rate + 1)
+    gap = where(stored == average, 0, stored - average)  # A bias may mask with -inf.
+    graph = build([weight, *slots, average + number(rate) * gap, *carried], rate + 1)
     return Trace(graph, (*trace.slots, AVERAGE), (*trace.options, RATE), trace.encodings, trace.carried)

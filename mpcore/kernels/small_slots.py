@@ -62,7 +62,7 @@ class _Analysis:
     def _is_decay(self, op: Op) -> bool:
         """Whether this is an option of weight decay, which brings a little of the weight into a gradient."""
         name = ("step", *self._trace.options, *[""] * len(self._graph.constants))[op.column]
-        return "decay" in name or name in ("wd", "l2")
+        return "weight_decay" in name or name in ("decay", "wd", "l2")
 
     def _beneath(self, index: int) -> list[int]:
         """An op, and what it merely scales or shifts by scalars."""

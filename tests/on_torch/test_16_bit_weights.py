@@ -324,6 +324,7 @@ def test_an_edit_of_a_scaled_gradient_is_refused(change):
         lambda grad: grad.div_(4),
         lambda grad: grad.data.mul_(torch.arange(8) % 2),
         lambda grad: grad.neg_(),
+        lambda grad: grad.nan_to_num_(),
         lambda grad: grad[0, :1].fill_(torch.inf),
     ],
 )
@@ -342,16 +343,17 @@ def test_an_edit_that_is_right_at_any_scale_counts(change):
     torch.testing.assert_close(run(lambda model, _: change(model.weight.grad)), expected)
 
 
-def test_a_clip_that_begins_later_is_refused_in_its_second_step():
+def test_a_clip_that_begins_later_is_refused_the_second_time():
     opt = wrapped(model := nn.Linear(8, 2), dtype="fp16")
 
     def clipped_step():
         opt.scale(model(X).mean()).backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 100.0)
+        nn.utils.clip_grad_norm_(model.parameters(), 10.0)
         opt.step()
         opt.zero_grad()
 
     train(model, opt, 2)
     clipped_step()
+    train(model, opt, 2)
     with pytest.raises(mpcore.ConfigError, match="scaled"):
         clipped_step()

@@ -171,3 +171,34 @@ def test_an_optimizer_sees_the_very_parameters_of_the_model_in_fp32(kind):
     assert seen == [(True, torch.float32, torch.float32)]
     assert model.weight.was_stepped
     assert model.weight.dtype is torch.bfloat16
+
+
+@pytest.mark.parametrize("kind", ["param", "split"])
+@EITHER
+def test_a_cast_inside_is_undone(kind, average):
+    model, opt = train(*start(kind), [0])
+    model.register_buffer("table", torch.full([2], 0.1))
+    before = copy.deepcopy([model.state_dict(), dict(opt.masters()), dict(opt.averages())])
+    with opt.as_fp32(average=average):
+        model.half()
+    for found, expected in zip((model.state_dict(), opt.masters(), opt.averages()), before, strict=True):
+        assert_same(found, expected)
+
+
+def test_an_existing_average_is_brought_in_before_the_first_step():
+    model, opt = start("copy")
+    with opt.as_fp32(average=True):
+        model.stem.load_state_dict(network(3).stem.state_dict())
+    model.load_state_dict(network(4).state_dict())
+    assert torch.equal(opt.averages()["stem.weight"], network(3).stem.weight)
+    assert torch.equal(opt.averages()["experts.0.weight"], network(4).experts[0].weight)
+
+
+def test_the_averages_of_all_the_optimizers_of_a_model_are_shown():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    first, second = (mp.wrap(model, torch.optim.SGD(x.parameters(), 1), precision="bf16", average=0.9) for x in model)
+    model(torch.ones(4)).sum().backward()
+    for opt in (first, second):
+        opt.step()
+    with first.as_fp32(average=True), second.as_fp32(average=True):
+        assert_same(model.state_dict(), {**first.averages(), **second.averages()})

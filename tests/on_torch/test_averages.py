@@ -181,3 +181,15 @@ def test_a_run_that_keeps_none_says_how_to():
     for ask in (opt.averages, opt.as_fp32(average=True).__enter__):
         with pytest.raises(mpcore.ConfigError, match=r"average=0\.999"):
             ask()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_a_bias_that_masks_stays_infinite_and_a_resized_parameter_starts_again(fused):
+    model = nn.Linear(2, 2)
+    model.bias.data[0], model.other = -torch.inf, nn.Parameter(torch.ones(2))
+    opt = mp.wrap(model, torch.optim.SGD(model.parameters()), precision="bf16", average=0.5, fused=fused)
+    for size in (2, 3):
+        model.other.data, model.bias.grad = torch.ones(size), torch.ones(2)
+        opt.step()
+    assert opt.averages()["bias"][0] == -torch.inf
+    assert opt.averages()["other"].tolist() == [1, 1, 1]

@@ -82,7 +82,7 @@ def test_a_file_from_before_it_was_a_rule_goes_on(name, tmp_path):
     torch.testing.assert_close(train(*resumed, range(4, 8)), train(*run, range(4, 8)), rtol=1e-5, atol=1e-7)
 
 
-def test_nadams_product_is_worked_out_where_a_file_lacks_it(tmp_path):
+def test_nadams_product_moves_between_the_optimizer_and_the_rule(tmp_path):
     model, twin = (layer := nn.Linear(3, 2)), copy.deepcopy(layer)
     run, resumed = (
         wrapped(model, optim.NAdam(model.parameters())),
@@ -94,4 +94,6 @@ def test_nadams_product_is_worked_out_where_a_file_lacks_it(tmp_path):
     mp.save(tmp_path / "run", *run)
     mp.load(tmp_path / "run", *resumed)
     assert resumed[1].state[twin.weight]["product"] == run[1].state[model.weight]["mu_product"] < 0.1
+    assert "mu_product" not in resumed[1].state[twin.weight]
+    assert rules.nadam().carried_after(3) == {"product": resumed[1].state[twin.weight]["product"]}
     assert rules.nadam().carried_after(10**9) == {"product": 0.0}

@@ -1,5 +1,6 @@
 """Checkpoints of sharded runs: our one file, and torch.distributed.checkpoint."""
 
+import copy
 import os
 import signal
 import weakref
@@ -100,6 +101,8 @@ def small_slots_and_averages(folder):
     mp.save(folder / "small", model, opt)
     dcp.save(dict(zip("mo", get_state_dict(model, opt), strict=True)), checkpoint_id=folder / "small-named")
     dcp.save({"m": model, "o": opt}, checkpoint_id=folder / "small-as-it-is")
+    full = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    whole_state = copy.deepcopy(get_state_dict(model, opt, options=StateDictOptions(full_state_dict=True)))
     with opt.as_fp32(average=True):
         (plain := small_run(sharded=False)[0]).load_state_dict({k: whole(x) for k, x in opt.averages().items()})
         assert_equal(model(batch(0)).detach(), plain(batch(0)).detach())
@@ -108,6 +111,9 @@ def small_slots_and_averages(folder):
         lambda model, opt: mp.load(folder / "small", model, opt),
         lambda model, opt: load_named(folder / "small-named", model, opt),
         lambda model, opt: dcp.load({"m": model, "o": opt}, checkpoint_id=folder / "small-as-it-is"),
+        lambda *run: set_state_dict(
+            *run, model_state_dict=whole_state[0], optim_state_dict=whole_state[1], options=full
+        ),
     ):
         load(*(resumed := small_run(seed=1)))
         assert_equal(steps_on_given_gradients(*resumed, range(2, 4)), expected)

@@ -16,7 +16,7 @@ from mpcore.checkpoint.moving.conventions import Target
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
-from mpcore.dialects.torch_optimizers import IMPLEMENTATION_KEYS
+from mpcore.dialects.torch_optimizers import IMPLEMENTATION_KEYS, spellings
 from mpcore.rules._rule import Rule
 from mpcore.torch._base.tensors import map_tensors, revive
 from mpcore.torch._state import native, rng
@@ -153,6 +153,8 @@ def _native_state(inner: InnerOptimizer, saved: schema.State, rule: Rule | None)
             "The rule has changed since it was saved."
         )
     step = {} if saved.step is None else {"step": torch.tensor(saved.step, dtype=torch.float32, device="cpu")}
-    lacks_carried = saved.slots and not saved.native.keys() >= {*inner.dialect.carried.values()}
-    carried = carried_state(inner.dialect, rule, saved.step or 0) if lacks_carried else {}
-    return step | carried | {inner.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | saved.native
+    keys = {key: ours for option, ours in inner.dialect.carried.items() for key in spellings(option)}
+    own = {keys.get(key, key): value for key, value in saved.native.items()}
+    if saved.slots and not own.keys() >= {*keys.values()}:
+        own |= carried_state(inner.dialect, rule, saved.step or 0)
+    return step | {inner.dialect.slots[slot]: tensor for slot, tensor in saved.slots.items()} | own

@@ -109,7 +109,8 @@ def _entry(inner: InnerOptimizer, place: int, entry: Any) -> tuple[Any, dict[str
     entry = entry | master
     # A model that came in 16 bits will again, and a plain loader then rounds even fp32 state.
     tensors = {key: value for key, value in entry.items() if isinstance(value, Tensor) and key != "step"}
-    return entry, {key: x for key, x in tensors.items() if weight.came_as in HALF or x.dtype is not torch.float32}
+    survive = (torch.float32,) if inner.slots == "fp32" else (torch.float32, torch.bfloat16)
+    return entry, {key: x for key, x in tensors.items() if weight.came_as in HALF or x.dtype not in survive}
 
 
 def unpack(state_dict: Any, inners: Sequence[InnerOptimizer]) -> Loaded:

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from mpcore._errors import ConfigError, no_average
+from mpcore.torch._base import internals
 from mpcore.torch._base.shards import is_sharded
-from mpcore.torch._base.tensors import HALF, bits, blocks, is_plain
+from mpcore.torch._base.tensors import HALF, PRECISIONS, bits, is_plain
 from mpcore.torch._model import autocast, fsdp
-from mpcore.torch._step.engine import Engine
+from mpcore.torch._step.averages import Averages
+from mpcore.torch._step.engine import ENGINES, Engine
 from mpcore.torch._step.on_masters import showing
 from mpcore.torch._weights.load_hook import listen
 from mpcore.torch._weights.weight import Weight, weight_of, weights_of
@@ -21,8 +23,8 @@ def as_fp32(engine: Engine, *, average: bool) -> Iterator[None]:
     shown = "averages" if average else "masters"
     if average and engine.decay is None:
         raise no_average()
-    if engine.access.lent == shown:
-        yield
+    if engine.access.lent == shown and not any(map(autocast.call_of, engine.model.modules())):
+        yield  # It is shown already, by this optimizer or by another of the same model.
         return
     stack = ExitStack()
     try:
@@ -53,33 +55,31 @@ def _enter(stack: ExitStack, engine: Engine, shown: str) -> None:
     weights = {p: weight_of(p) or Weight(p) for p in (*model.parameters(), *engine.parameters)}
     if any(weight.is_hidden for weight in weights.values()):
         raise ConfigError("as_fp32 cannot be used inside the optimizer's own step or hooks. Use it between two steps.")
-    for access in {weight.access for weight in weights.values() if weight.access}:
+    for access in (accesses := {weight.access for weight in weights.values() if weight.access}):
         access.refuse_lent("Another optimizer's as_fp32")
         stack.callback(setattr, access, "lent", None)
         access.lent = shown
 
-    averages: dict[Tensor, Tensor] = {}
-    for inner in engine.inners:
+    averages: dict[Tensor, Averages] = {}
+    for inner in (inner for each in list(ENGINES) if each.access in accesses for inner in each.inners):
         inner.match_parameters()
         inner.take_loads()
-        if shown == "averages":
-            averages |= inner.averages.tensors
-            # Those that have yet to start get copies, so that the masters come back untouched.
-            waiting = [w for w in inner.weights if w.parameter not in averages and inner.averages.kept_for(w)]
-            averages |= {weight.parameter: weight.value() for weight in waiting}
+        kept = filter(inner.averages.kept_for, inner.weights if shown == "averages" else ())
+        averages |= {weight.parameter: inner.averages for weight in kept}
 
     stack.callback(torch.clear_autocast_cache)
     stack.callback(listen, model)
-    for parameter, weight in weights.items():
-        stack.callback(_give_back, parameter, parameter.grad)
-        parameter.grad = None
+    for module in model.modules():
+        stack.callback(_restore_buffers, module, dict(module.named_buffers(recurse=False)))
+    halves = [Weight(buffer) for buffer in model.buffers() if buffer.dtype in HALF]
+    for weight in (*weights.values(), *halves):
+        if is_sharded(parameter := weight.parameter):  # Others' gradients are hidden with their contents.
+            stack.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
         if parameter in averages:
-            stack.enter_context(_on_average(weight, averages))
-        elif parameter.dtype in HALF and is_plain(parameter):
+            stack.enter_context(_on_average(weight, averages[parameter]))
+        elif parameter.dtype in PRECISIONS and not nn.parameter.is_lazy(parameter) and is_plain(parameter):
             stack.enter_context(_on_master(weight))
-    for buffer in model.buffers():
-        if buffer.dtype in HALF and is_plain(buffer):
-            stack.enter_context(_on_master(Weight(buffer)))
     listen(model)
     stack.enter_context(autocast.suspended(model))
     stack.callback(fsdp.expose_parameters, model)
@@ -88,40 +88,70 @@ def _enter(stack: ExitStack, engine: Engine, shown: str) -> None:
 @contextmanager
 def _on_master(weight: Weight) -> Iterator[None]:
     parameter = weight.parameter
-    weight.show(weight.wide().detach() if weight.has_master else weight.value(), is_master=True)
+    if parameter.dtype is torch.float32:
+        master = parameter.detach()
+    else:
+        master = weight.wide().detach() if weight.has_master else weight.value()
     try:
-        yield
+        with _showing(weight, master, is_master=True) as left:
+            yield
     finally:
-        edited = weight.hide().detach()
-        if (edited.shape, edited.device) != (parameter.shape, parameter.device):
-            parameter.data = edited.to(parameter.dtype)
-            weight.assign(edited.float())
-        else:
-            _take_edits(weight, edited.float())
-
-
-def _take_edits(weight: Weight, value: Tensor) -> None:
-    """Autograd is told only of a change, so that a graph which waits for its backward pass outlasts the block."""
-    parameter, before = weight.parameter, weight.parameter.detach().clone()
-    weight.master.assign(parameter.data, value)
-    if not all(torch.equal(bits(a), bits(b)) for a, b in blocks(before, parameter.detach())):
-        torch.autograd.graph.increment_version(parameter)
+        if (left[0].shape, left[0].device) != (parameter.shape, parameter.device):
+            _move(parameter, left[0])
+            weight.assign(left[0])
+        elif parameter.dtype in HALF:
+            before = parameter.detach().clone()
+            weight.master.assign(parameter.data, left[0])
+            # Autograd is told only of a change, so that a graph which waits for its backward pass outlasts the block.
+            if not torch.equal(bits(before), bits(parameter.detach())):
+                torch.autograd.graph.increment_version(parameter)
 
 
 @contextmanager
-def _on_average(weight: Weight, averages: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    parameter, average = weight.parameter, averages[weight.parameter]
-    weight.show(average if is_sharded(average) else average.detach(), is_master=False)
+def _on_average(weight: Weight, averages: Averages) -> Iterator[None]:
+    parameter, has_started = weight.parameter, weight.parameter in averages.tensors
     try:
-        yield
+        with _showing(weight, averages.peek(weight), is_master=False) as left:
+            yield
     finally:
-        edited = weight.hide().detach()
-        if not is_sharded(edited) and edited.data_ptr() != average.data_ptr() and edited.shape == average.shape:
-            average.copy_(edited)  # Its `.data` was replaced.
-        if edited.device != parameter.device:
-            parameter.data = parameter.data.to(edited.device)
+        # One that has yet to start does so only if it was edited, since its master may still be loaded.
+        if not has_started and left[0].shape == parameter.shape and not _equals(left[0], weight.value()):
+            averages.replace(parameter, left[0])
+        if left[0].device != parameter.device:
+            _move(parameter, parameter.detach().to(left[0].device))
 
 
-def _give_back(parameter: Tensor, grad: Tensor | None) -> None:
-    fits = grad is not None and grad.shape == parameter.shape
-    parameter.grad = grad.to(parameter.device) if grad is not None and fits else None
+@contextmanager
+def _showing(weight: Weight, value: Tensor, *, is_master: bool) -> Iterator[list[Tensor]]:
+    """Yields a list of what the block leaves: `value` with its edits, unless that was moved or resized."""
+    left = [value]
+    weight.show(value if is_sharded(value) else value.detach(), is_master=is_master)
+    try:
+        yield left
+    finally:
+        now = weight.hide().detach()
+        if now.shape != value.shape:
+            left[0] = now.to(value.dtype)
+        elif not is_sharded(now) and now.data_ptr() != value.data_ptr():
+            # A cast, as for an export in 16 bits, is no edit.
+            here = now.to(value.device)
+            left[0] = value.copy_(torch.where(value.to(here.dtype) == here, value, here)).to(now.device)
+
+
+def _equals(a: Tensor, b: Tensor) -> bool:
+    """For shards all ranks must say the same, so they count as edited."""
+    return not is_sharded(a) and torch.equal(a, b.to(a.device))
+
+
+def _move(parameter: Tensor, value: Tensor) -> None:
+    grad, parameter.grad = parameter.grad, None
+    parameter.data = value.to(parameter.dtype)
+    parameter.grad = grad.to(value.device) if grad is not None and grad.shape == value.shape else None
+
+
+def _restore_buffers(module: nn.Module, before: Mapping[str, Tensor]) -> None:
+    """A module that is cast or moved gets new ones."""
+    for name, now in module.named_buffers(recurse=False):
+        if (old := before.get(name)) is not None and old.dtype is not now.dtype and old.shape == now.shape:
+            old = old.to(now.device)
+            internals.buffers(module)[name] = torch.where(old.to(now.dtype) == now, old, now.to(old.dtype))

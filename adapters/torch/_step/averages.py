@@ -17,6 +17,7 @@ class Averages:
     def __init__(self, decay: float | None = None, earlier: Mapping[Tensor, Tensor] = {}) -> None:
         self.decay = decay
         self.tensors = dict(earlier)  # By parameter, each in its layout.
+        self._infinite: dict[Tensor, bool] = {}
 
     @property
     def rate(self) -> float:
@@ -49,6 +50,7 @@ class Averages:
     def replace(self, parameter: Tensor, saved: Tensor | None) -> None:
         """With a copy of `saved`. Without one, the average starts again."""
         self.tensors.pop(parameter, None)
+        self._infinite.pop(parameter, None)
         if saved is not None and self.decay is not None:
             self.tensors[parameter] = fill(_beside(parameter), saved.detach())
 
@@ -56,18 +58,29 @@ class Averages:
         """After a step. If a device has decided it, `applied` is 1 or 0 there."""
         averages, masters = [], []
         for weight in weights if self.tensors else ():
-            if (average := self.tensors.get(weight.parameter)) is None:
+            parameter = weight.parameter
+            if (average := self.tensors.get(parameter)) is None:
                 continue
-            master = local(weight.value() if weight.has_master else weight.parameter.detach())
-            if applied is not None:
-                local(average).lerp_(master, (applied * self.rate).to(master))
+            if (average.shape, average.device) != (parameter.shape, parameter.device):
+                self.match([weight])
+            average = local(self.tensors[parameter])
+            master = local(weight.value() if weight.has_master else parameter.detach())
+            if applied is not None or self._masks(parameter, average):
+                rate = self.rate if applied is None else (applied * self.rate).to(master)
+                average.add_(torch.where(master == average, 0, master - average) * rate)
             elif weight.has_master:  # One at a time, since each is a copy.
-                local(average).lerp_(master, self.rate)
+                average.lerp_(master, self.rate)
             else:
-                averages.append(local(average))
+                averages.append(average)
                 masters.append(master)
         if averages:
             internals.foreach_lerp(averages, masters, self.rate)
+
+    def _masks(self, parameter: Tensor, average: Tensor) -> bool:
+        """Whether it began with an infinity, as a bias that masks does. `lerp` would make that NaN."""
+        if parameter not in self._infinite:
+            self._infinite[parameter] = bool(average.isinf().any())
+        return self._infinite[parameter]
 
 
 def _dtype(parameter: Tensor) -> torch.dtype:

@@ -5,6 +5,7 @@ then does it change anything, with signals and other threads held off.
 """
 
 import copy
+import weakref
 from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from functools import partial
 from itertools import accumulate
@@ -39,6 +40,8 @@ from mpcore.torch._step.window import Window
 from mpcore.torch._weights.load_hook import after_loads
 from mpcore.torch._weights.weight import Weight, tracked
 
+ENGINES: weakref.WeakSet["Engine"] = weakref.WeakSet()  # Several may train one model.
+
 
 class Engine:
     def __init__(
@@ -71,6 +74,7 @@ class Engine:
     def take_over(self, casting: Casting) -> None:
         """Give the parameters their dtypes and the model its autocast, and be the only one who steps."""
         self.sync(casting)
+        ENGINES.add(self)
         casting.set_modes()
         self._statistics = Statistics(self.model)
         if self._window.true_scale.scales:

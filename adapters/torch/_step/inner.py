@@ -113,7 +113,8 @@ class InnerOptimizer:
             assert self.dialect
             rule = self.dialect.rule(group)
             for key, parameter in zip(group["params"], parameters, strict=False):
-                if parameter.dtype in PRECISIONS:
+                is_plain_bf16 = parameter.dtype is torch.bfloat16 and not weight_of(parameter)  # It can keep them.
+                if parameter.dtype in PRECISIONS and not is_plain_bf16:
                     small_slots.conform(states.get(key), parameter, self.dialect, rule, self.slots)
 
     def widen_state(self, dtypes: Mapping[Tensor, torch.dtype]) -> None:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from mpcore.torch._base import internals
-from mpcore.torch._base.ranks import has_group
 from mpcore.torch._base.tensors import HALF, widened
 
 _grad, _is_there = operator.attrgetter("grad"), partial(operator.is_not, None)
@@ -41,7 +40,7 @@ class Seal:
         self.was_edited = bool(edited)
         if not edited or self._samples is None:  # The next step's seal will have the values.
             return False
-        return _ignores_the_scale([self._samples[k] for k in edited], [now[k] for k in edited])
+        return _ignores_the_scale([self._samples[k] for k in edited], [now[k] for k in edited], are_new=not same)
 
     def has_seen_values(self) -> bool:
         """Whether it has compared finite ones."""
@@ -53,21 +52,21 @@ class Seal:
         return same and (not self._samples or sample.allclose(self._samples[place], 1e-6, 0, equal_nan=True))
 
 
-def _ignores_the_scale(before: Sequence[Tensor], after: Sequence[Tensor]) -> bool:
+def _ignores_the_scale(before: Sequence[Tensor], after: Sequence[Tensor], *, are_new: bool) -> bool:
     old, new = (torch.cat([sample[:-1] for sample in side]) for side in (before, after))
     old_total, new_total = (torch.stack([sample[-1] for sample in side]).sum() for side in (before, after))
     if not (old_total + new_total).isfinite():  # The step will be skipped.
         return False
     changed, factor = (old != new) & (new != 0), float(new_total / old_total)
-    if not changed.any():  # A mask, or else a term that was rounded away. An all-reduce may be over one rank.
-        return factor == 1 and not has_group()
+    if not changed.any():  # A mask. Or, in a new tensor, a term that was rounded away.
+        return factor == 1 and are_new
     if factor < _LEAST:
         return True
-    old_part, new_part = old[changed], new[changed]
-    if factor < 1 and new.allclose(factor * old, 2**-9, 2**-23):  # A clip seldom divides by a whole number.
-        return abs(factor * round(1 / factor) - 1) > 2**-10
-    is_clamped = len(limits := new_part.abs().unique()) == 1 and limits[0] < old_part.abs().min()
-    return bool(is_clamped or (new_part - old_part).abs().sum() < _LEAST * old_part.abs().sum())
+    if factor < 1 and new.allclose(factor * old, 2**-9, 2**-23):  # A clip's factor is seldom one that was typed.
+        return min(abs(x / factor - 1) for x in (1 / round(1 / factor), round(factor, 2))) > 2**-10
+    limits = new[changed].abs().unique()
+    is_clamped = len(limits) == 1 and limits[0] < old[changed].abs().min()
+    return bool(is_clamped or (new - old).abs().sum() < _LEAST * old.abs().sum())
 
 
 def _is_laid_out_anew(new: Tensor, old: Tensor) -> bool:

@@ -69,7 +69,8 @@ class TrueScale:
         self._true = _Marks(())  # After `autograd.grad`, the gradients that were there already,
         self._are_sums = False  # and whether a backward pass of this step had made them.
         self._halves, self._stepped_on = Seal(()), _Marks(())
-        self._checks_values = True  # Of 16-bit gradients: until a step on finite ones, and while they are edited.
+        self._checks_values = True  # Of 16-bit gradients: until a step on finite ones, and after any edit.
+        self._has_seen_edits = False
         self._mixed = _Marks(())  # Gradients that a pass of unknown scale has added to.
         self._plain_steps = PlainSteps()
         self._losses = 0  # How many have been scaled.
@@ -177,8 +178,8 @@ class TrueScale:
     def stepped(self) -> None:
         self._since, self._thread = _Since.NOTHING, threading.get_ident()
         self._stepped_on = _first_gradient(self.parameters)
-        is_unsure = self._checks_values and not self._halves.has_seen_values()
-        self._checks_values = is_unsure or self._halves.was_edited
+        self._has_seen_edits |= self._halves.was_edited
+        self._checks_values = self._has_seen_edits or (self._checks_values and not self._halves.has_seen_values())
         self.cleared()
 
     def cleared(self) -> None:

@@ -56,7 +56,8 @@ class TrainerBridge:
 
     def autocast(self, device: torch.device) -> torch.autocast:
         dtype = DTYPES[self.policy.dtype]
-        return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32)
+        is_in_as_fp32 = any(engine_of(each).access.lent in ("masters", "averages") for each in self.optimizers)
+        return torch.autocast(device.type, dtype, enabled=dtype is not torch.float32 and not is_in_as_fp32)
 
     def scale(self, loss: Tensor) -> Tensor:
         """`loss` times the one scale that all the optimizers then expect."""
