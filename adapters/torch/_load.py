@@ -1,6 +1,7 @@
 """Reading a neutral checkpoint into a PyTorch run. Everything is checked before anything changes."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -9,13 +10,15 @@ from torch.optim import Optimizer
 from mpcore import _checks
 from mpcore._access import Access
 from mpcore._errors import CheckpointError
-from mpcore.checkpoint import sources
+from mpcore.checkpoint import schema, sources
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.report import Match, dry_run
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch._base.tensors import revive
 from mpcore.torch._model.fsdp import together
 from mpcore.torch._optimizer import engines_of
 from mpcore.torch._state.from_file import pending_load
+from mpcore.torch._state.pending_load import announce_new_averages
 from mpcore.torch._state.training import FRAMEWORK, Training, entering
 from mpcore.torch._weights import load_hook
 
@@ -39,7 +42,7 @@ def load(
         model: Its weights, masters and buffers are set, by name.
         opt: The optimizer or list, as for `save`. Its state is set, and from PyTorch its hyperparameters.
         strict: Whether names that only one side has are an error.
-        rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
+        rename: From saved names, or their dotted prefixes, to live ones. `{i}` stands for a number.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
@@ -49,8 +52,7 @@ def load(
         for engine in engines:
             engine.sync()
         training = Training(model, engines)
-        guide.check_layout(name for names in (training.names | training.buffers).values() for name in names)
-        with sources.loading(path, training.describe(guide.plain_rename)) as contents:
+        with _opened(path, training, guide) as contents:
             extra = resolve(contents.extra if contents.framework == FRAMEWORK else untagged(contents.extra), revive)
             with entering(Access.held, model, engines):
                 pending = pending_load(contents, training, guide, with_rng=rng)
@@ -60,3 +62,32 @@ def load(
                 pending.commit()
                 load_hook.loaded(model)
             return extra
+
+
+def match(
+    path: sources.Source,
+    model: nn.Module,
+    opt: Optimizer | Sequence[Optimizer] | None = None,
+    *,
+    strict: bool = True,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
+    rng: bool = True,
+) -> Match:
+    """What `load` would do with these arguments, as a report to print. Nothing changes."""
+
+    def check(guide: Guide) -> None:
+        training = Training(model, engines := engines_of(model, opt))
+        with _opened(path, training, guide) as contents, entering(Access.held, model, engines):
+            pending = pending_load(contents, training, guide, with_rng=rng)
+            for engine, loaded in pending.optimizers.items():
+                announce_new_averages(training.inners[engine], loaded.averages)
+
+    with together(model, CheckpointError), sources.about(path, "match"):
+        rng = _checks.flag("rng", rng)
+        return dry_run(Guide.of(strict, rename, layout), check)
+
+
+def _opened(path: sources.Source, training: Training, guide: Guide) -> AbstractContextManager[schema.Contents]:
+    guide.check_layout(name for names in (training.names | training.buffers).values() for name in names)
+    return sources.loading(path, training.describe(guide.plain_rename))

@@ -8,6 +8,7 @@ import numpy as np
 from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
 from mpcore.checkpoint import container
 from mpcore.checkpoint.moving import conventions
+from mpcore.checkpoint.moving.differences import warn_of_left_out
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.moving.names import is_outside
@@ -39,14 +40,18 @@ class Plan:
         """The saved optimizer whose parameters are most like `names`. Only among equals does `position` count."""
         distances = [(len(names ^ _names(each)), index != position) for index, each in enumerate(self.optimizers)]
         saved = self.optimizers[distances.index(min(distances))]
-        if self.is_native and self.guide.strict and names != _names(saved):
-            raise conventions.mismatch(sorted(names - _names(saved)), sorted(_names(saved) - names))
+        if self.is_native:
+            missing, unused = sorted(names - _names(saved)), sorted(_names(saved) - names)
+            conventions.check_parameters(missing, unused, strict=self.guide.strict)
         return saved
 
     def converted(self, saved: Optimizer, live: Mapping[str, conventions.Target], frozen: Collection[str]) -> Optimizer:
         """Another framework's state, as the `live` optimizer would have kept it. `frozen` parameters need none."""
         frameworks = self.contents.framework, self.framework
-        return conventions.convert(saved, frameworks, live, frozen=frozen, strict=self.guide.strict)
+        converted = conventions.convert(saved, frameworks, live, frozen=frozen, strict=self.guide.strict)
+        if self.framework == "jax":
+            conventions.warn_of_lookalikes(converted, live)
+        return converted
 
 
 def plan_load(
@@ -74,6 +79,7 @@ def plan_load(
             f"expected the state of {optimizers} optimizer(s), found that of {len(contents.optimizers)}. "
             "Pass what was passed to `save`, or only the model to load the weights alone."
         )
+    warn_of_left_out("tensors", fit.missing, fit.unused)
     with container.malformed("manifest"):
         return Plan(
             contents, guide, framework, fit, list(map(fit.optimizer, contents.optimizers if optimizers else ()))

@@ -21,6 +21,7 @@ class Entry:
     tensor: Stored
     axes: tuple[str, ...] | None = None  # Such as ("out", "in"), where the layer is known.
     aliases: tuple[str, ...] = ()  # Its other names, if it is tied.
+    heads: int | None = None  # Of the attention that it belongs to, where no shape shows them.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,10 @@ def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict
 
     def entries(kind: str, named: Mapping[str, Entry]) -> dict[str, Any]:
         tensors.update({f"{kind}/{name}": entry.tensor for name, entry in named.items()})
-        return {name: {"axes": entry.axes, "aliases": entry.aliases} for name, entry in named.items()}
+        return {
+            name: {"axes": entry.axes, "aliases": entry.aliases} | ({"heads": entry.heads} if entry.heads else {})
+            for name, entry in named.items()
+        }
 
     def state(index: int, name: str, saved: State) -> dict[str, Any]:
         orders = {}
@@ -134,6 +138,7 @@ def read(reader: container.Reader) -> Contents:
                 tensors[f"{kind}/{name}"],
                 None if entry["axes"] is None else _strings(entry["axes"]),
                 _strings(entry["aliases"]),
+                max(_typed(entry.get("heads", 0), int), 0) or None,
             )
             for name, entry in manifest[kind].items()
         }

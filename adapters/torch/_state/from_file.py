@@ -13,6 +13,7 @@ from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving import matching
 from mpcore.checkpoint.moving.conventions import Target
+from mpcore.checkpoint.moving.differences import warn_of_left_out
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve
@@ -28,9 +29,9 @@ from mpcore.torch._step.inner import InnerOptimizer
 
 
 def pending_load(contents: schema.Contents, training: Training, guide: Guide, *, with_rng: bool) -> PendingLoad:
-    named, axes = training.names | training.buffers, training.axes()
+    named, axes, heads = training.names | training.buffers, training.axes(), training.heads()
     live = [
-        LiveTensor(names, tuple(x.shape), axes.get(x), dtype=str(x.dtype).removeprefix("torch."))
+        LiveTensor(names, tuple(x.shape), axes.get(x), dtype=str(x.dtype).removeprefix("torch."), heads=heads.get(x))
         for x, names in named.items()
     ]
     plan = plan_load(contents, live, guide, FRAMEWORK, optimizers=len(training.engines))
@@ -38,7 +39,7 @@ def pending_load(contents: schema.Contents, training: Training, guide: Guide, *,
     own = contents.native if plan.is_native else {}
     with container.malformed("manifest"):
         return PendingLoad(
-            {engine: _loaded(plan, engine.inners, found, index) for index, engine in enumerate(training.engines)},
+            {engine: _loaded(plan, inners, found, k) for k, (engine, inners) in enumerate(training.inners.items())},
             {tensor: plan.tensors[name] for tensor, name in found.items()},
             training.weights,
             _module_states(training, own["modules"], guide) if "modules" in own else (),
@@ -55,6 +56,7 @@ def _module_states(
         raise CheckpointError(
             f"expected extra state for {listing(live)}, found it for {listing(saved)}. Pass strict=False to go on."
         )
+    warn_of_left_out("modules' extra state", sorted(live.keys() - saved.keys()), sorted(saved.keys() - live.keys()))
     return [
         (put, copy.deepcopy(map_tensors(Tensor.detach, now)), resolve(saved[name], revive))  # `put` may copy in place.
         for name, (now, put) in live.items()

@@ -46,8 +46,9 @@ class Snapshot:
         schema.warn_of_spoiled([names[0] for x, names in self._training.buffers.items() if not _is_finite(x)])
 
     def _entries(self, named: dict[Tensor, list[str]]) -> dict[str, schema.Entry]:
+        heads = self._training.heads()
         return {
-            name: schema.Entry(self._stored(name, tensor), self._axes.get(tensor), tuple(aliases))
+            name: schema.Entry(self._stored(name, tensor), self._axes.get(tensor), tuple(aliases), heads.get(tensor))
             for tensor, (name, *aliases) in named.items()
         }
 

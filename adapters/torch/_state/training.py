@@ -51,6 +51,11 @@ class Training:
             for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
         }
 
+    def heads(self) -> dict[Tensor, int]:
+        """Those of the attention that a parameter belongs to. Other frameworks show them in its shape."""
+        layers = (module for _, module in walk(self.model) if isinstance(module, nn.MultiheadAttention))
+        return {parameter: layer.num_heads for layer in layers for parameter in layer.parameters(recurse=False)}
+
     def group_names(self, inner: InnerOptimizer, places: range) -> tuple[str, ...]:
         return tuple(self.names[inner.parameters[place]][0] for place in places)
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpcore import rules
-from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.moving.differences import Differences
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.checkpoint.moving.differences import Differences, warn_of_left_out
 from mpcore.checkpoint.schema import Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, zeros
 from mpcore.rules._rule import Definition, Rule
@@ -58,11 +58,23 @@ class Target:
         return cls(optimizer, rule.name, options, Rule(rule.definition, options).trace().slots, scheduled)
 
 
-def mismatch(missing: Collection[str], unused: Collection[str]) -> CheckpointError:
-    return CheckpointError(
-        f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
-        f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
-    )
+def check_parameters(missing: Collection[str], unused: Collection[str], *, strict: bool) -> None:
+    if strict and (missing or unused):
+        raise CheckpointError(
+            f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
+            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
+        )
+    warn_of_left_out("optimizer state", missing, unused)
+
+
+def warn_of_lookalikes(converted: Optimizer, targets: Mapping[str, Target]) -> None:
+    """For a live transformation with Adam's state, which several of Optax's optimizers keep."""
+    unknown = {name for name, x in targets.items() if not x.rule and x.optimizer == "adam" and name in converted.state}
+    if found := {x.rule or x.optimizer for x in converted.groups if not unknown.isdisjoint(x.names)}:
+        warn(
+            f"Optax does not show its optimizer, so the live one is taken to be {listing(sorted(found))}, as saved. "
+            "Adam, AdamW, Adamax, LAMB, NAdam, RAdam and Yogi look alike. Pass rule= to have that checked."
+        )
 
 
 def convert(
@@ -83,8 +95,7 @@ def convert(
         group_of = {name: x for name, x in group_of.items() if name not in masked or x.rule}
     missing = [name for name, x in targets.items() if x.slots and name not in group_of and name not in frozen]
     unused = [name for name, x in saved.state.items() if x.slots and name not in targets and name not in frozen]
-    if strict and (missing or unused):
-        raise mismatch(missing, unused)
+    check_parameters(missing, unused, strict=strict)
     done = steps(saved)
     report, states = Differences(), {}
     for name, target in targets.items():
@@ -114,6 +125,7 @@ class _Pair:
 
     def __init__(self, name: str, group: Group, state: State, target: Target, frameworks: tuple[str, str]) -> None:
         self._group, self._target, self._frameworks, self._slots = group, target, frameworks, state.slots
+        self._name = name
         theirs = _candidates(group, frameworks[0], has_state=bool(state.slots or state.native))
         ours = _candidates(target, frameworks[1], has_state=bool(target.slots))
         if not theirs and target.rule == group.optimizer.lower() and len(state.slots) == len(target.slots):
@@ -127,21 +139,27 @@ class _Pair:
         allowed = definition.slots if definition else target.slots
         changed = not definition and self._slots and {*self._slots} != {*target.slots}
         if not shared or changed or not {*self._slots, *target.slots} <= {*allowed}:
-            raise self._refusal(name, theirs)
+            raise self._refusal(theirs, ours)
         self._rules = shared[0]
         self._saved = known_options(group, frameworks[0], self._rules[0])
         self._live = known_options(target, frameworks[1], self._rules[1])
 
-    def _refusal(self, name: str, theirs: tuple[str, ...]) -> CheckpointError:
+    def _refusal(self, theirs: tuple[str, ...], ours: tuple[str, ...]) -> CheckpointError:
         group, target = self._group, self._target
+        saved, live = (show(side.rule or side.optimizer) for side in (group, target))
+        found = f"found that of {saved}, with the slots {listing(self._slots)}"
         if theirs:
-            way_out = f"Build that optimizer, such as from_rule({_typed(theirs[0], group.options)}),"
-        else:
-            way_out = "Only state whose rule is known moves between frameworks. Train and save with `from_rule`,"
+            known = "" if ours else ", whose rule is not known"
+            return CheckpointError(
+                f"{show(self._name)}: expected the state of {live}, the live optimizer{known}, {found}. Build the "
+                f"saved optimizer, such as from_rule({_typed(theirs[0], group.options)}), {_WEIGHTS_ALONE}"
+            )
+        rule, slots = (ours[0], ",".join(target.slots)) if ours and target.slots else ("lamb", "m,v")
+        into = "" if ours else f" into `from_rule` of that rule, since the rule of the live {live} is not known either"
         return CheckpointError(
-            f"{show(name)}: expected the state of {show(target.rule or target.optimizer)}, the live optimizer, found "
-            f"that of {show(group.rule or group.optimizer)}, with the slots {listing(self._slots)}. "
-            f"{way_out} {_WEIGHTS_ALONE}"
+            f"{show(self._name)}: expected state whose rule the file names, {found}. Only state whose rule is known "
+            "moves between frameworks. Name the rule, and which saved slot is which, as in "
+            f"`mpcore convert FILE --optimizer {rule} --slots {slots}`. Then load that file{into}, {_WEIGHTS_ALONE}"
         )
 
     def compare(self, report: Differences) -> None:
@@ -155,7 +173,9 @@ class _Pair:
                 continue
             if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
                 continue
-            if isinstance(value, bool | str) or self._is_optax:
+            if key == "weight_decay" and self._may_be_masked:
+                report.undecayed.append(self._name)
+            elif isinstance(value, bool | str) or self._is_optax:
                 report.add_option(key, value, live[key])
             else:
                 report.numbers[f"{key}={show(value)} (now {show(live[key])})"] = None
@@ -172,6 +192,12 @@ class _Pair:
                 f"Optax does not show its optimizer, so this state is taken to be that of {show(self._rules[0])}, "
                 "and no hyperparameter is compared. Pass rule= to mpcore.jax.save to have that checked."
             ] = None
+
+    @property
+    def _may_be_masked(self) -> bool:
+        """Whether only the side in JAX decays this parameter."""
+        sides = zip(self._frameworks, (self._saved, self._live), strict=True)
+        return "jax" in self._frameworks and all(bool(x["weight_decay"]) == (side == "jax") for side, x in sides)
 
     @property
     def _is_optax(self) -> bool:

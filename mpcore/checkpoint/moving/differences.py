@@ -1,5 +1,6 @@
 """What is not exact when a run goes on under another framework's optimizer, as warnings."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from mpcore._errors import listing, show, warn
@@ -21,6 +22,7 @@ class Differences:
     arithmetic: dict[str, None] = field(default_factory=dict)
     numbers: dict[str, None] = field(default_factory=dict)
     remarks: dict[str, None] = field(default_factory=dict)
+    undecayed: list[str] = field(default_factory=list)  # Parameters that only an Optax rule says are decayed.
     exact: str = ""  # The saved rule, as it is typed.
 
     def add_option(self, key: str, saved: object, live: object) -> None:
@@ -50,5 +52,17 @@ class Differences:
             )
         if self.numbers:
             warn(f"The run was saved with {', '.join(self.numbers)}. It goes on with the live values.")
+        if self.undecayed:
+            warn(
+                f"Outside JAX, {listing(self.undecayed, 3)} are not decayed. A rule= does not show Optax's mask, "
+                "so the steps are the same only if that leaves them out too."
+            )
         for remark in self.remarks:
             warn(remark)
+
+
+def warn_of_left_out(what: str, missing: Collection[str], unused: Collection[str]) -> None:
+    said = [f"the file has none for {listing(missing)}"] if missing else []
+    said += [f"the saved {listing(unused)} went nowhere"] if unused else []
+    if said:
+        warn(f"strict=False leaves out {what}: {', and '.join(said)}.")

@@ -1,6 +1,6 @@
 """Rearranging a saved tensor for the live layer: by the meaning of its axes, or as the user says."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,6 +9,7 @@ import numpy as np
 from mpcore._dtypes import Array
 from mpcore._errors import CheckpointError, listing, show
 from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.schema import Entry
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 
 Axes: TypeAlias = tuple[str, ...]
@@ -64,8 +65,6 @@ def order(saved: Side, live: Side, shape: tuple[int, ...], *, tied: bool) -> tup
         if saved.is_kernel or live.is_kernel:
             raise _unknown(saved, live, "Flax flips a transposed convolution, and splits the heads of attention")
         return same, False
-    if has_jax and rank > 2 and any(axes and axes[0] == "in" for axes in (theirs, ours)):
-        raise _unknown(saved, live, "it is a transposed convolution, which Flax may also flip")
     assumed = False
     if theirs is None or ours is None:
         other = live if theirs else saved
@@ -87,6 +86,46 @@ def order(saved: Side, live: Side, shape: tuple[int, ...], *, tied: bool) -> tup
     return tuple(map(theirs.index, ours)), assumed
 
 
+def transposed_convolution(
+    saved: Side, live: Side, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]
+) -> "Move | None":
+    """Its move to or from Flax, which stores it flipped, or with `transpose_kernel` unflipped and as [out, in]."""
+    rank = len(shape)
+    flax, other = (saved, live) if saved.framework == "jax" else (live, saved)
+    axes = other.known_axes(rank)
+    if flax.framework != "jax" or not axes or rank < 3 or axes[0] != "in":
+        return None
+    moves, space = [], _SPACE[5 - rank :]
+    for kernel, is_flipped in (((*space, "in", "out"), True), ((*space, "out", "in"), False)):
+        theirs, ours = (kernel, axes) if flax is saved else (axes, kernel)
+        places = [theirs.index(axis) for axis in ours] if set(theirs) == set(ours) else range(rank)
+        moves.append(
+            Move(tuple(shape[k] for k in places), places, [ours.index(x) for x in space if is_flipped and x in ours])
+        )
+    if len(fitting := [move for move in moves if fits(move.shape)]) > 1 or not flax.is_kernel:
+        raise _unknown(
+            saved, live, "it is a transposed convolution, and no shape shows whether Flax's has transpose_kernel=True"
+        )
+    return (fitting or moves)[0]
+
+
+def conv1d_weights(saved: Mapping[str, Entry]) -> set[str]:
+    """The matrices without recorded axes that are [in, out], as those of Hugging Face's Conv1D are.
+
+    The length of a bias shows it. A square one is known by its name in GPT-2's attention, beside one that shows it.
+    """
+    shown, square = set(), []
+    for name, entry in saved.items():
+        (module, leaf), shape = names.split(name), entry.tensor.shape
+        bias = saved.get(names.join(module, "bias"))
+        if leaf == "weight" and not entry.axes and len(shape) == 2 and bias and bias.tensor.shape == shape[1:]:
+            if shape[0] != shape[1]:
+                shown.add(name)
+            elif names.split(module)[1] in ("c_proj", "q_attn"):
+                square.append(name)
+    return shown | {x for x in square if names.join(names.split(names.split(x)[0])[0], "c_attn.weight") in shown}
+
+
 def _unknown(saved: Side, live: Side, why: str) -> CheckpointError:
     return CheckpointError(
         f"cannot tell how to lay {show(saved.name)} out as {show(live.name)}: {why}. "
@@ -105,16 +144,18 @@ class Move:
     is_exact = True  # It only moves elements.
     moves_state = True
 
-    def __init__(self, shape: tuple[int, ...], axes: Sequence[int] | None = None) -> None:
-        self.shape, self._axes = shape, axes
+    def __init__(self, shape: tuple[int, ...], axes: Sequence[int] | None = None, flips: Sequence[int] = ()) -> None:
+        self.shape, self._axes, self._flips = shape, axes, tuple(flips)
+        is_transposed = list(axes or ()) != sorted(axes or ())
+        self.change = ", ".join(["transposed"] * is_transposed + ["flipped"] * bool(flips))  # For a report.
 
     def weight(self, tensors: Sequence[Stored]) -> Stored:
         (tensor,) = tensors
-        if tensor.shape == self.shape and list(self._axes or ()) == sorted(self._axes or ()):
+        if tensor.shape == self.shape and not self.change:
             return tensor
 
         def view() -> Array:
-            return tensor.fetch() if self._axes is None else tensor.fetch().transpose(self._axes)
+            return tensor.fetch() if self._axes is None else np.flip(tensor.fetch().transpose(self._axes), self._flips)
 
         return Transposed(tensor.dtype, self.shape, lambda: np.asarray(view(), order="C").reshape(self.shape), view)
 
@@ -131,13 +172,14 @@ class Custom(Move):
         probes = [1 + np.asarray(random.random(shape, np.float32)) for shape in shapes]
         moved = self._call([probe.copy() for probe in probes])
         super().__init__(moved.shape)
+        self.change = "by its layout"
         # A function that commutes with squaring does no arithmetic, and one that gives no zero adds no element.
         squared = self._call([probe * probe for probe in probes])
         self.is_exact = bool(moved.all() and np.array_equal(moved * moved, squared))
         self.moves_state = self.is_exact or not (self._on(0).any() or (self._on(1) < 0).any())
 
     def weight(self, tensors: Sequence[Stored]) -> Stored:
-        return self._made(tensors, self._call)
+        return computed(tensors, self.shape, self._call)
 
     def slot(self, tensors: Sequence[Stored]) -> Stored:
         """Tensors that are summed, as an RNN's two biases are, had one gradient. So their state is averaged."""
@@ -146,14 +188,7 @@ class Custom(Move):
             shares = self._on(1)
             return np.asarray(self._call(arrays) / np.where(shares == 0, 1, shares))
 
-        return self._made(tensors, self._call if self.is_exact else averaged)
-
-    def _made(self, tensors: Sequence[Stored], make: Callable[[Sequence[Array]], Array]) -> Stored:
-        dtype = "F32" if any(tensor.dtype == "BF16" or tensor.dtype != tensors[0].dtype for tensor in tensors) else None
-        dtype = dtype or tensors[0].dtype
-        return Stored(
-            dtype, self.shape, lambda: np.array(make([x.numpy() for x in tensors]), CARRIERS[dtype], order="C")
-        )
+        return computed(tensors, self.shape, self._call if self.is_exact else averaged)
 
     def _on(self, value: float) -> Array:
         return self._call([np.full(shape, value, np.float32) for shape in self._shapes])
@@ -169,3 +204,47 @@ class Custom(Move):
                 f"{listing(self._shapes)} to one array, but it fails: {show(error, 300)}."
             ) from error
         return result
+
+
+def computed(
+    tensors: Sequence[Stored], shape: tuple[int, ...], make: Callable[[Sequence[Array]], Array], *, widens: bool = False
+) -> Stored:
+    """What `make` gives for their values. One that `widens` does arithmetic, which 16 bits would round."""
+    dtypes = {tensor.dtype for tensor in tensors}
+    dtype = "F32" if len(dtypes) > 1 or "BF16" in dtypes or (widens and "F16" in dtypes) else tensors[0].dtype
+
+    def fetch() -> Array:
+        arrays = [np.asarray(x.numpy(), CARRIERS[dtype] if widens else None) for x in tensors]
+        return np.array(make(arrays), CARRIERS[dtype], order="C")
+
+    return Stored(dtype, shape, fetch)
+
+
+def stack(layers: Sequence[Stored]) -> Stored:
+    shape, dtypes = (len(layers), *layers[0].shape), {layer.dtype for layer in layers}
+    dtype = layers[0].dtype if len(dtypes) == 1 else "F32"
+
+    def fetch() -> Array:
+        whole = np.empty(shape, CARRIERS[dtype])
+        for place, layer in enumerate(layers):
+            whole[place] = layer.fetch() if layer.dtype == dtype else layer.numpy()
+        return whole
+
+    return Stored(dtype, shape, fetch)
+
+
+class Unstacked:
+    """The layers of a saved stack. It is read once, and held until each of them has been fetched."""
+
+    def __init__(self, whole: Stored) -> None:
+        self._whole, self._values, self._fetched = whole, list[Array](), set[int]()
+
+    def layer(self, place: int) -> Stored:
+        def fetch() -> Array:
+            (values,) = self._values = self._values or [self._whole.fetch()]
+            self._fetched.add(place)
+            if len(self._fetched) == len(values):
+                self._values, self._fetched = [], set()
+            return np.array(values[place])
+
+        return Stored(self._whole.dtype, self._whole.shape[1:], fetch)

@@ -70,15 +70,18 @@ def leaf_in(framework: str, name: str, axes: Sequence[str] | None, *, in_norm: b
 def spellings(saved: str, live: str) -> list[Callable[[str], object]]:
     """What two names must share to be one, from the strictest reading on, between these two frameworks."""
     if saved != live:
-        return [str, lambda name: (split(name)[0], role(name)), lambda name: (_bare(name), role(name))]
-    return [str, lambda name: (_bare(name), split(name)[1])] if live == "jax" else [str]
+        return [str, lambda name: (split(name)[0], role(name)), lambda name: (bare(split(name)[0]), role(name))]
+    return [str, lambda name: (bare(split(name)[0]), split(name)[1])] if live == "jax" else [str]
 
 
-def _bare(name: str) -> str:
-    """The module's path without what Flax adds: its collections, and `layers_0` or `layers.0` for a list's `0`."""
-    path = re.sub(r"^(params|batch_stats)(\.|$)", "", split(name)[0])
-    path = re.sub(r"_(\d+)(?=\.|$)", r".\1", path)
-    return re.sub(r"(^|\.)layers\.(?=\d+(\.|$))", r"\1", path)
+def numbered(path: str) -> str:
+    """A module's path without Flax's collections, and with `blocks.0` for its `blocks_0`."""
+    return re.sub(r"_(\d+)(?=\.|$)", r".\1", re.sub(r"^(params|batch_stats)(\.|$)", "", path))
+
+
+def bare(path: str) -> str:
+    """A module's path without all that Flax adds, which includes `layers_0` or `layers.0` for a list's `0`."""
+    return re.sub(r"(^|\.)layers\.(?=\d+(\.|$))", r"\1", numbered(path))
 
 
 def pair(saved: Iterable[str], live: Iterable[str], readings: Sequence[Callable[[str], object]]) -> dict[str, str]:
@@ -102,52 +105,3 @@ def _unique(names: Sequence[str], read: Callable[[str], object]) -> dict[object,
 def natural(name: str) -> list[tuple[int, str]]:
     """A key that sorts `Dense_2` before `Dense_10`."""
     return [(len(part) if index % 2 else 0, part) for index, part in enumerate(re.split(r"([0-9]+)", name))]
-
-
-def propose(saved: Mapping[str, Shape], live: Mapping[str, Shape], pairs: Mapping[str, str]) -> dict[str, str]:
-    """A `rename` that is worth checking: it pairs what is left over by shapes, and equal shapes by their order.
-
-    `pairs` has the saved name of each live tensor that already matches. In a live shape, 0 stands for any size.
-    """
-    theirs, ours = _modules(saved), _modules(live)
-    taken = set(pairs.values())
-    # Where one layer of a list has another number, equal numbers prove nothing about its neighbours.
-    shifted = {split(path)[0] for path, names in theirs.items() if split(path)[1].isdigit() and taken.isdisjoint(names)}
-    settled = {
-        name: source
-        for name, source in pairs.items()
-        if not (split(path := split(source)[0])[1].isdigit() and split(path)[0] in shifted)
-    }
-    started, wanted = {split(source)[0] for source in settled.values()}, {split(name)[0] for name in settled}
-    free = {path: names for path, names in ours.items() if path and path not in wanted}
-    proposal, placed = {}, {*settled.values()}
-    for path, names in theirs.items():
-        roles = {role(name): saved[name] for name in names}
-        for other, others in free.items() if path and path not in started else ():
-            if len(others) == len(roles) and all(role(x) in roles and _alike(roles[role(x)], live[x]) for x in others):
-                proposal[path] = other
-                placed.update(names)
-                settled |= dict.fromkeys(free.pop(other), path)
-                break
-    single = [name for name in live if name not in settled]
-    for name in (name for name in saved if name not in placed):
-        fitting = [other for other in single if _alike(saved[name], live[other])]
-        if found := [other for other in fitting if role(other) == role(name)] or fitting:
-            proposal[name] = found[0]
-            single.remove(found[0])
-    # A prefix takes its submodules along, so those that match as they are must be told to stay.
-    moved = tuple(f"{path}." for path, other in proposal.items() if path != other)
-    staying = {split(source)[0]: split(name)[0] for name, source in pairs.items() if source.startswith(moved)}
-    return {path: other for path, other in (staying | proposal).items() if path != other or path.startswith(moved)}
-
-
-def _modules(names: Iterable[str]) -> dict[str, list[str]]:
-    modules: dict[str, list[str]] = {}
-    for name in names:
-        modules.setdefault(split(name)[0], []).append(name)
-    return modules
-
-
-def _alike(saved: Shape, live: Shape) -> bool:
-    """Whether the sizes are the same in some order."""
-    return len(saved) == len(live) and not Counter(filter(None, live)) - Counter(saved)
