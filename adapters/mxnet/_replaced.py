@@ -17,6 +17,10 @@ class Replaced(Trainer):  # type: ignore[misc]
 
 def replace(trainer: Trainer, successor: Trainer) -> None:
     trainer._updaters[0].mpcore_successor = successor
+    # It must not keep the old slots alive beside the new ones.
+    vars(trainer).pop("mpcore_engine", None)
+    for updater in filter(None, [*trainer._updaters, getattr(trainer._kvstore, "_updater", None)]):
+        updater.states = {}
     trainer.__class__ = Replaced
 
 
