@@ -1,6 +1,7 @@
 """Reading a neutral checkpoint into a Gluon run. Everything is checked before anything changes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +13,9 @@ from mpcore._access import Access
 from mpcore._errors import CheckpointError, listing, warn
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.foreign import mxnet_runs
-from mpcore.checkpoint.loading import plan_load
+from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.report import Match, dry_run
 from mpcore.checkpoint.parsers import mxnet_files
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
@@ -45,22 +47,50 @@ def load(
         net: Its weights, masters and buffers are set, by name. Deferred shapes are taken from the file.
         trainer: A trainer, wrapped or plain. Its state is set, and from MXNet its hyperparameters.
         strict: Whether names that only one side has are an error.
-        rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
+        rename: From saved names, or their dotted prefixes, to live ones. `{i}` stands for a number.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
     guide = Guide.of(strict, rename, layout)
-    with sources.about(path, "load"), mx.autograd.pause():
+    with sources.about(path, "load"), _checked(path, net, trainer, guide) as (training, plan, pending):
+        extra = resolve(untagged(plan.contents.extra), _array)
+        _commit(training, pending, weights=plan.tensors)
+        return extra
+
+
+def match(
+    path: sources.Source,
+    net: Block,
+    trainer: Trainer | None = None,
+    *,
+    strict: bool = True,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
+) -> Match:
+    """What `load` would do with these arguments, as a report to print. Nothing changes."""
+
+    def check(guide: Guide) -> None:
+        with _checked(path, net, trainer, guide):
+            pass
+
+    with sources.about(path, "match"):
+        return dry_run(Guide.of(strict, rename, layout), check)
+
+
+@contextmanager
+def _checked(
+    path: sources.Source, net: Block, trainer: Trainer | None, guide: Guide
+) -> Iterator[tuple[Training, Plan, PendingLoad | None]]:
+    """A load that has only its commit left. The file is open, and the trainer is held."""
+    with mx.autograd.pause():
         training = Training(net, trainer)
         training.access.refuse_lent("A load of the trainer")
         guide.check_layout(name for each in training.names.values() for name in each)
         inner, live = training.inner, training.live_tensors(training.names)
         with sources.loading(path, training.describe(guide.plain_rename)) as contents:
-            extra = resolve(untagged(contents.extra), _array)
             plan = plan_load(contents, live, guide, FRAMEWORK, optimizers=int(inner is not None))
             with training.entering(Access.held):
                 pending = PendingLoad.of(plan, inner, is_wrapped=training.engine is not None) if inner else None
-                _commit(training, pending, weights=plan.tensors)
-            return extra
+                yield training, plan, pending
 
 
 def load_states(path: container.PathLike, net: Block, trainer: Trainer) -> None:

@@ -99,11 +99,13 @@ def convert(
     check_parameters(missing, unused, strict=strict)
     done = steps(saved)
     report, states = Differences(), {}
+    outside_jax = targets.values() if frameworks[0] == "jax" else saved.groups
+    is_masked = "jax" in frameworks and any(side.options.get("weight_decay") for side in outside_jax)
     for name, target in targets.items():
         state = saved.state.get(name, State(None, {}))
         if name in group_of and (state.slots or name not in frozen):
             pair = _Pair(name, group_of[name], state, target, frameworks)
-            pair.compare(report)
+            pair.compare(report, is_masked=is_masked)
             if state.slots or not target.slots:
                 # PyTorch's own SGD counts nothing, but its first step differs from the others.
                 step = max(done, int(bool(state.slots))) if state.step is None else state.step
@@ -163,7 +165,8 @@ class _Pair:
             f"`mpcore convert FILE --optimizer {rule} --slots {slots}`. Then load that file{into}, {_WEIGHTS_ALONE}"
         )
 
-    def compare(self, report: Differences) -> None:
+    def compare(self, report: Differences, *, is_masked: bool) -> None:
+        """`is_masked` says that the side outside JAX decays other parameters, as a mask in Optax would."""
         saved, live, slots, before = self._saved, self._live, {*self._target.slots}, len(report.arithmetic)
         decays = bool(saved.get("weight_decay") or live.get("weight_decay"))
         has_momentum = "velocity" in self._slots and "velocity" in slots
@@ -174,7 +177,7 @@ class _Pair:
                 continue
             if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
                 continue
-            if key == "weight_decay" and self._may_be_masked:
+            if key == "weight_decay" and is_masked and not (live if self._frameworks[0] == "jax" else saved)[key]:
                 report.undecayed.append(self._name)
             elif isinstance(value, bool | str) or self._is_optax:
                 report.add_option(key, value, live[key])
@@ -195,12 +198,6 @@ class _Pair:
                 f"Optax does not show its optimizer, so this state is taken to be that of {show(self._rules[0])}, "
                 "and no hyperparameter is compared. Pass rule= to mpcore.jax.save to have that checked."
             ] = None
-
-    @property
-    def _may_be_masked(self) -> bool:
-        """Whether only the side in JAX decays this parameter."""
-        sides = zip(self._frameworks, (self._saved, self._live), strict=True)
-        return "jax" in self._frameworks and all(bool(x["weight_decay"]) == (side == "jax") for side, x in sides)
 
     @property
     def _is_optax(self) -> bool:

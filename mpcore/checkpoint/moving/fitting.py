@@ -7,7 +7,7 @@ from functools import cache, partial
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show, warn
-from mpcore.checkpoint.moving import flattens, layouts, names, proposals
+from mpcore.checkpoint.moving import flattens, layouts, names, origins, pairing, proposals
 from mpcore.checkpoint.moving.layouts import Move, Side
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
 from mpcore.checkpoint.moving.origins import Origin
@@ -15,7 +15,7 @@ from mpcore.checkpoint.moving.pairing import Pairing
 from mpcore.checkpoint.moving.regrouping import Regrouped
 from mpcore.checkpoint.moving.report import Findings, Pair
 from mpcore.checkpoint.schema import Entry, Optimizer, State
-from mpcore.checkpoint.tensor import Stored
+from mpcore.checkpoint.tensor import Stored, zeros
 from mpcore.checkpoint.values import resolve
 
 _ARITHMETIC = {
@@ -122,10 +122,10 @@ class Fit:
         )
 
     def _made(self, name: str, tensors: Mapping[str, Stored], *, are_weights: bool = False) -> Stored:
-        move, origins = self._moves[name], self._links[name].origins
+        move, parts = self._moves[name], self._links[name].origins
         make = move.weight if are_weights else move.slot
-        layers = [make(each) for each in zip(*(self._layers(origin, tensors) for origin in origins), strict=True)]
-        return layouts.stack(layers) if origins[0].stacks else layers[0]
+        layers = [make(each) for each in zip(*(self._layers(origin, tensors) for origin in parts), strict=True)]
+        return layouts.stack(layers) if parts[0].stacks else layers[0]
 
     def _layers(self, origin: Origin, tensors: Mapping[str, Stored]) -> list[Stored]:
         whole = [tensors[name] for name in origin.names]
@@ -375,3 +375,19 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
             spelled = names.join(module, names.leaf_in(target, name, axes, in_norm=bool(module) and module in norms))
             found[name] = LiveTensor((spelled, *(() if target == "jax" else entry.aliases)), None, axes)
     return found
+
+
+def regrouped_counterparts(
+    saved: Mapping[str, Entry], guide: Guide, frameworks: tuple[str, str], paths: Mapping[str, str]
+) -> tuple[set[str], list[LiveTensor]]:
+    """The saved names that have no single counterpart, and the tensors that they make together.
+
+    They are those of known layers, and of stacks that `guide` takes apart. `paths` has the other framework's path
+    for each saved module, which counts unless that is renamed.
+    """
+    offered = {name: x for name, (x, *others) in origins.renamed(saved, guide).items() if not others}
+    offered = {name: x for name, x in offered.items() if x.aliases == x.names}
+    taken, live = pairing.counterparts(offered, frameworks, paths)
+    slices = {name: Entry(zeros(x.shape)) for name, x in offered.items() if x.layer is not None and name not in taken}
+    live += [tensor._replace(shape=None) for tensor in counterparts(slices, frameworks).values()]
+    return {source for name in (*taken, *slices) for source in offered[name].names}, live

@@ -7,7 +7,7 @@ Matrices whose names start with `x` read the layer's input, and those with `h` a
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from mpcore.checkpoint.moving import names
@@ -42,6 +42,10 @@ class Row(NamedTuple):
     kind: str
     frameworks: tuple[str, ...]
     parts: dict[str, Part]
+
+    @property
+    def has_heads(self) -> bool:
+        return any("head" in part.axes for part in self.parts.values())
 
     @property
     def blocks(self) -> set[str]:
@@ -134,25 +138,28 @@ class Layer(NamedTuple):
     place: Place
     row: Row
     names: dict[str, str]  # Of the row's parts that it has.
+    is_cell: bool = False  # Its names are those of a single step, and not of a whole recurrent layer.
 
 
 def find(shapes: Mapping[str, Shape | None], framework: str) -> list[list[Layer]]:
     """Each known layer among these tensors, under every row that fits it. Without shapes, several may."""
     places: dict[Place, dict[str, str]] = {}
+    whole: set[Place] = set()
     for name in shapes:
         module, last = names.split(name)
         outer, inner = names.split(module)
-        spelled = _LEAF.fullmatch(last)
-        assert spelled
-        for path, leaf in ((module, spelled["leaf"]), (outer, f"{inner}.{last}")):
+        ending = _LEAF.fullmatch(last)
+        assert ending
+        for path, leaf in ((module, ending["leaf"]), (outer, f"{inner}.{last}")):
             if leaf in _LEAVES and (found := _MODULE.fullmatch(f".{path}" if path else "")):
-                level = int(spelled["layer"] or spelled["level"] or found["layer"] or 0)
-                way = spelled["way"] or spelled["reverse"] or found["way"]
+                level = int(ending["layer"] or ending["level"] or found["layer"] or 0)
+                way = ending["way"] or ending["reverse"] or found["way"]
                 place = Place(found["module"][1:], level, way in ("r", "_reverse", "r_cell", "backward_rnn"))
                 places.setdefault(place, {})[leaf] = name
+                whole.update([place] if name != names.join(place.module, leaf) else [])
     layers = (
         [
-            Layer(place, row, {leaf: leaves[leaf] for leaf in row.parts if leaf in leaves})
+            Layer(place, row, {leaf: leaves[leaf] for leaf in row.parts if leaf in leaves}, place not in whole)
             for row in TABLE
             if framework in row.frameworks
             and all(_fits(x, shapes[leaves[k]]) if k in leaves else "in" not in x.axes for k, x in row.parts.items())
@@ -160,6 +167,20 @@ def find(shapes: Mapping[str, Shape | None], framework: str) -> list[list[Layer]
         for place, leaves in places.items()
     )
     return list(filter(None, layers))
+
+
+def spelled(layer: Layer, framework: str, leaf: str, siblings: Collection[Place]) -> str:
+    """The name of a part in `framework`. `siblings` are all the levels and directions of the layer's module."""
+    module, level, is_backward = layer.place
+    has_both = any(place.is_backward for place in siblings)
+    if layer.is_cell or layer.row.kind == "attention":
+        return names.join(module, leaf)
+    if framework == "torch":
+        return names.join(module, f"{leaf}_l{level}{'_reverse' * is_backward}")
+    if framework == "mxnet":
+        return names.join(module, f"_unfused.{level}.{('r_cell.' if is_backward else 'l_cell.') * has_both}{leaf}")
+    module = f"{module or 'layers'}_{level}" if any(place.level for place in siblings) else module
+    return names.join(module, f"{('backward_rnn.' if is_backward else 'forward_rnn.') * has_both}cell.{leaf}")
 
 
 def _fits(part: Part, shape: Shape | None) -> bool:

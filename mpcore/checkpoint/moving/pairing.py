@@ -101,21 +101,54 @@ class Pairing:
         """The known layers that both sides have in one place, and store differently."""
         if self._frameworks[0] == self._frameworks[1] != "jax":
             return
-        shapes = {name: x.shape for name, x in saved.items() if x.axes != layers.KERNEL or name.endswith("kernel")}
-        if not (theirs := _by_address(layers.find(shapes, self._frameworks[0]))):
+        if not (theirs := _by_address(layers.find(shapes := _shapes(saved), self._frameworks[0]))):
             return
-        sizes = {
-            name: x.shape and x.shape[stacks:]
-            for name, x in live.items()
-            if x.axes != layers.KERNEL or name.endswith("kernel")  # No row has Hugging Face's Conv1D.
-        }
+        sizes = _shapes(live, stacks)
         for address, rows in _by_address(layers.find(sizes, self._frameworks[1])).items():
             first = theirs[address][0] if address in theirs else None
             other = first and next((x for x in rows if x.row.kind == first.row.kind), None)
             if not first or not other or first.row is other.row:
                 continue
             heads = _heads(first, shapes, saved), _heads(other, sizes, live)
-            yield Counterpart(first, other, {leaf: shapes[name] for leaf, name in first.names.items()}, heads)
+            if not any(heads) and other.row.has_heads:
+                continue  # Without a model or a record of the heads, nothing gives the shapes.
+            yield Counterpart(first, other, {leaf: saved[name].shape for leaf, name in first.names.items()}, heads)
+
+
+def counterparts(
+    saved: Mapping[str, Origin], frameworks: tuple[str, str], paths: Mapping[str, str]
+) -> tuple[set[str], list[LiveTensor]]:
+    """Where there is no model: the names of the known layers, and the tensors of those in the other framework."""
+    shapes, taken, live = _shapes(saved), set[str](), []
+    found = [layer for layer, *_ in layers.find(shapes, frameworks[0])] if frameworks[0] != frameworks[1] else []
+    siblings: dict[str, list[layers.Place]] = {}
+    for layer in found:
+        siblings.setdefault(layer.place.module, []).append(layer.place)
+    for layer in found:
+        row = next((x for x in layers.TABLE if x.kind == layer.row.kind and frameworks[1] in x.frameworks), layer.row)
+        heads, first = _heads(layer, shapes, saved), next(iter(layer.names.values()))
+        if row is layer.row or (row.has_heads and not heads) or frameworks[1] in layer.row.frameworks:
+            continue
+        module, depth = layer.place.module, names.split(first)[0].count(".") - layer.place.module.count(".")
+        if module and first == saved[first].names[0]:
+            module = paths.get(names.split(first)[0], names.split(first)[0]).rsplit(".", depth)[0]
+        moved = layer._replace(place=layer.place._replace(module=module))
+        parts = {x: layers.spelled(moved, frameworks[1], x, siblings[layer.place.module]) for x in row.parts}
+        both = Counterpart(layer, Layer(layer.place, row, parts), {}, (heads, heads))
+        live += [
+            LiveTensor([name], None, row.parts[x].axes, heads=heads) for x, name in parts.items() if both.blocks(x)
+        ]
+        taken.update(layer.names.values())
+    return taken, live
+
+
+def _shapes(tensors: Mapping[str, Origin | LiveTensor], start: int = 0) -> dict[str, Shape | None]:
+    """From that axis on, of those that may be in a known layer. No row has Hugging Face's Conv1D."""
+    return {
+        name: x.shape and x.shape[start:]
+        for name, x in tensors.items()
+        if x.axes != layers.KERNEL or name.endswith("kernel")
+    }
 
 
 def _by_address(found: Sequence[list[Layer]]) -> dict[object, list[Layer]]:
