@@ -3,7 +3,7 @@
 from mpcore.jax._autocast import autocast, value_and_grad
 from mpcore.jax._cast import cast
 from mpcore.jax._diagnose import diagnose
-from mpcore.jax._load import load
+from mpcore.jax._load import load, match
 from mpcore.jax._rule_optimizer import from_rule
 from mpcore.jax._save import save
 from mpcore.jax._state import averages, masters, scale, stats, unscale
@@ -17,6 +17,7 @@ __all__ = [
     "from_rule",
     "load",
     "masters",
+    "match",
     "save",
     "scale",
     "stats",

@@ -1,6 +1,7 @@
 """Reading a neutral checkpoint into the trees of a JAX run. They are templates, and are never changed."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -9,11 +10,14 @@ import jax.numpy as jnp
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.loading import Plan, plan_load
-from mpcore.checkpoint.moving import conventions, matching, names
+from mpcore.checkpoint.moving import conventions, matching, names, patterns
+from mpcore.checkpoint.moving.differences import warn_of_left_out
 from mpcore.checkpoint.moving.fitting import Fit
-from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
+from mpcore.checkpoint.moving.matching import Guide, Layout, LiveTensor, Rename
+from mpcore.checkpoint.moving.report import Match, dry_run
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
+from mpcore.jax._layers import layer_axes
 from mpcore.jax._load_state import read, read_weights, restored_state
 from mpcore.jax._ranks import agree, needs_others, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
@@ -44,13 +48,42 @@ def load(
         buffers: The same for the buffers, which come back as `extra["buffers"]`: without it, in nested dicts.
         rule: The rule that an Optax transformation equals, to be compared with the saved one.
         strict: Whether names that only one side has are an error.
-        rename: From saved names, or their dotted prefixes, to live ones. A list of those splits a tensor.
+        rename: From saved names, or their dotted prefixes, to live ones. `{i}` stands for a number.
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
     """
+    with _checked(path, params, state, buffers, rule, Guide.of(strict, rename, layout)) as found:
+        run, plan, state, extra = found
+        return _restored(params, read_weights(run, plan.fit, are_masters=bool(plan.contents.optimizers))), state, extra
+
+
+def match(
+    path: sources.Source,
+    params: Tree,
+    state: Tree = None,
+    *,
+    buffers: Tree = None,
+    rule: Rule | None = None,
+    strict: bool = True,
+    rename: Rename | None = None,
+    layout: Layout | None = None,
+) -> Match:
+    """What `load` would do with these arguments, as a report to print."""
+
+    def check(guide: Guide) -> None:
+        with _checked(path, params, state, buffers, rule, guide):
+            pass
+
+    return dry_run(Guide.of(strict, rename, layout), check)
+
+
+@contextmanager
+def _checked(
+    path: sources.Source, params: Tree, state: Tree, buffers: Tree, rule: Rule | None, guide: Guide
+) -> Iterator[tuple[Run, Plan, Tree, Any]]:
+    """A load that has only the weights left to read, with its new state and its `extra`. The file is open."""
     optimizer, (state, step) = state, opened(state)
     is_shared = needs_others((params, state, buffers))
     with together(is_shared), sources.about(path, "load"):
-        guide = Guide.of(strict, rename, layout)
         state = replicated_beside(sharded_like(state, params), params)
         run, others = Run(params, state, rule), arrays(buffers)
         guide.check_layout([*run.weights, *others])
@@ -59,19 +92,20 @@ def load(
                 agree("the file that they read", (list(contents.weights), [x.progress for x in contents.optimizers]))
             # Other frameworks draw the line between weights and buffers elsewhere.
             spare = {} if contents.framework == FRAMEWORK else contents.buffers
-            plan = _plan(contents, contents.weights | spare, run.weights, guide, int(state is not None), spare)
+            plan = _plan(contents, contents.weights | spare, params, guide, int(state is not None), spare)
             with container.malformed("manifest"):
                 state = None if state is None else restored_state(run, plan)
                 state = state if step is None else _nnx_optimizer(optimizer, state, plan)
                 extra = _extra(contents, plan.fit, buffers, guide)
-            return _restored(params, read_weights(run, plan.fit, are_masters=bool(contents.optimizers))), state, extra
+            yield run, plan, state, extra
 
 
 def _plan(
-    contents: schema.Contents, entries: Mapping[str, schema.Entry], live: Mapping[str, Any], guide: Guide,
+    contents: schema.Contents, entries: Mapping[str, schema.Entry], tree: Tree, guide: Guide,
     optimizers: int = 0, spare: Collection[str] = (),
 ) -> Plan:  # fmt: skip
-    tensors = [matching.LiveTensor([name], stored_shape(x), dtype=str(x.dtype)) for name, x in live.items()]
+    axes = layer_axes(tree)
+    tensors = [LiveTensor([k], stored_shape(x), axes.get(k), dtype=str(x.dtype)) for k, x in arrays(tree).items()]
     return plan_load(contents, tensors, guide, FRAMEWORK, optimizers=optimizers, entries=entries, spare=spare)
 
 
@@ -102,10 +136,12 @@ def _extra(contents: schema.Contents, weights: Fit, buffers: Tree, guide: Guide)
     if buffers is not None:
         live = arrays(buffers)
         if guide.strict or (live and saved):
-            buffers = _restored(buffers, read(_plan(contents, saved, live, guide).fit, live))
+            buffers = _restored(buffers, read(_plan(contents, saved, buffers, guide).fit, live))
+        else:
+            warn_of_left_out("buffers", [name for name in live if not names.is_bookkeeping(name)], saved)
     elif saved:
         buffers = {}
-        paths = {names.split(each[0])[0]: names.split(name)[0] for name, each in weights.sources.items()}
+        paths = {names.split(x)[0]: names.split(name)[0] for name, each in weights.sources.items() for x in each}
         for name, entry in saved.items():
             path, leaf = names.split(matching.renamed(name, guide.rename))
             if not is_native:
@@ -113,6 +149,10 @@ def _extra(contents: schema.Contents, weights: Fit, buffers: Tree, guide: Guide)
             node = buffers
             for module in path.split(".") if path else ():
                 node = node.setdefault(module, {})
+            if leaf in node or patterns.letters(path):
+                raise CheckpointError(
+                    f"{show(name)} is stacked on one side alone. Pass buffers=, such as the model's batch_stats."
+                )
             node[leaf] = _array(entry.tensor, contents.native.get("buffer_keys", {}).get(name))
     else:
         return extra

@@ -1,17 +1,18 @@
 """Parameters and their optimizer's state, by name, as `save` and `load` both see them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from functools import cache
 from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from mpcore._errors import ConfigError, listing, show
 from mpcore.checkpoint import schema
 from mpcore.checkpoint.foreign.request import Live, LiveGroup
-from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY, Target
+from mpcore.checkpoint.moving.conventions import HOLDS_RATE, MASKED, UNKNOWN_FAMILY, Target
 from mpcore.jax._dialects import Place, places
 from mpcore.jax._rule_optimizer import DECAY, Description, RuleState, as_written, options_at, scheduled
 from mpcore.jax._state import MixedState, find_mixed, part_of, setup_of
@@ -88,7 +89,10 @@ class Run:
                 )
             kinds[key := repr((optimizer, rule))] = optimizer, rule
             members.setdefault(key, []).append(name)
-        return [_group(tuple(members[key]), *kind, steps) for key, kind in kinds.items()]
+        groups = [_group(tuple(members[key]), *kind, steps) for key, kind in kinds.items()]
+        if declared and any(map(_is_stateless_mask, jax.tree.leaves(self.inner, is_leaf=_is_stateless_mask))):
+            return [replace(group, native=group.native | {MASKED: True}) for group in groups]
+        return groups
 
     def targets(self, steps: int) -> dict[str, Target]:
         """How the step after so many `steps` updates each parameter, for converting another framework's state."""
@@ -102,7 +106,7 @@ class Run:
             options |= {key: x for key, x in declared.options.items() if key in scheduled} if declared else {}
             for name in group.names:
                 slots = tuple(self.slots[name]) or (("unknown",) if name in owners else ())
-                targets[name] = Target(group.optimizer, group.rule, options, slots, scheduled)
+                targets[name] = Target(group.optimizer, group.rule, options, slots, scheduled, MASKED in group.native)
         return targets
 
     def describe(self, buffers: Mapping[str, Any], rename: Mapping[str, str]) -> Live:
@@ -131,6 +135,11 @@ def opened(state: Tree) -> tuple[Tree, Any]:
 
 def _is_rule(node: object) -> bool:
     return isinstance(node, RuleState)
+
+
+def _is_stateless_mask(node: object) -> bool:
+    """As that of a weight decay is. It does not show which parameters it leaves out."""
+    return isinstance(node, optax.MaskedState) and not any(map(np.ndim, jax.tree.leaves(node)))
 
 
 def _group(names: tuple[str, ...], optimizer: str, rule: Description | None, steps: int) -> schema.Group:

@@ -18,6 +18,7 @@ from mpcore.rules._rule import Definition, Rule
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
 UNKNOWN_FAMILY = "optax"
 HOLDS_RATE = " with the learning rate in its momentum"  # Follows the family.
+MASKED = "masked"  # A key of a JAX group's `native`: its rule's weight decay has a mask in Optax.
 _FAMILIES = {
     "adam": ("adam", "adamw", "lamb", "radam", "nadam", "adamax"),
     "sgd": ("sgd", "lars"),
@@ -50,6 +51,7 @@ class Target:
     options: Mapping[str, Any]  # For the next step. A number that is not known is left out.
     slots: tuple[str, ...]
     scheduled: Collection[str] = ()  # The options that a schedule sets, which are not compared.
+    is_masked: bool = False  # Its weight decay leaves some parameters out.
 
     @classmethod
     def of(cls, optimizer: str, rule: Rule | None, scheduled: Collection[str] = ()) -> "Target":
@@ -100,12 +102,12 @@ def convert(
     done = steps(saved)
     report, states = Differences(), {}
     outside_jax = targets.values() if frameworks[0] == "jax" else saved.groups
-    is_masked = "jax" in frameworks and any(side.options.get("weight_decay") for side in outside_jax)
+    may_be_masked = "jax" in frameworks and any(side.options.get("weight_decay") for side in outside_jax)
     for name, target in targets.items():
         state = saved.state.get(name, State(None, {}))
         if name in group_of and (state.slots or name not in frozen):
             pair = _Pair(name, group_of[name], state, target, frameworks)
-            pair.compare(report, is_masked=is_masked)
+            pair.compare(report, may_be_masked=may_be_masked)
             if state.slots or not target.slots:
                 # PyTorch's own SGD counts nothing, but its first step differs from the others.
                 step = max(done, int(bool(state.slots))) if state.step is None else state.step
@@ -165,8 +167,8 @@ class _Pair:
             f"`mpcore convert FILE --optimizer {rule} --slots {slots}`. Then load that file{into}, {_WEIGHTS_ALONE}"
         )
 
-    def compare(self, report: Differences, *, is_masked: bool) -> None:
-        """`is_masked` says that the side outside JAX decays other parameters, as a mask in Optax would."""
+    def compare(self, report: Differences, *, may_be_masked: bool) -> None:
+        """`may_be_masked` says that the side outside JAX decays other parameters, as a mask in Optax would."""
         saved, live, slots, before = self._saved, self._live, {*self._target.slots}, len(report.arithmetic)
         decays = bool(saved.get("weight_decay") or live.get("weight_decay"))
         has_momentum = "velocity" in self._slots and "velocity" in slots
@@ -177,8 +179,8 @@ class _Pair:
                 continue
             if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
                 continue
-            if key == "weight_decay" and is_masked and not (live if self._frameworks[0] == "jax" else saved)[key]:
-                report.undecayed.append(self._name)
+            if key == "weight_decay" and may_be_masked and not (live if self._frameworks[0] == "jax" else saved)[key]:
+                report.undecayed += [] if self._target.is_masked or MASKED in self._group.native else [self._name]
             elif isinstance(value, bool | str) or self._is_optax:
                 report.add_option(key, value, live[key])
             else:

@@ -54,8 +54,8 @@ class Differences:
             warn(f"The run was saved with {', '.join(self.numbers)}. It goes on with the live values.")
         if self.undecayed:
             warn(
-                f"Outside JAX, {listing(self.undecayed, 3)} are not decayed, as others are. The rule in JAX shows no "
-                "mask, so the steps are the same only if Optax has one that leaves them out too."
+                f"Outside JAX, {listing(self.undecayed, 3)} have weight_decay=0, while in JAX no mask is known to "
+                "leave them out. Their steps differ unless one does."
             )
         for remark in self.remarks:
             warn(remark)

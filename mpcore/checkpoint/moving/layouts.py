@@ -86,26 +86,31 @@ def order(saved: Side, live: Side, shape: tuple[int, ...], *, tied: bool) -> tup
     return tuple(map(theirs.index, ours)), assumed
 
 
+def transposed_kernel_axes(rank: int, transpose_kernel: bool) -> Axes:
+    """Those of Flax's transposed convolution. The sign of a spatial axis says whether it is flipped."""
+    sign, channels = ("+", ("out", "in")) if transpose_kernel else ("-", ("in", "out"))
+    return (*(sign + axis for axis in _SPACE[5 - rank :]), *channels)
+
+
 def transposed_convolution(
     saved: Side, live: Side, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]
 ) -> "Move | None":
-    """Its move to or from Flax, which stores it flipped, or with `transpose_kernel` unflipped and as [out, in]."""
+    """Its move to or from Flax, if it is one. The layer or else the shapes must show which of two layouts that has."""
     rank = len(shape)
     flax, other = (saved, live) if saved.framework == "jax" else (live, saved)
     axes = other.known_axes(rank)
     if flax.framework != "jax" or not axes or rank < 3 or axes[0] != "in":
         return None
-    moves, space = [], _SPACE[5 - rank :]
-    for kernel, is_flipped in (((*space, "in", "out"), True), ((*space, "out", "in"), False)):
-        theirs, ours = (kernel, axes) if flax is saved else (axes, kernel)
-        places = [theirs.index(axis) for axis in ours] if set(theirs) == set(ours) else range(rank)
-        moves.append(
-            Move(tuple(shape[k] for k in places), places, [ours.index(x) for x in space if is_flipped and x in ours])
-        )
-    if len(fitting := [move for move in moves if fits(move.shape)]) > 1 or not flax.is_kernel:
-        raise _unknown(
-            saved, live, "it is a transposed convolution, and no shape shows whether Flax's has transpose_kernel=True"
-        )
+    moves, kernels = [], [transposed_kernel_axes(rank, option) for option in (False, True)]
+    for kernel in [flax.axes] if flax.axes in kernels else kernels:
+        plain = tuple(axis.lstrip("+-") for axis in kernel)
+        theirs, ours = (plain, axes) if flax is saved else (axes, plain)
+        if flax.is_kernel and set(theirs) == set(ours):
+            places = [theirs.index(axis) for axis in ours]
+            flips = [place for place, axis in enumerate(ours) if f"-{axis}" in kernel]
+            moves.append(Move(tuple(shape[place] for place in places), places, flips))
+    if not moves or len(fitting := [move for move in moves if fits(move.shape)]) > 1:
+        raise _unknown(saved, live, "it is a transposed convolution, and no shape shows whether Flax flips it")
     return (fitting or moves)[0]
 
 
