@@ -16,6 +16,7 @@ from mpcore.checkpoint import container, schema
 from mpcore.checkpoint.moving.layouts import flax_axes
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
+from mpcore.jax._layers import layer_axes
 from mpcore.jax._masters import master_of
 from mpcore.jax._ranks import agree, needs_others, to_host, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
@@ -49,7 +50,7 @@ def save(
     state, step = opened(state)
     is_shared = needs_others((params, state, buffers))
     with together(is_shared), container.about(path, "save"):
-        run, others = Run(params, state, rule), arrays(buffers)
+        run, others, axes = Run(params, state, rule), arrays(buffers), layer_axes(params)
         if others and extra is not None and (not isinstance(extra, Mapping) or BUFFERS in extra):
             raise ConfigError(
                 f"extra: expected a mapping without the key {BUFFERS!r}, under which `load` returns the buffers, "
@@ -67,7 +68,7 @@ def save(
 
         contents = schema.Contents(
             FRAMEWORK,
-            {name: schema.Entry(_weight(run, name), flax_axes(name, x.ndim)) for name, x in run.weights.items()},
+            {k: schema.Entry(_weight(run, k), axes.get(k) or flax_axes(k, x.ndim)) for k, x in run.weights.items()},
             {name: schema.Entry(_stored(name, x), flax_axes(name, x.ndim)) for name, x in others.items()},
             [] if state is None else [_optimizer(run)],
             extra,
