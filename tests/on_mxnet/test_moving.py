@@ -1,6 +1,5 @@
 """A run goes from each framework to each other one. This environment has all three."""
 
-import ast
 import itertools
 import os
 import re
@@ -186,7 +185,8 @@ def test_what_differs_is_said_and_what_does_not_is_not(path):
     assert "beta2=0.999 (now 0.9)" in said(Gluon(rules.adamw(lr=LR, weight_decay=0.1, beta2=0.9)).load, path)
     amsgrad = Gluon(rules.adamw(lr=LR, weight_decay=0.1, amsgrad=True))
     assert "'v_max' were not saved" in said(amsgrad.load, path)
-    assert not said(start(Linen, "adamw").load, path)
+    assert "Adamax, LAMB, NAdam, RAdam and Yogi look alike" in said(start(Linen, "adamw").load, path)
+    assert not said(start(Linen, "adamw", rule=rules.adamw(lr=LR, weight_decay=0.1)).load, path)
     train(start(Linen, "adam"), [0]).save(path)
     assert "taken to be that of 'adam'" in said(start(Torch, "adam").load, path)
     train(start(Linen, "adam", rule=rules.adam(lr=LR)), [0]).save(path)
@@ -261,13 +261,7 @@ def test_files_of_version_1_move(framework):
     assert net.w.data().asnumpy() == pytest.approx([0.8751 + 0.125 / 19, 1.875 + 0.125 / 19], abs=1e-5)
 
 
-def proposed(load, *arguments, **options):
-    with pytest.raises(mpcore.CheckpointError, match="check it: rename=") as caught:
-        load(*arguments, **options)
-    return ast.literal_eval(str(caught.value).rpartition("rename=")[2])
-
-
-def test_lists_of_layers_match_by_number_or_get_a_proposal(path):
+def test_lists_of_layers_match_by_number_and_never_by_order(path):
     x, model = torch.randn(2, 3), nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3))
     mpcore.torch.save(path, model)
     check = partial(np.testing.assert_allclose, desired=model(x).detach().numpy(), atol=1e-6)
@@ -277,13 +271,10 @@ def test_lists_of_layers_match_by_number_or_get_a_proposal(path):
     net = gluon.nn.Sequential()  # Its activations take no number, and its shapes are deferred.
     net.add(gluon.nn.Dense(3, "relu"), gluon.nn.Dense(3, "relu"), gluon.nn.Dense(3))
     net.initialize()
-    rename = proposed(mpcore.mxnet.load, path, net)
-    assert rename == {"2": "1", "4": "2"}
-    mpcore.mxnet.load(path, net, rename=rename)
+    with pytest.raises(mpcore.CheckpointError, match="'0', '2', '4' and '0', '1', '2' fit one another in several"):
+        mpcore.mxnet.load(path, net)
+    mpcore.mxnet.load(path, net, rename={"2": "1", "4": "2"})
     check(net(mx.nd.array(x.numpy())).asnumpy())
-
-    compact = {f"Dense_{k}": {"kernel": np.zeros((3, 3)), "bias": np.zeros(3)} for k in (9, 10, 11)}
-    assert proposed(mpcore.jax.load, path, compact) == {"0": "Dense_9", "2": "Dense_10", "4": "Dense_11"}
 
 
 @pytest.mark.parametrize("order", [("embed", "head"), ("head", "embed")])
@@ -301,7 +292,7 @@ def test_a_tied_embedding_is_not_transposed(order, path):
 def go_on_in_flax(path, model, forward, module, x, **options):
     """Adam takes two steps in PyTorch and then one in each. The outputs before and after that one."""
     opt, tx = optim.Adam(model.parameters(), LR, eps=1e-4), optax.adam(LR, eps=1e-4)
-    theirs = []
+    theirs, rule = [], rules.adam(lr=LR, eps=1e-4)
     for step in range(4):
         if step == 2:
             mpcore.torch.save(path, model, opt)
@@ -310,7 +301,7 @@ def go_on_in_flax(path, model, forward, module, x, **options):
         theirs.append(output.detach().numpy())
         opt.step()
     params = jax.eval_shape(module.init, jax.random.key(0), x)
-    params, state, _ = mpcore.jax.load(path, params, jax.eval_shape(tx.init, params), **options)
+    params, state, _ = mpcore.jax.load(path, params, jax.eval_shape(tx.init, params), rule=rule, **options)
 
     @jax.jit
     def outputs(params, state):
@@ -355,11 +346,12 @@ def test_fused_attention_is_split_and_joined_with_its_slots(path):
     params = {part: {"kernel": np.full((4, 2, 2), k, np.float32)} for k, part in enumerate(parts)}
     adam, *rest = optax.adam(LR).init(params)
     mpcore.jax.save(path, params, (adam._replace(mu=params), *rest), rule=rules.adam())
-    mpcore.torch.load(
-        path, model, opt := optim.Adam(model.parameters()), strict=False,
-        rename={f"{part}.kernel": "in_proj_weight" for part in parts},
-        layout={"in_proj_weight": lambda *each: np.concatenate([w.reshape(4, 4).T for w in each])},
-    )  # fmt: skip
+    with pytest.warns(UserWarning, match="strict=False leaves out tensors: the file has none for 'out_proj.weight'"):
+        mpcore.torch.load(
+            path, model, opt := optim.Adam(model.parameters()), strict=False,
+            rename={f"{part}.kernel": "in_proj_weight" for part in parts},
+            layout={"in_proj_weight": lambda *each: np.concatenate([w.reshape(4, 4).T for w in each])},
+        )  # fmt: skip
     for tensor in (model.in_proj_weight, opt.state[model.in_proj_weight]["exp_avg"]):
         assert tensor[:, 0].tolist() == [0] * 4 + [1] * 4 + [2] * 4
 
@@ -405,6 +397,33 @@ def test_what_optax_has_masked_starts_afresh_only_on_request(path):
     other.save(path, extra=7)
     with pytest.warns(UserWarning, match=r"under extra\['extra'\]"):
         assert Linen(masked, 2, None).load(path) == {"extra": 7}
+
+
+def test_a_mask_on_the_weight_decay_is_no_difference_but_the_lack_of_one_is(path):
+    def in_torch(parameters):
+        every = list(parameters)
+        groups = [{"params": [p for p in every if (p.ndim > 1) == x], "weight_decay": 0.1 * x} for x in (True, False)]
+        return optim.AdamW(groups, lr=LR)
+
+    def in_flax(mask):
+        return Linen(
+            partial(optax.adamw, LR, weight_decay=0.1, mask=mask), 1, None, rules.adamw(lr=LR, weight_decay=0.1)
+        )
+
+    one, other = train(Torch(in_torch, 0, None), [0]), in_flax(partial(jax.tree.map, lambda x: x.ndim > 1))
+    one.save(path)
+    assert "no mask is known" in said(in_flax(None).load, path)
+    assert not said(other.load, path)
+    assert parting(one, other) < 1e-4
+    other.save(path)
+    assert not said(one.load, path)
+
+
+def test_a_class_of_ones_own_is_told_how_to_name_its_rule(path):
+    train(Gluon(type("Mine", (mxo.Adam,), {}), 0, None), [0]).save(path)
+    for make, words in [(rules.lamb(), "lamb --slots m,v`. Then load that file,"), (optim.Rprop, "live 'Rprop'")]:
+        with pytest.raises(mpcore.CheckpointError, match=f"'Mine'.*`mpcore convert FILE --optimizer .*{words}"):
+            Torch(make, 1, None).load(path)
 
 
 def test_a_trace_after_the_learning_rate_is_mxnets_momentum(path):

@@ -42,6 +42,16 @@ def test_the_diffusion_model_learns_as_under_autocast_resumes_and_exports(tmp_pa
         assert not any(re.search(rb"mpcore\.|bfloat16", archive.read(name)) for name in archive.namelist())
 
 
+def test_two_models_go_to_flax_and_back_on_one_curve(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["move_models.py", "--steps", "4"])
+    with pytest.warns(UserWarning, match="training is not") as caught:
+        runpy.run_path(str(EXAMPLES / "move_models.py"), run_name="__main__")
+    assert all("'rnn." in str(each.message) for each in caught if each.category is UserWarning)
+    outputs, curve, lstms_outputs, lstms_curve = map(float, re.findall(r"Largest .*: (\S+)", capsys.readouterr().out))
+    assert max(outputs, curve, lstms_outputs) < 1e-5
+    assert lstms_curve < 2e-3  # Its one bias in Flax trains half as fast as two.
+
+
 def under_autocast(folder, tokens):
     """The example's losses, with PyTorch alone."""
     from transformers import GPT2LMHeadModel

@@ -134,7 +134,10 @@ class Fit:
     def _state(self, name: str, saved: Mapping[str, State]) -> State:
         move, sources = self._moves[name], self.sources[name]
         states = {source: saved.get(source, State(None, {})) for source in sources}
-        first, origin = states[sources[0]], self._links[name].origins[0]
+        origin, trained = self._links[name].origins[0], [x for x in sources if x in saved]
+        if isinstance(move, Regrouped) and move.is_sum and not origin.stacks:  # The other bias may be frozen.
+            states = {source: saved.get(source, saved[trained[0]]) for source in sources}
+        first = states[sources[0]]
         if any(other.slots.keys() != first.slots.keys() or other.step != first.step for other in states.values()):
             raise CheckpointError(
                 f"{show(name)}: expected {listing(sources)}, which it joins, to have the same slots and step count. "
@@ -370,7 +373,9 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
             axes = Side(source, name, entry.axes).known_axes(rank)
             if leaf == "weight" and not axes and 2 <= rank <= 5:
                 axes = layouts.usual_axes("torch", rank)
-            if axes and "in" in axes and "jax" in frameworks:
+            if source == "jax" and axes in [layouts.transposed_kernel_axes(rank, x) for x in (False, True)]:
+                axes = ("in", "out", *layouts.usual_axes(target, rank)[2:])
+            elif axes and "in" in axes and "jax" in frameworks:
                 axes = layouts.usual_axes(target, rank)
             spelled = names.join(module, names.leaf_in(target, name, axes, in_norm=bool(module) and module in norms))
             found[name] = LiveTensor((spelled, *(() if target == "jax" else entry.aliases)), None, axes)

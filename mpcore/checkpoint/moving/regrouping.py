@@ -81,6 +81,7 @@ class Regrouped(Move):
         super().__init__(_shaped(self._part, self._size, ours or theirs))
         counts = [(len(block.terms), block.shares) for block in self._blocks]
         self.is_exact = all(count == (1, 1) for count in counts)
+        self.is_sum = all(terms > 1 for terms, _ in counts)
         changes = {
             "summed": any(terms > 1 for terms, _ in counts),
             "halved": any(terms and shares > 1 for terms, shares in counts),
