@@ -11,8 +11,9 @@ import numpy as np
 from mpcore._dtypes import Array, narrow, widen
 from mpcore._errors import listing
 from mpcore.checkpoint.foreign.request import Request
+from mpcore.checkpoint.moving.names import role
 from mpcore.checkpoint.parsers.binary import HEAD, Located
-from mpcore.checkpoint.schema import Optimizer, State
+from mpcore.checkpoint.schema import Entry, Optimizer, State
 from mpcore.checkpoint.tensor import Stored
 
 HALF = {"F16": "fp16", "BF16": "bf16"}
@@ -64,6 +65,11 @@ def is_copy(tensor: Stored, of: Stored) -> bool:
     return _digest(widened_values(tensor)) in map(_digest, _roundings(widened_values(of)))
 
 
+def is_identical(a: Stored, b: Stored) -> bool:
+    """With one of them in memory at a time."""
+    return (a.dtype, a.shape) == (b.dtype, b.shape) and _digest(a.fetch()) == _digest(b.fetch())
+
+
 def widened_values(tensor: Stored) -> Array:
     return _single(tensor, tensor.fetch().reshape(-1))
 
@@ -81,13 +87,13 @@ class Weights:
         self._heads: dict[tuple[tuple[int, ...], bytes], list[str]] = {}
         self._whole = cache(lambda name: _digest(widened_values(tensors[name])))
 
-    def rounded_from(self, master: Stored) -> list[str]:
+    def rounded_from(self, master: Stored, *, by_heads: bool = False) -> list[str]:
         for name, tensor in () if self._heads else self._tensors.items():
             if tensor.dtype in FLOATS:
                 self._heads.setdefault((tensor.shape, _digest(head(tensor))), []).append(name)
         digests = dict.fromkeys(map(_digest, _roundings(head(master)))) if master.dtype in FLOATS else {}
         names = [name for digest in digests for name in self._heads.get((master.shape, digest), ())]
-        if len(names) > 1 and math.prod(master.shape) > HEAD:
+        if len(names) > 1 and math.prod(master.shape) > HEAD and not by_heads:
             whole = set(map(_digest, _roundings(widened_values(master))))
             names = [name for name in names if self._whole(name) in whole]
         return names
@@ -105,6 +111,11 @@ def precision_of(weights: Iterable[Stored]) -> str | None:
         return None
     _, fp16, bf16 = (np.array_equal(values, rounded) for rounded in _roundings(values))
     return "bf16" if bf16 else "fp16" if fp16 else None
+
+
+def placeholders(weights: Mapping[str, Entry]) -> list[str]:
+    """The layers' weights and biases that have no elements."""
+    return [name for name, x in weights.items() if x.tensor.shape == (0,) and role(name) in ("weight", "bias")]
 
 
 def note_lost_masters(request: Request, precision: str, names: Iterable[str]) -> None:

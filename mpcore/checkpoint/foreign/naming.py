@@ -31,6 +31,7 @@ class Order(NamedTuple):
     names: Sequence[str | None]
     source: str
     is_likely: bool = False  # It is one reading of that word among several, which come likeliest first.
+    doubt: str = ""  # What to say if it is taken.
 
 
 @dataclass
@@ -65,9 +66,11 @@ class Naming:
             if conflict := self._conflict(given):
                 raise CheckpointError(f"--order does not fit the file: {conflict}.")
             orders = [Order(given, "--order")]
-        conflicts = [(order, self._conflict(order.names)) for order in orders]
+        notes, conflicts = len(self.request.notes), [(order, self._conflict(order.names)) for order in orders]
         if order := next((order for order, conflict in conflicts if not conflict), None):
             self._names = {k: name for k, name in enumerate(order.names) if name is not None}
+            if order.doubt:
+                self.request.note("approximate", order.doubt)
             self._note_rivals(x.names for x, conflict in conflicts if x.is_likely and order.is_likely and not conflict)
         source = order.source if order else "its masters and shapes" if self._rounded else "its shapes"
         self._eliminate()
@@ -87,7 +90,7 @@ class Naming:
             self.request.note("lost", f"The file's model lacks {outside}, so their state starts afresh.")
         elif self._open:
             self._give_up({order.source: x for order, x in reversed(conflicts) if x}, advice)
-        elif self.places:
+        elif self.places and len(self.request.notes) == notes:  # Otherwise a part is a guess.
             self.request.note("exact", f"The optimizer's state is named by {source}.")
         return [self._names.get(k, f"{UNNAMED}{k}") for k in range(len(self.places))]
 

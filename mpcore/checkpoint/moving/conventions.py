@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from mpcore import rules
-from mpcore._errors import CheckpointError, listing, show
-from mpcore.checkpoint.moving.differences import Differences
+from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.checkpoint.moving.differences import Differences, warn_of_left_out
 from mpcore.checkpoint.schema import Group, Optimizer, State
 from mpcore.checkpoint.tensor import Stored, zeros
 from mpcore.dialects.mxnet_optimizers import NOT_SHARED
@@ -18,6 +18,7 @@ from mpcore.rules._rule import Definition, Rule
 # Optax has no classes and hides its options. A JAX group without a rule has only a family, from its state's type.
 UNKNOWN_FAMILY = "optax"
 HOLDS_RATE = " with the learning rate in its momentum"  # Follows the family.
+MASKED = "masked"  # A key of a JAX group's `native`: its rule's weight decay has a mask in Optax.
 _FAMILIES = {
     "adam": ("adam", "adamw", "lamb", "radam", "nadam", "adamax"),
     "sgd": ("sgd", "lars"),
@@ -50,6 +51,7 @@ class Target:
     options: Mapping[str, Any]  # For the next step. A number that is not known is left out.
     slots: tuple[str, ...]
     scheduled: Collection[str] = ()  # The options that a schedule sets, which are not compared.
+    is_masked: bool = False  # Its weight decay leaves some parameters out.
 
     @classmethod
     def of(cls, optimizer: str, rule: Rule | None, scheduled: Collection[str] = ()) -> "Target":
@@ -59,11 +61,23 @@ class Target:
         return cls(optimizer, rule.name, options, Rule(rule.definition, options).trace().slots, scheduled)
 
 
-def mismatch(missing: Collection[str], unused: Collection[str]) -> CheckpointError:
-    return CheckpointError(
-        f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
-        f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
-    )
+def check_parameters(missing: Collection[str], unused: Collection[str], *, strict: bool) -> None:
+    if strict and (missing or unused):
+        raise CheckpointError(
+            f"the optimizer's parameters do not match. Expected but not saved with it: {listing(missing)}. "
+            f"Found but not in it: {listing(unused)}. Pass strict=False to load those that match."
+        )
+    warn_of_left_out("optimizer state", missing, unused)
+
+
+def warn_of_lookalikes(converted: Optimizer, targets: Mapping[str, Target]) -> None:
+    """For a live transformation with Adam's state, which several of Optax's optimizers keep."""
+    unknown = {name for name, x in targets.items() if not x.rule and x.optimizer == "adam" and name in converted.state}
+    if found := {x.rule or x.optimizer for x in converted.groups if not unknown.isdisjoint(x.names)}:
+        warn(
+            f"Optax does not show its optimizer, so the live one is taken to be {listing(sorted(found))}, as saved. "
+            "Adam, AdamW, Adamax, LAMB, NAdam, RAdam and Yogi look alike. Pass rule= to have that checked."
+        )
 
 
 def convert(
@@ -84,15 +98,16 @@ def convert(
         group_of = {name: x for name, x in group_of.items() if name not in masked or x.rule}
     missing = [name for name, x in targets.items() if x.slots and name not in group_of and name not in frozen]
     unused = [name for name, x in saved.state.items() if x.slots and name not in targets and name not in frozen]
-    if strict and (missing or unused):
-        raise mismatch(missing, unused)
+    check_parameters(missing, unused, strict=strict)
     done = steps(saved)
     report, states = Differences(), {}
+    outside_jax = targets.values() if frameworks[0] == "jax" else saved.groups
+    may_be_masked = "jax" in frameworks and any(side.options.get("weight_decay") for side in outside_jax)
     for name, target in targets.items():
         state = saved.state.get(name, State(None, {}))
         if name in group_of and (state.slots or name not in frozen):
             pair = _Pair(name, group_of[name], state, target, frameworks)
-            pair.compare(report)
+            pair.compare(report, may_be_masked=may_be_masked)
             if state.slots or not target.slots:
                 # PyTorch's own SGD counts nothing, but its first step differs from the others.
                 step = max(done, int(bool(state.slots))) if state.step is None else state.step
@@ -115,6 +130,7 @@ class _Pair:
 
     def __init__(self, name: str, group: Group, state: State, target: Target, frameworks: tuple[str, str]) -> None:
         self._group, self._target, self._frameworks, self._slots = group, target, frameworks, state.slots
+        self._name = name
         theirs = _candidates(group, frameworks[0], has_state=bool(state.slots or state.native))
         ours = _candidates(target, frameworks[1], has_state=bool(target.slots))
         if not theirs and target.rule == group.optimizer.lower() and len(state.slots) == len(target.slots):
@@ -128,24 +144,31 @@ class _Pair:
         allowed = definition.slots if definition else target.slots
         changed = not definition and self._slots and {*self._slots} != {*target.slots}
         if not shared or changed or not {*self._slots, *target.slots} <= {*allowed}:
-            raise self._refusal(name, theirs)
+            raise self._refusal(theirs, ours)
         self._rules = shared[0]
         self._saved = known_options(group, frameworks[0], self._rules[0])
         self._live = known_options(target, frameworks[1], self._rules[1])
 
-    def _refusal(self, name: str, theirs: tuple[str, ...]) -> CheckpointError:
+    def _refusal(self, theirs: tuple[str, ...], ours: tuple[str, ...]) -> CheckpointError:
         group, target = self._group, self._target
+        saved, live = (show(side.rule or side.optimizer) for side in (group, target))
+        found = f"found that of {saved}, with the slots {listing(self._slots)}"
         if theirs:
-            way_out = f"Build that optimizer, such as from_rule({_typed(theirs[0], group.options)}),"
-        else:
-            way_out = "Only state whose rule is known moves between frameworks. Train and save with `from_rule`,"
+            known = "" if ours else ", whose rule is not known"
+            return CheckpointError(
+                f"{show(self._name)}: expected the state of {live}, the live optimizer{known}, {found}. Build the "
+                f"saved optimizer, such as from_rule({_typed(theirs[0], group.options)}), {_WEIGHTS_ALONE}"
+            )
+        rule, slots = (ours[0], ",".join(target.slots)) if ours and target.slots else ("lamb", "m,v")
+        into = "" if ours else f" into `from_rule` of that rule, since the rule of the live {live} is not known either"
         return CheckpointError(
-            f"{show(name)}: expected the state of {show(target.rule or target.optimizer)}, the live optimizer, found "
-            f"that of {show(group.rule or group.optimizer)}, with the slots {listing(self._slots)}. "
-            f"{way_out} {_WEIGHTS_ALONE}"
+            f"{show(self._name)}: expected state whose rule the file names, {found}. Only state whose rule is known "
+            "moves between frameworks. Name the rule, and which saved slot is which, as in "
+            f"`mpcore convert FILE --optimizer {rule} --slots {slots}`. Then load that file{into}, {_WEIGHTS_ALONE}"
         )
 
-    def compare(self, report: Differences) -> None:
+    def compare(self, report: Differences, *, may_be_masked: bool) -> None:
+        """`may_be_masked` says that the side outside JAX decays other parameters, as a mask in Optax would."""
         saved, live, slots, before = self._saved, self._live, {*self._target.slots}, len(report.arithmetic)
         decays = bool(saved.get("weight_decay") or live.get("weight_decay"))
         has_momentum = "velocity" in self._slots and "velocity" in slots
@@ -156,7 +179,9 @@ class _Pair:
                 continue
             if (key in _ABOUT_DECAY and not decays) or (key == "lr_in_momentum" and not has_momentum):
                 continue
-            if isinstance(value, bool | str) or self._is_optax:
+            if key == "weight_decay" and may_be_masked and not (live if self._frameworks[0] == "jax" else saved)[key]:
+                report.undecayed += [] if self._target.is_masked or MASKED in self._group.native else [self._name]
+            elif isinstance(value, bool | str) or self._is_optax:
                 report.add_option(key, value, live[key])
             else:
                 report.numbers[f"{key}={show(value)} (now {show(live[key])})"] = None
