@@ -45,7 +45,8 @@ def phases(first: int, slot: int, step: Any, elements: Any) -> Any:
 
 def to_bf16(x: Any, phase: Any, xp: Any) -> Any:
     """fp32 values that bf16 holds exactly."""
-    return xp.where(x == x, ((x.view(xp.int32) + ((phase >> 16) & 0xFFFF)) & -0x10000).view(xp.float32), x)
+    bits = x.view(xp.int32)  # If `x` itself met the phase, XLA would store it.
+    return xp.where(x == x, (bits + ((phase >> 16) & 0xFFFF)) & -0x10000, bits).view(xp.float32)
 
 
 def encode(blocks: Any, phase: Any, window: str, xp: Any) -> tuple[Any, Any]:

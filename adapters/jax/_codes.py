@@ -23,20 +23,20 @@ from mpcore.jax._trees import Shape, Tree
 
 
 class Bf16(NamedTuple):
-    bf16: Tree
+    bf16_codes: Tree
 
 
 class Signed(NamedTuple):
-    signed: Tree
+    signed_codes: Tree
     tops: Tree  # None for a tensor that has no codes.
 
 
 class Unsigned(NamedTuple):
-    unsigned: Tree
+    unsigned_codes: Tree
     tops: Tree
 
 
-NODES: dict[str, Any] = {kind._fields[0]: kind for kind in (Bf16, Signed, Unsigned)}
+_ENCODINGS: dict[type, str] = {Bf16: "bf16", Signed: "signed", Unsigned: "unsigned"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,14 +53,14 @@ class Small:
 
 
 def is_node(node: object) -> bool:
-    return isinstance(node, Bf16 | Signed | Unsigned)
+    return type(node) in _ENCODINGS
 
 
 def joined(state: Tree) -> Tree:
     """`state` in the structure of its transformation's own, with a `Small` for each small slot."""
 
     def slot(node: Any) -> Tree:
-        (codes, structure), encoding = jax.tree.flatten(node[0]), node._fields[0]
+        (codes, structure), encoding = jax.tree.flatten(node[0]), _ENCODINGS[type(node)]
         tops, stored = iter(jax.tree.leaves(node[1:])), jnp.bfloat16 if encoding == "bf16" else jnp.uint8
         return structure.unflatten(Small(encoding, x, next(tops, None)) if x.dtype == stored else x for x in codes)
 
@@ -71,12 +71,16 @@ def parted(slot: Tree, encoding: str) -> Tree:
     """The node for one slot's tree that is `joined`."""
     codes = jax.tree.map(lambda x: x.codes if isinstance(x, Small) else x, slot)
     tops = jax.tree.map(lambda x: x.tops if isinstance(x, Small) else None, slot)
-    return Bf16(codes) if encoding == "bf16" else NODES[encoding](codes, tops)
+    return Bf16(codes) if encoding == "bf16" else (Signed if encoding == "signed" else Unsigned)(codes, tops)
 
 
 def parted_like(template: Tree, state: Tree) -> Tree:
     """The reverse of `joined`."""
-    return jax.tree.map(lambda old, new: parted(new, old._fields[0]) if is_node(old) else new, template, state, is_leaf=is_node)
+
+    def slot(old: Any, new: Tree) -> Tree:
+        return parted(new, _ENCODINGS[type(old)]) if is_node(old) else new
+
+    return jax.tree.map(slot, template, state, is_leaf=is_node)
 
 
 def tops_shape(shape: Shape) -> Shape:

@@ -21,7 +21,7 @@ from mpcore.jax._dialects import Place
 from mpcore.jax._masters import parts
 from mpcore.jax._notes import ROUNDED, note
 from mpcore.jax._rule_optimizer import CARRIED
-from mpcore.jax._run import Run
+from mpcore.jax._run import FRAMEWORK, Run
 from mpcore.jax._scaler import held
 from mpcore.jax._state import MixedState, Window, setup_of
 from mpcore.jax._tensors import is_half, placed_like, stored_shape, to_numpy
@@ -83,7 +83,7 @@ def _carried(place: Place, saved: schema.Optimizer) -> Any:
     live = place.carried_by.describe()
     definition = conventions.builtin(live.name)
     assert definition
-    options = {key: x for key, x in live.options.items() if x is not None}
+    options = dict(live.options)
     for group in (group for group in reversed(saved.groups) if group.rule == live.name):
         options |= {key: x for key, x in group.options.items() if key in definition.defaults and isinstance(x, float)}
     values = definition(**options).carried_after(conventions.steps(saved))
@@ -159,9 +159,11 @@ def _check_rules(run: Run, saved: schema.Optimizer) -> None:
                 continue
             matching.check_same_optimizer(name, group, live.optimizer, live.rule)
             matching.check_same_optimizer(name, group, live.optimizer, None)
-            for key, value in live.options.items():
-                if value is not None and group.options.get(key, value) != value and key not in live.native["scheduled"]:
-                    differences[f"{key}={show(group.options[key])} (now {show(value)})"] = None
+            # Where only one side has a rule, the other has Optax's conventions for it.
+            before, now = (conventions.known_options(x, FRAMEWORK, group.rule or live.rule or "") for x in (group, live))
+            for key, value in now.items():
+                if before.get(key, value) != value and key not in live.native.get("scheduled", ()):
+                    differences[f"{key}={show(before[key])} (now {show(value)})"] = None
     if differences:
         warn(f"The run was saved with {', '.join(differences)}. It goes on with the live values.")
 

@@ -16,6 +16,7 @@ import jax
 import optax
 
 from mpcore._errors import ConfigError
+from mpcore.jax._codes import is_node
 from mpcore.jax._state import MixedState, setup_of
 from mpcore.jax._trees import Tree
 
@@ -33,16 +34,18 @@ def template(fresh: MixedState, mapped: MixedState, placeholder: Tree) -> MixedS
     """`fresh`, which `init` made for Optax's `placeholder`, in the structure of `mapped`."""
     count, given = len(jax.tree.leaves(mapped.copies)), _arguments()
     skips_none = given.get("is_leaf") and given["is_leaf"](None)
-    counts = [count, *(len(jax.tree.leaves(x)) for x in (mapped.averages, mapped.window and mapped.window.sums))]
+    tops = [node[1:] for node in jax.tree.leaves(mapped.inner, is_leaf=is_node) if is_node(node)]
+    sparse = (mapped.copies, mapped.averages, mapped.window and mapped.window.sums, *tops)
+    counts = [len(jax.tree.leaves(x)) for x in sparse]
     if (
         0 < min(filter(None, counts), default=0) < len(setup_of(mapped).gradients)
         and given.get("rest")
         and not skips_none
     ):
         raise ConfigError(
-            "tree_map_params: the weights that need no master, sum or average have None for one, as in a masked state. "
-            "To map that beside another tree, pass is_leaf=lambda x: x is None, and have the function return None for "
-            "None."
+            "tree_map_params: the weights that need no master, sum, average or 8-bit codes have None for one, as in a "
+            "masked state. To map that beside another tree, pass is_leaf=lambda x: x is None, and have the function "
+            "return None for None."
         )
     return fresh.with_masters(placeholder if count else mapped.copies, placeholder)._replace(setup=mapped.setup)
 

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from mpcore._encodings import SLOTS
 from mpcore._errors import ConfigError, listing, show
 from mpcore.jax._axes import OVER_SHARDS, entered_axes
 from mpcore.jax._mapping import states_being_mapped
@@ -21,6 +22,7 @@ from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, paths
+from mpcore.kernels import small_slots
 from mpcore.rules._graph import Graph, evaluate
 from mpcore.rules._rule import Rule, as_rule
 
@@ -35,12 +37,14 @@ class Description(NamedTuple):
     options: dict[str, Any]
     undecayed: list[str]  # The parameters that a mask exempts.
     scheduled: list[str]  # The options that change from step to step.
+    # For each choice of small slots, every slot's encoding in the rule's order, or the words of a refusal.
+    encodings: dict[str, dict[str, str] | str] = {}  # noqa: RUF012
 
 
 class RuleState(NamedTuple):
     count: Array  # type: ignore[assignment]  # Updates applied, under Optax's name for them.
     slots: dict[str, Tree]
-    # A record of the numbers that the latest update used, and the `CARRIED` ones. All tensors share those, as the count.
+    # A record of the numbers that the latest update used, and the `CARRIED` ones, which all tensors share.
     options: dict[str, Array]
     setup: Static  # A `Description` without those numbers.
 
@@ -49,8 +53,10 @@ class RuleState(NamedTuple):
         return Description(*json.loads(self.setup.text))
 
     def describe(self) -> Description:
+        """With its numbers. An abstract state does not know them, and leaves them out."""
         numbers = {key: as_written(x) for key, x in named(self.options).items() if isinstance(x, Array | np.ndarray)}
-        return self.rule._replace(options={key: numbers.get(key, x) for key, x in self.rule.options.items()})
+        known = [(key, x) for key, x in self.rule.options.items() if key in numbers or key not in self.options]
+        return self.rule._replace(options={key: numbers.get(key, x) for key, x in known})
 
 
 def as_written(number: Any) -> float:
@@ -114,12 +120,9 @@ class _RuleOptimizer:
         state = self._state(count, sharded_like(slots, params), options, self._undecayed(params))
         for mapped in states_being_mapped(params, RuleState):
             if mapped.rule._replace(undecayed=[]) == state.rule:
-                state = state._replace(setup=mapped.setup)
-                break
+                return state._replace(setup=mapped.setup)
         result: RuleState = replicated_beside(state, params)
-        setup: Any = type(state.setup)()
-        setup.rule = self.rule  # For `wrap`, to find each slot's encoding. It is no part of the tree.
-        return result._replace(setup=setup)
+        return result
 
     def update(self, updates: Tree, state: Any, params: Tree = None, **_: Any) -> tuple[Tree, RuleState]:
         trace, gradients = self.rule.trace(), arrays(updates)
@@ -159,7 +162,8 @@ class _RuleOptimizer:
     def _state(self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str]) -> RuleState:
         fixed = {key: None if key in options else value for key, value in self.rule.options.items()}
         record = {key: jnp.array(value, jnp.float32) for key, value in options.items()}
-        description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule))
+        encodings = {choice: _encodings(self.rule, choice) for choice in SLOTS[1:]}
+        description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule), encodings)
         return RuleState(count, slots, record, static(json.dumps(description)))
 
     def _undecayed(self, params: Tree) -> set[str]:
@@ -178,6 +182,14 @@ class _RuleOptimizer:
             if not flag:
                 undecayed.add(name)
         return undecayed
+
+
+def _encodings(rule: Rule, slots: str) -> dict[str, str] | str:
+    try:
+        trace = small_slots.encoded(rule, slots)
+    except ConfigError as refusal:
+        return str(refusal)
+    return dict(zip(trace.slots, trace.encodings, strict=True))
 
 
 def _inputs(weight: Any, gradient: Any, slots: list[Array], count: Any, numbers: list[Any]) -> Inputs:

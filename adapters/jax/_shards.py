@@ -41,7 +41,7 @@ def spread(values: Any, sharding: Sharding) -> Array:
 
 
 def sharded_like(state: Tree, params: Tree) -> Tree:
-    """`state`, with each leaf that has a weight's path, and its shape or that of its tops, sharded as that weight is."""
+    """`state`, with each leaf that has a weight's path, and its shape or that of its tops, sharded as that weight."""
     path_of = paths(params)
     weights = {path_of[name]: weight for name, weight in arrays(params).items()}
     leaves = []

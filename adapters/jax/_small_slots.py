@@ -20,7 +20,6 @@ from mpcore.jax._codes import Small
 from mpcore.jax._dialects import dialect_of
 from mpcore.jax._rule_optimizer import RuleState
 from mpcore.jax._trees import Tree, filled, named, walk
-from mpcore.kernels import small_slots
 from mpcore.kernels.small_slots import refusal
 
 _UNSIGNED = ("v", "v_max", "v_change", "sum_squares")  # Among the slots of Optax's states.
@@ -34,10 +33,10 @@ _WITHOUT_SLOTS = (
 
 def check(tx: optax.GradientTransformation, slots: str) -> None:
     """Refuse at `wrap` what the types in the state show, if `tx` can make one without weights."""
-    states = []
+    state = None
     with suppress(Exception):  # A mask may need them, and then `init` tells.
-        jax.eval_shape(lambda: states.append(tx.init({})))
-    shrunk(states, slots)
+        state = jax.eval_shape(tx.init, {})
+    shrunk(state, slots)
 
 
 def shrunk(state: Tree, slots: str) -> Tree:
@@ -54,8 +53,8 @@ def shrunk(state: Tree, slots: str) -> Tree:
         return _codes.parted(filled(tree, values), encoding)
 
     def holder(node: Any) -> Any:
-        found = _slots_in(node)
-        return _with_slots(node, {key: slot(found[key], kind) for key, kind in _encodings_of(node, slots).items()})
+        encodings = _encodings_of(node, slots)
+        return _with_slots(node, {key: slot(tree, encodings[key]) for key, tree in _slots_in(node).items()})
 
     return _each_holder(holder, state, slots)
 
@@ -123,7 +122,7 @@ def _slots_in(holder: Any) -> dict[str, Tree]:
     """In the order of the rule's trace, which a tree's dict forgets."""
     if dialect := dialect_of(holder):
         return {field: getattr(holder, field) for field in dialect[1] if field in holder._fields}
-    return dict(holder.slots)
+    return {slot: holder.slots[slot] for slot in holder.rule.encodings["bf16"]}
 
 
 def _with_slots(holder: Any, trees: Mapping[str, Tree]) -> Any:
@@ -137,10 +136,10 @@ def _encodings_of(holder: Any, slots: str) -> dict[str, str]:
             raise refusal(slots, "centered RMSprop divides by a difference of its slots, which rounding would upset")
         windows = {field: "unsigned" if name in _UNSIGNED else "signed" for field, name in names.items()}
         return windows if slots == "8bit" else dict.fromkeys(windows, slots)
-    if (rule := getattr(holder.setup, "rule", None)) is None:
-        raise refusal(slots, f"the state of the rule {show(holder.rule.name)} was rebuilt after its `init`, as by `jit`")
-    trace = small_slots.encoded(rule, slots)
-    return dict(zip(trace.slots, trace.encodings, strict=True))
+    found: dict[str, str] | str = holder.rule.encodings[slots]
+    if isinstance(found, str):
+        raise ConfigError(found)
+    return found
 
 
 def _each_holder(function: Callable[[Any], Any], node: Any, slots: str) -> Any:
@@ -155,5 +154,6 @@ def _each_holder(function: Callable[[Any], Any], node: Any, slots: str) -> Any:
         return node._replace(**{field: _each_holder(function, getattr(node, field), slots) for field in inner})
     if node is None or (isinstance(node, tuple) and not node):
         return node
-    what = f"the state {show(kind.__name__)}" if not hasattr(node, "dtype") else "a bare array in the state"
-    raise refusal(slots, f"mpcore does not know what {what} holds. A rule could take its place, through `from_rule`")
+    what = "a bare array in the state" if hasattr(node, "dtype") else f"the state {show(kind.__name__)}"
+    instead = "`accumulate`" if isinstance(node, optax.MultiStepsState) else "`from_rule`"
+    raise refusal(slots, f"mpcore does not know what {what} holds, and only {instead} could take its place")

@@ -227,7 +227,8 @@ class _Mixed:
             moved[name] = dithered(moved[name], weights[name].dtype, name, after.scaler.steps, first)
         # XLA would make an fp16 weight once more for its average, and keep a copy of the old one for that.
         twice = [k for k in averages if kinds.get(k) == "stochastic" and weights[k].dtype == jnp.float16]
-        large = [name for name, x in moving.items() if is_small and x.size > LARGEST_FP32 and x.dtype.itemsize <= 4]
+        # The step reads the old small slots, so it is stored before they are overwritten.
+        large = [name for name, x in moving.items() if is_small and x.size > LARGEST_FP32]
         stored = {k: moved.get(k, changes[k]) for k in [*twice, *(k for k in kinds if kinds[k] == "split"), *large]}
         if stored:
             stored = dict(zip(stored, stored_in_turn(list(stored.values()), applies), strict=True))
@@ -310,7 +311,8 @@ def _trained(params: Tree) -> Tree:
 
 def _widened(weights: Mapping[str, Any], frozen: Frozen) -> Mapping[str, Any]:
     """Each is made as it is read. An fp32 copy of a large frozen model might not fit, even for a moment."""
-    return LazyMapping({name: name for name in weights}, lambda k: weights[k] if k in frozen.gradients else master_of(weights[k], None))
+    names = {name: name for name in weights}
+    return LazyMapping(names, lambda k: weights[k] if k in frozen.gradients else master_of(weights[k], None))
 
 
 def _owned(state: Tree, borrowed: Tree) -> Tree:
