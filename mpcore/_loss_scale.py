@@ -60,7 +60,7 @@ class LossScale:
 
     @classmethod
     def like(cls, peer: str, **changes: Any) -> "LossScale":
-        """The default scaler of another tool, such as "apex" or "deepspeed", with `changes` applied."""
+        """The default scaler of the tool `peer`, such as "apex" or "deepspeed", with `changes` to any options."""
         preset = _PEERS.get(peer.strip().lower()) if isinstance(peer, str) else None
         if preset is None:
             raise ConfigError(f"LossScale.like: expected one of {listing(_PEERS, 20)}, found {show(peer)}.")

@@ -72,7 +72,7 @@ class Policy:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, precision: object = None) -> "Policy":
-        """Read a TOML, JSON or YAML file: one that `save` wrote, or a DeepSpeed or accelerate config.
+        """Read the TOML, JSON or YAML file at `path`: one that `save` wrote, or a DeepSpeed or accelerate config.
 
         `precision` settles what the file leaves open, such as "auto". One warning lists what is ignored or differs.
         """
@@ -81,7 +81,7 @@ class Policy:
         return files.load(path, precision)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy, atomically, in the syntax that the suffix names: .toml, .json, .yaml or .yml."""
+        """Write the policy to `path`, atomically, in the syntax that its suffix names: .toml, .json, .yaml or .yml."""
         from mpcore.config import files
 
         files.save(path, self)

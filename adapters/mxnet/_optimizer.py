@@ -60,9 +60,10 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
         return self.mpcore_engine.averages()
 
     def as_fp32(self, *, average: bool = False) -> AbstractContextManager[None]:
-        """Inside this block the net is a plain fp32 one, whose parameters are the masters or else their averages.
+        """Inside this block the net is a plain fp32 one, whose parameters are the masters.
 
-        Edits of them count. The block has gradients of its own, and those from before it come back at its end.
+        With `average` they are the averages. Edits of them count. The block has gradients of its own, and those from
+        before it come back at its end.
         """
         return as_fp32(self.mpcore_engine, average=_checks.flag("average", average))
 
@@ -73,21 +74,24 @@ class MixedTrainer(Trainer):  # type: ignore[misc]
             return self.mpcore_engine.gradients(self.allreduce_grads)
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """Reduce the gradients, and update the weights or skip if any is not finite; then adjust the scale."""
+        """Reduce the gradients, and update the weights or skip if any is not finite; then adjust the scale.
+
+        `batch_size` divides the gradients. With `ignore_stale_grad`, a parameter that got no gradient is no error.
+        """
         with self.mpcore_engine.access.changing():
             super().step(_checked_batch(batch_size), ignore_stale_grad)
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
-        """As `step`, after `allreduce_grads`."""
+        """As `step`, with its `batch_size` and `ignore_stale_grad`, after `allreduce_grads`."""
         with self.mpcore_engine.access.changing():
             super().update(_checked_batch(batch_size), ignore_stale_grad)
 
     def save_states(self, fname: PathLike) -> None:
-        """Save the masters, slots, counts, hyperparameters and scaler by name, as `mpcore.mxnet.save` does."""
+        """Save the masters, slots, counts, hyperparameters and scaler by name, to the file `fname`."""
         _save.write(fname, self.mpcore_engine.net, self, None, whole=False)
 
     def load_states(self, fname: PathLike) -> None:
-        """Load what `save_states` wrote, or MXNet's own, before or after the net's parameters. No code in it runs."""
+        """Load `fname`, from `save_states` or MXNet's own, before or after the net's parameters. None of it is run."""
         _load.load_states(fname, self.mpcore_engine.net, self)
 
     @property

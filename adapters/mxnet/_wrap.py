@@ -83,8 +83,10 @@ def wrap(
 def cast(net: _Net, precision: Any) -> _Net:
     """Round all of `net` for inference, in place, and return it.
 
-    Norms, buffers and what the policy keeps stay in fp32, and so do activations and outputs. The policy's master has
-    no say. "fp32" undoes all but the rounding itself.
+    Args:
+        net: Any block. Its norms and buffers stay in fp32, and so do its activations and outputs.
+        precision: "fp16", a NumPy dtype, or an `mpcore.Policy`, whose `keep_fp32` counts and whose `master` does not.
+            "fp32" undoes all but the rounding itself.
     """
     casting = Casting(net, as_policy(precision), training=False)
     with Training(net).entering(Access.held):

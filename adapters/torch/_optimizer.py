@@ -61,9 +61,10 @@ class MixedOptimizer(Optimizer):
         return self._engine.averages()
 
     def as_fp32(self, *, average: bool = False) -> AbstractContextManager[None]:
-        """Inside this block the model is a plain fp32 one, whose parameters are the masters or else their averages.
+        """Inside this block the model is a plain fp32 one, whose parameters are the masters.
 
-        Edits of them count. The block has gradients of its own, and those from before it come back at its end.
+        With `average` they are the averages. Edits of them count. The block has gradients of its own, and those from
+        before it come back at its end.
         """
         return as_fp32(self._engine, average=_checks.flag("average", average))
 
@@ -79,7 +80,12 @@ class MixedOptimizer(Optimizer):
         return self._engine.gradients()
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """Update the weights, or skip if any gradient is not finite; then adjust the scale."""
+        """Update the weights, or skip if any gradient is not finite; then adjust the scale.
+
+        Args:
+            closure: Runs the model, calls `scale(loss).backward()` and returns the loss.
+            options: Passed on to the `step` of the optimizer that was wrapped.
+        """
         return self._uncompiled_step(self, closure, options)
 
     def _step(self, closure: Callable[[], Any] | None, options: Mapping[str, Any]) -> Any:
@@ -89,13 +95,14 @@ class MixedOptimizer(Optimizer):
         return dcp.prime(self._engine)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients, or without `set_to_none` fill them with zeros."""
         with self._engine.access.lock:
             for inner in self._engine.inners:  # Older optimizers take no argument.
                 inner.optimizer.zero_grad() if set_to_none else inner.optimizer.zero_grad(set_to_none=False)
             self._engine.forget_gradients()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group, to the last optimizer if there are several, and round its parameters."""
+        """Add `param_group`, to the last optimizer if there are several. Its parameters follow the policy."""
         optimizer = self._engine.inners[-1].optimizer
         with self._engine.access.held():
             optimizer.add_param_group(param_group)
@@ -117,7 +124,7 @@ class MixedOptimizer(Optimizer):
         return state_dict
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load what this or a plain optimizer saved, by name where there are names, and rounding nothing."""
+        """Load a `state_dict` of this or a plain optimizer, by name where there are names, and rounding nothing."""
         for hook in internals.optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, dict(state_dict)) or state_dict
         with self._engine.access.held():
@@ -129,6 +136,7 @@ class MixedOptimizer(Optimizer):
     # Properties, because an optimizer's `load_state_dict` replaces the objects behind these.
     @property
     def param_groups(self) -> list[dict[str, Any]]:
+        """The groups of the optimizers that were wrapped."""
         groups = [inner.optimizer.param_groups for inner in self._engine.inners]
         return CombinedGroups(chain.from_iterable(groups)) if groups[1:] else groups[0]
 
@@ -142,6 +150,7 @@ class MixedOptimizer(Optimizer):
 
     @property
     def state(self) -> Any:
+        """Their state, by parameter."""
         return (
             self._engine.inners[0].optimizer.state
             if len(self._engine.inners) == 1

@@ -131,8 +131,10 @@ def _shards_to_widen(casting: Casting, optimizers: Sequence[Optimizer]) -> set[T
 def cast(model: _Model, precision: Any) -> _Model:
     """Round all of `model` for inference, in place, and return it.
 
-    Norms, buffers and what the policy keeps stay in fp32, and so do its outputs. "fp32" undoes all but the
-    rounding itself.
+    Args:
+        model: Any module. Its norms and buffers stay in fp32, and so do its outputs.
+        precision: "fp16", "bf16", a torch dtype, or an `mpcore.Policy`, whose `keep_fp32` counts and whose `master` does not.
+            "fp32" undoes all but the rounding itself.
     """
     casting = Casting.for_inference(checked_model(model), as_policy(precision))
     _refuse_lent(model, "A cast of the model itself, and not of a copy,")

@@ -1,7 +1,8 @@
 """The built-in rules. By default they follow PyTorch, or Optax for those that PyTorch lacks."""
 
+import inspect
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mpcore import _checks
@@ -9,8 +10,44 @@ from mpcore.rules._rule import Definition, Function
 from mpcore.rules._symbols import Value, abs, clip, maximum, norm, sign, sqrt, where
 
 
+# An option means the same in each rule that has it.
+_OPTIONS = {
+    "lr": "The learning rate.",
+    "lr_decay": "The learning rate is divided by 1 + lr_decay * (step - 1).",
+    "weight_decay": "The factor of the weight decay.",
+    "decoupled_decay": "Whether the decay is added to the step, and not to the gradient.",
+    "decay_after_step": "Whether the velocity that is kept holds the decay of the new weight.",
+    "maximize": "Whether to go up the gradient.",
+    "momentum": "The share of the velocity that is kept at each step.",
+    "momentum_decay": "How fast the momentum warms up. None keeps it constant.",
+    "product": "The product of the momenta before the first step.",
+    "dampening": "The share of the gradient that is left out of the velocity.",
+    "nesterov": "Whether the momentum is Nesterov's.",
+    "lr_in_momentum": "Whether the velocity sums steps that already hold the learning rate.",
+    "beta1": "The decay of the average of the gradients.",
+    "beta2": "The decay of the second average, which in most rules is of the gradients' squares.",
+    "beta3": "The decay of the slow momentum.",
+    "alpha": "The weight of the slow momentum.",
+    "bias_correction": "Whether the averages are corrected for their start at zero.",
+    "amsgrad": "Whether to divide by the largest second moment so far.",
+    "centered": "Whether to divide by the gradients' variance, and not by their mean square.",
+    "initial_sum": "The sum of squares before the first step.",
+    "eps": "Keeps the denominator from zero.",
+    "eps_in_sqrt": "Whether the denominator is sqrt(v + eps), and not sqrt(v) + eps.",
+    "eps_before_correction": "Whether eps is added to the root of the uncorrected v.",
+    "trust_coefficient": "The factor of the trust ratio.",
+    "min_norm": "The least weight norm that the trust ratio uses, or None.",
+    "max_norm": "The largest, or None.",
+}
+
+
 class _Builtin(Definition):
-    """A definition that knows the range of its options, and that `momentum=0` needs no slot."""
+    """A definition that knows the meaning and the range of its options, and that `momentum=0` needs no slot."""
+
+    def __init__(self, function: Function, slots: Mapping[str, float | str], carried: tuple[str, ...]) -> None:
+        super().__init__(function, slots, carried)
+        lines = (f"    {key}: {_OPTIONS[key]}" for key in self.defaults)
+        self.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Args:", *lines])
 
     def checked(self, key: str, value: Any) -> Any:
         value, default = super().checked(key, value), self.defaults[key]

@@ -102,12 +102,12 @@ def apply(kind: str, *values: Any) -> Symbol:
 
 
 def sqrt(x: Value) -> Symbol:
-    """The square root of each element."""
+    """The square root of each element of `x`."""
     return apply("sqrt", x)
 
 
 def abs(x: Value) -> Symbol:
-    """The magnitude of each element."""
+    """The magnitude of each element of `x`."""
     return apply("abs", x)
 
 
@@ -117,17 +117,17 @@ def where(condition: Value, a: Value, b: Value) -> Symbol:
 
 
 def sign(x: Value) -> Symbol:
-    """-1, 0 or 1 for each element."""
+    """-1, 0 or 1 for each element of `x`."""
     return where(x > 0, 1, where(x < 0, -1, x))
 
 
 def minimum(a: Value, b: Value) -> Symbol:
-    """The smaller of each pair; NaN if either is."""
+    """The smaller of `a` and `b` for each element; NaN if either is."""
     return where(a < b, a, where(a != a, a, b))
 
 
 def maximum(a: Value, b: Value) -> Symbol:
-    """The larger of each pair; NaN if either is."""
+    """The larger of `a` and `b` for each element; NaN if either is."""
     return where(a > b, a, where(a != a, a, b))
 
 
@@ -138,7 +138,7 @@ def clip(x: Value, low: "Value | None", high: "Value | None") -> Symbol:
 
 
 def norm(x: Value, ord: int = 2) -> Symbol:
-    """The L2 or L1 norm of one parameter's worth of elements, summed in float64."""
+    """The norm of `x` over one parameter's elements, summed in float64. `ord` is 2 or 1."""
     if isinstance(ord, Symbol) or ord not in (1, 2):
         found = "a run-time number" if isinstance(ord, Symbol) else show(ord)
         raise ConfigError(f"norm: expected ord=1 or ord=2, found {found}.")

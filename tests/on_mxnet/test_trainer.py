@@ -21,6 +21,7 @@ from tests.on_mxnet.driver import MASTERS, Driver, Run, Weights, policy, trainer
 from tests.test_docs import code_of
 from tests.test_imports import files_of, private_names
 from tests.test_package import assert_pinned, members
+from tests.test_reference import assert_documented, assert_in_reference, public
 
 ROOT = Path(__file__).parents[2]
 BOTH = pytest.mark.parametrize("master", MASTERS)
@@ -41,6 +42,11 @@ def python(*arguments):
 
 def test_the_surface_is_pinned():
     assert_pinned("mpcore.mxnet", members(MixedTrainer))
+
+
+def test_the_surface_is_documented():
+    assert_documented(found := public("mpcore.mxnet", MixedTrainer))
+    assert_in_reference("mpcore.mxnet", found)
 
 
 def test_no_module_uses_anothers_private_members():

@@ -18,9 +18,12 @@ _TORCH = operations(torch, Tensor.to)
 
 
 def from_rule(rule: Rule, params_or_groups: Iterable[Any]) -> torch.optim.Optimizer:
-    """A PyTorch optimizer that applies `rule`.
+    """A PyTorch optimizer that applies a rule.
 
-    The rule's options are the keys of its parameter groups, so a group or a scheduler may change any of them.
+    Args:
+        rule: A rule with its options, such as `rules.lamb(lr=1e-3)`.
+        params_or_groups: As for any torch optimizer. The rule's options are the keys of the groups, so a group or a
+            scheduler may change any of them.
     """
     return RuleOptimizer(as_rule(rule), params_or_groups)
 
