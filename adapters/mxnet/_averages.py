@@ -3,6 +3,7 @@
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
+from mxnet import nd
 from mxnet.ndarray import NDArray
 
 from mpcore.mxnet._modules import is_buffer
@@ -55,4 +56,5 @@ class Averages:
         """After an update, whose kernels have `moved` some already."""
         for place, average in self.arrays.items():
             if place not in moved and self._weights[place].parameter._data:
-                average += (self._weights[place].value() - average) * self.rate
+                master = self._weights[place].value()  # A bias may mask with -inf.
+                average += nd.where(master == average, nd.zeros_like(master), master - average) * self.rate

@@ -85,7 +85,7 @@ def cast(net: _Net, precision: Any) -> _Net:
 
     Args:
         net: Any block. Its norms and buffers stay in fp32, and so do its activations and outputs.
-        precision: "fp16", a NumPy dtype, or an `mpcore.Policy`, whose `keep_fp32` counts and whose `master` does not.
+        precision: "fp16", a NumPy dtype, or an `mpcore.Policy`, whose `master` has no say.
             "fp32" undoes all but the rounding itself.
     """
     casting = Casting(net, as_policy(precision), training=False)

@@ -133,7 +133,7 @@ def cast(model: _Model, precision: Any) -> _Model:
 
     Args:
         model: Any module. Its norms and buffers stay in fp32, and so do its outputs.
-        precision: "fp16", "bf16", a torch dtype, or an `mpcore.Policy`, whose `keep_fp32` counts and whose `master` does not.
+        precision: "fp16", "bf16", a torch dtype, or an `mpcore.Policy`, whose `master` has no say.
             "fp32" undoes all but the rounding itself.
     """
     casting = Casting.for_inference(checked_model(model), as_policy(precision))

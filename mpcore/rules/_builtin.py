@@ -9,7 +9,6 @@ from mpcore import _checks
 from mpcore.rules._rule import Definition, Function
 from mpcore.rules._symbols import Value, abs, clip, maximum, norm, sign, sqrt, where
 
-
 # An option means the same in each rule that has it.
 _OPTIONS = {
     "lr": "The learning rate.",

@@ -154,3 +154,13 @@ def test_a_run_that_keeps_none_says_how_to():
     for call in (trainer.averages, trainer.as_fp32(average=True).__enter__):
         with pytest.raises(mpcore.ConfigError, match=r"average=0\.999"):
             call()
+
+
+def test_a_bias_that_masks_with_minus_infinity_keeps_that_average(backend):
+    net = Weights({"a": X[0], "mask": np.float32([0, -np.inf, 0])})
+    trainer = backend.wrap(net, trainer_for(net, lr=0.1), precision=policy("param"), average=0.9)
+    with autograd.record():
+        trainer.scale(net({"a": X[1]}, mx.cpu(0))).backward()
+    trainer.step(1, ignore_stale_grad=True)
+    assert trainer.stats.steps == 1
+    np.testing.assert_equal(trainer.averages()["mask"].asnumpy(), [0, -np.inf, 0])
