@@ -51,21 +51,28 @@ def to_bf16(x: Any, phase: Any, xp: Any) -> Any:
 
 def encode(blocks: Any, phase: Any, window: str, xp: Any) -> tuple[Any, Any]:
     """The uint8 codes and tops of values whose last axis is a block. Pad a short block with zeros."""
-    bits = blocks.view(xp.int32)
+    return in_window(levels(blocks, phase, window, xp), window, xp)
+
+
+def levels(x: Any, phase: Any, window: str, xp: Any) -> Any:
+    """The first half of `encode`: each value's rounded exponent and mantissa, and then its sign, as a uint16."""
+    bits = x.view(xp.int32)
     size = bits & 0x7FFFFFFF
-    is_alive = size >= TINY  # Some devices flush subnormal numbers, so all must.
-    is_negative = is_alive & (bits < 0)
-    is_nan = (size > INFINITY) | (is_negative & (window == "unsigned"))  # A slot of the wrong kind fails loudly.
+    is_nan = (size > INFINITY) | ((bits < 0) & (window == "unsigned"))  # A slot of the wrong kind fails loudly.
     noise = (phase >> (32 - SPARE)) & ((1 << SPARE) - 1)
-    level = xp.where(is_alive, (xp.where(is_nan, NAN, size) + noise) >> SPARE, 0)
-    tops = level.max(-1) >> KEPT
-    place = level - _floor(tops, window)
+    level = (xp.where(is_nan, NAN, size) + noise) >> SPARE << 1 | (bits >> 31) & 1
+    return xp.where(size >= TINY, level, 0).astype(xp.uint16)  # Some devices flush subnormal numbers, so all must.
+
+
+def in_window(blocks: Any, window: str, xp: Any) -> tuple[Any, Any]:
+    """The second half: the codes and tops of `levels` whose last axis is a block."""
+    blocks = blocks.astype(xp.int32)
+    tops = blocks.max(-1) >> (KEPT + 1)
+    # XLA may work a value out twice, for the top and for its code, with other last bits. That code must not overflow.
+    place = xp.minimum((blocks >> 1) - _floor(tops, window), WINDOWS[window] - 1)
     # Below the window a numerator becomes zero, and a denominator its lowest place. Neither makes a step larger.
-    if window == "signed":
-        codes = xp.where(is_alive & (place > 0), xp.where(is_negative, place | 0x80, place), 0)
-    else:
-        codes = xp.where(is_alive, xp.maximum(place, 1), 0)
-    return codes.astype(xp.uint8), tops.astype(xp.uint8)
+    codes = xp.where(place > 0, place | (blocks & 1) << 7, 0) if window == "signed" else xp.maximum(place, 1)
+    return xp.where(blocks > 0, codes, 0).astype(xp.uint8), tops.astype(xp.uint8)
 
 
 def decode(codes: Any, tops: Any, window: str, xp: Any) -> Any:

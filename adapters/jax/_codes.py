@@ -17,7 +17,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from mpcore import _encodings
-from mpcore._encodings import BLOCK, HALF_TURN, WINDOWS
+from mpcore._encodings import BLOCK, HALF_TURN
 from mpcore._packing import blocks_in
 from mpcore.jax._trees import Shape, Tree
 
@@ -143,11 +143,9 @@ def _decoded(window: str, codes: Array, tops: Array) -> Array:
 
 @partial(jax.jit, static_argnums=0)
 def _encoded(window: str, values: Array, phase: Array | None) -> tuple[Array, Array]:
-    whole, last = blocks(values), jnp.uint8(WINDOWS[window] - 1)
-    codes, tops = _encodings.encode(whole, _phases(phase, whole.shape), window, jnp)
-    # XLA may work a value out twice, for the top and for its code, with other last bits. That code must not overflow.
-    is_above = (jnp.abs(whole) > _encodings.decode(last, tops, window, jnp)) & (tops[..., None] > 0)
-    codes = jnp.where(is_above, jnp.where(whole < 0, jnp.uint8(0xFF), last), codes)
+    # A GPU stores something between its pass for the tops and that for the codes. This is half the size of `values`.
+    levels = lax.optimization_barrier(_encodings.levels(values, _phases(phase, values.shape), window, jnp))
+    codes, tops = _encodings.in_window(blocks(levels), window, jnp)
     return _unblocked(codes, values.shape), tops
 
 

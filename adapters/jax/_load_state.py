@@ -160,7 +160,9 @@ def _check_rules(run: Run, saved: schema.Optimizer) -> None:
             matching.check_same_optimizer(name, group, live.optimizer, live.rule)
             matching.check_same_optimizer(name, group, live.optimizer, None)
             # Where only one side has a rule, the other has Optax's conventions for it.
-            before, now = (conventions.known_options(x, FRAMEWORK, group.rule or live.rule or "") for x in (group, live))
+            before, now = (
+                conventions.known_options(x, FRAMEWORK, group.rule or live.rule or "") for x in (group, live)
+            )
             for key, value in now.items():
                 if before.get(key, value) != value and key not in live.native.get("scheduled", ()):
                     differences[f"{key}={show(before[key])} (now {show(value)})"] = None

@@ -1,9 +1,9 @@
 """A policy's `slots` for a transformation, which goes on seeing its own state in fp32."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from mpcore._encodings import BLOCK, LARGEST_FP32
 from mpcore._errors import ConfigError, show
 from mpcore._rounding import name_key
 from mpcore.jax import _codes
-from mpcore.jax._axes import Axes, whole_size
+from mpcore.jax._axes import Axes, varying_axes, whole_size
 from mpcore.jax._codes import Small
 from mpcore.jax._dialects import dialect_of
 from mpcore.jax._rule_optimizer import RuleState
@@ -73,27 +73,46 @@ def encoded(new: Tree, state: Tree, step: Array, axes: Axes, after: Mapping[str,
 
     `step` is for a state that has no count of its own. `after` has what each weight's step made of the old slots.
     """
-    olds = filter(_is_holder, jax.tree.leaves(_codes.joined(state), is_leaf=_is_holder))
-    taken, waits = Counter[str](), _waits(after, applies)
-
-    def slot(before: Tree, tree: Tree, count: Array) -> Tree:
-        values = named(tree)
-        for name, x in named(before).items():
+    holders, structure = jax.tree.flatten(new, is_leaf=_is_holder)
+    olds, waits = jax.tree.leaves(_codes.joined(state), is_leaf=_is_holder), _waits(after, applies)
+    slots = {
+        (index, key): named(tree)
+        for index, node in enumerate(holders)
+        for key, tree in (_slots_in(node) if _is_holder(node) else {}).items()
+    }
+    jobs = defaultdict[str, list[_Job]](list)
+    for (index, key), values in slots.items():
+        count = holders[index].count if "count" in holders[index]._fields else step
+        for name, x in named(_slots_in(olds[index])[key]).items():
             if isinstance(x, Small):
                 if x.tops is not None and x.codes.size % BLOCK and axes.shards(name, x.codes) > 1:
                     raise _split_blocks(name, x)
                 first, start = _encodings.first_phase(name_key(name)), axes.start(name, x.codes).view(jnp.int32)
-                phase = _encodings.phases(first, taken[name], jnp.int32(count) * waits.get(name, 1), start)
-                values[name] = _codes.encoded(values[name], x.encoding, phase)
-            taken[name] += 1
-        return filled(tree, values)
+                phase = _encodings.phases(first, len(jobs[name]), jnp.int32(count) * waits.get(name, 1), start)
+                jobs[name].append(_Job(values, x.encoding, phase))
+    _encode_in_turn(jobs)
+    for index in {index for index, _ in slots}:
+        trees = {key: filled(tree, slots[index, key]) for key, tree in _slots_in(holders[index]).items()}
+        holders[index] = _with_slots(holders[index], trees)
+    return _codes.parted_like(state, structure.unflatten(holders))
 
-    def holder(node: Any) -> Any:
-        before, count = _slots_in(next(olds)), node.count if "count" in node._fields else step
-        return _with_slots(node, {key: slot(before[key], tree, count) for key, tree in _slots_in(node).items()})
 
-    new = jax.tree.map(lambda node: holder(node) if _is_holder(node) else node, new, is_leaf=_is_holder)
-    return _codes.parted_like(state, new)
+class _Job(NamedTuple):
+    values: dict[str, Any]  # One slot, by the names of the weights.
+    encoding: str
+    phase: Array
+
+
+def _encode_in_turn(jobs: Mapping[str, list[_Job]]) -> None:
+    """Each weight's 8-bit slots wait for those of the last, or a GPU would hold the halfway form of all at once."""
+    done: dict[Hashable, list[Array]] = {}  # Under `shard_map`, a barrier would make replicas vary as shards do.
+    for name, slots in jobs.items():
+        phases, axes = [job.phase for job in slots], varying_axes(slots[0].values[name])
+        if done.get(axes):
+            phases, _ = lax.optimization_barrier((phases, done[axes]))
+        for job, phase in zip(slots, phases, strict=True):
+            job.values[name] = _codes.encoded(job.values[name], job.encoding, phase)
+        done[axes] = [job.values[name].codes for job in slots if job.encoding != "bf16"]
 
 
 def _waits(after: Mapping[str, Array], applies: Array) -> dict[str, Array]:

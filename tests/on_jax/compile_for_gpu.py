@@ -27,6 +27,7 @@ gpu_device_info {
 }
 """
 SHAPES = {"a": (2048, 1024), "b": (1024, 3072), "c": (4099, 515)}
+MANY = dict.fromkeys("abcdefgh", (1024, 1024))
 
 
 def compiled(function, *arguments, donate=()):
@@ -43,7 +44,7 @@ def compiled(function, *arguments, donate=()):
     }
 
 
-def step(plain, weights, gradients, precision="fp16", average=None):
+def step(plain, weights, gradients, precision="fp16", average=None, shapes=SHAPES):
     """The gradients come in fp32 and are rounded in the program, as at the end of a backward pass."""
     tx = mp.wrap(plain, precision=precision, clip_norm=1.0, average=average)
 
@@ -51,8 +52,12 @@ def step(plain, weights, gradients, precision="fp16", average=None):
         updates, state = tx.update(mp.cast(grads, gradients), state, params)
         return optax.apply_updates(params, updates), state
 
-    params, grads = ({k: jax.ShapeDtypeStruct(x, dtype) for k, x in SHAPES.items()} for dtype in (weights, "float32"))
+    params, grads = ({k: jax.ShapeDtypeStruct(x, dtype) for k, x in shapes.items()} for dtype in (weights, "float32"))
     return compiled(function, params, jax.eval_shape(tx.init, params), grads, donate=(0, 1))
+
+
+def small(master, slots):
+    return mpcore.Policy("bf16", master=master, slots=slots)
 
 
 def round_trip():
@@ -67,6 +72,8 @@ if __name__ == "__main__":
         "split": step(optax.adamw(1e-3), "bfloat16", "bfloat16", mpcore.Policy("bf16", master="split")),
         "stochastic": step(optax.adamw(1e-3), "float16", "float16", mpcore.Policy("fp16", master="stochastic")),
         "average": step(optax.adamw(1e-3), "bfloat16", "bfloat16", average=0.99),
+        "bf16 slots": step(optax.adamw(1e-3), "bfloat16", "bfloat16", small("split", "bf16")),
+        "8-bit slots": step(optax.adamw(1e-3), "bfloat16", "bfloat16", small("stochastic", "8bit"), shapes=MANY),
         "round trip": round_trip(),
     }
     json.dump(programs, sys.stdout)

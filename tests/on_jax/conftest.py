@@ -3,7 +3,14 @@
 import pytest
 
 # They need other libraries, or start processes that use the CPU.
-_NOT_ON_A_GPU = ("test_golden.py", "test_libraries.py", "test_models.py", "test_processes.py")
+_NOT_ON_A_GPU = (
+    "test_golden.py",
+    "test_libraries.py",
+    "test_models.py",
+    "test_processes.py",
+    "test_more_rules.py",
+    "test_small_slots.py",
+)
 
 
 def pytest_ignore_collect(collection_path, config):

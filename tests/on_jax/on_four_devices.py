@@ -216,3 +216,49 @@ def test_the_state_goes_through_orbax_to_another_mesh(run, tmp_path):
         restored = checkpointer.restore(tmp_path / "run", (params, wrapped().init(params)))
     assert_laid_out(restored, other)
     assert (bits(restored), mp.stats(restored[1])) == (bits(run), mp.stats(run[1]))
+
+
+WIDE = {"both": (64, 128), "columns": (66, 64), "whole": (4100,), "rows": (8, 3)}
+
+
+@cache
+def small(**options):
+    """Its products are exact, so every layout must give the same bytes."""
+    rule = rules.rule(slots=("m",))(lambda w, g, m: (w - 0.25 * m, 0.5 * m + g))()
+    tx = mp.wrap(mp.from_rule(rule), precision=mpcore.Policy("fp32", slots="8bit"), **options)
+    return tx, lambda w, state: stepper(tx)(*stepper(tx)(w, state, w), w)
+
+
+@cache
+def small_on_one_device():
+    (tx, steps), params = small(), random_arrays(WIDE, 0)
+    return jax.jit(steps)(params, tx.init(params))
+
+
+@pytest.mark.parametrize(("kind", "around"), [(AxisType.Auto, jax.jit), (AxisType.Explicit, lambda init: init)])
+def test_under_jit_small_slots_are_sharded_and_have_one_devices_bytes(kind, around, tmp_path):
+    (tx, steps), params = small(), sharded(random_arrays(WIDE, 0), on := mesh(kind))
+    with jax.set_mesh(on):
+        assert_laid_out(state := around(tx.init)(params), on)
+        step = jax.jit(steps).lower(params, state).compile()
+    assert not re.search("all-gather|all-to-all|collective-permute", step.as_text())
+    mp.save(tmp_path / "run", *step(params, state))
+    assert_laid_out(loaded := mp.load(tmp_path / "run", params, jax.eval_shape(tx.init, params))[:2], on)
+    assert bits((loaded[0], loaded[1].inner)) == bits((small_on_one_device()[0], small_on_one_device()[1].inner))
+
+
+def test_under_shard_map_small_slots_need_whole_blocks():
+    def run(shapes, specs):
+        (tx, steps), params = small(axis_name=("x", "y")), random_arrays(shapes, 0)
+        options = {"transform_non_params": lambda _: P(), "is_leaf": lambda node: node is None}
+        state = tx.init(params)
+        both = specs, optax.tree_map_params(tx, lambda x, spec: None if x is None else spec, state, specs, **options)
+        return jax.jit(jax.shard_map(steps, mesh=mesh(), in_specs=both, out_specs=both))(params, state)
+
+    (params, state), expected = run(WIDE, SPECS | {"both": P(("x", "y"))}), small_on_one_device()
+    for name in ("both", "whole", "rows"):  # Shards of columns number their elements in another order.
+        assert bits(params[name]) == bits(expected[0][name])
+    np.testing.assert_allclose(params["columns"], expected[0]["columns"], rtol=0.05)
+    assert state.slots["m"].signed_codes["columns"].dtype == jnp.uint8
+    with pytest.raises(mpcore.ConfigError, match="whole blocks of 32"):
+        run({"w": (4156,)}, {"w": P("x")})

@@ -37,6 +37,8 @@ TRANSFORMATIONS = {
     "accumulating": optax.MultiSteps(optax.lion(0.1), 2),
     "masked": optax.masked(optax.adam(0.1), MASK),
     "belief": optax.adabelief(0.1),
+    "adadelta": optax.adadelta(0.1),
+    "nadam": mp.from_rule(rules.nadam()),
     "rule": mp.from_rule(rules.lamb(lr=0.1)),
     "wrapped": mp.wrap(optax.adam(0.1), precision="fp16", accumulate=2),
 }

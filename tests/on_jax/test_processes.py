@@ -16,7 +16,7 @@ import pytest
 import mpcore
 import mpcore.jax as mp
 from tests.on_jax import products
-from tests.on_jax.compile_for_gpu import SHAPES
+from tests.on_jax.compile_for_gpu import MANY, SHAPES
 
 ROOT = Path(__file__).parents[2]
 PLUGIN = Path(sys.prefix, "cuda-plugin")  # Off the import path, where it cannot disturb any other use of JAX.
@@ -91,7 +91,8 @@ def body(text, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "outputs"), [("rule", 3), ("fp16", 4), ("bf16", 4), ("split", 4), ("stochastic", 3), ("average", 5)]
+    ("name", "outputs"),
+    [("rule", 3), ("fp16", 4), ("bf16", 4), ("split", 4), ("stochastic", 3), ("average", 5), ("bf16 slots", 4)],
 )
 def test_on_an_h100_each_leaf_is_updated_by_one_fusion_in_place(programs, name, outputs):
     program = programs[name]
@@ -103,6 +104,12 @@ def test_on_an_h100_each_leaf_is_updated_by_one_fusion_in_place(programs, name, 
     assert program["not_in_place"] <= 0
     assert program["temporary"] < 2**16 + (0 if name == "rule" else 2 * SIZE)
     assert not re.search(r" (conditional|while|custom-call|outfeed|send)\(", program["text"])
+
+
+def test_on_an_h100_8_bit_slots_are_encoded_one_weight_at_a_time(programs):
+    program, sizes = programs["8-bit slots"], [rows * columns for rows, columns in MANY.values()]
+    assert program["not_in_place"] <= 0
+    assert program["temporary"] < 2 * sum(sizes) + 5 * max(sizes)  # The first are the rounded gradients.
 
 
 @pytest.mark.parametrize(("name", "half"), [("fp16", "f16"), ("bf16", "bf16")])

@@ -3,16 +3,19 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from mpcore import _rounding
+from mpcore._encodings import WINDOWS
 from mpcore._errors import CheckpointError, listing
 from mpcore._loss_scale import LossScale
+from mpcore._packing import blocks_in
 from mpcore._policy import Policy
 from mpcore._stats import Progress
-from mpcore.checkpoint import schema
+from mpcore.checkpoint import packed, schema
 from mpcore.checkpoint.foreign import evidence, model, scalers
 from mpcore.checkpoint.foreign.detection import Parsed
 from mpcore.checkpoint.foreign.model import Model, Path
@@ -29,14 +32,24 @@ _WRAPPED = {"inner", "masters", "scaler"}  # Among the fields of a wrapped trans
 _FAMILIES = {
     "count mu nu": "adam", "count mu nu nu_max": "adam", "count mu": "lion", "trace": "sgd",
     "nu": "rmsprop", "count nu": "rmsprop", "mu nu": "rmsprop", "sum_of_squares": "adagrad",
+    "e_g e_x": "adadelta", "count count_m2 m1 m2 nu": "ademamix", "count mu ns_coeffs": "muon",
 }  # fmt: skip
 SLOTS = {"mu": "m", "nu": "v", "nu_max": "v_max", "trace": "velocity", "sum_of_squares": "sum_squares"}
-_RULES = {"m v": "adam", "m v v_max": "adam", "m": "lion", "velocity": "sgd", "sum_squares": "adagrad", "v": "rmsprop"}
+_OWN_SLOTS = {
+    "adadelta": {"e_g": "v", "e_x": "v_change"},
+    "ademamix": {"m1": "m", "nu": "v", "m2": "m_slow"},
+    "muon": {"mu": "momentum_buffer"},
+}
+_RULES = {
+    "m v": "adam", "m v v_max": "adam", "m": "lion", "velocity": "sgd", "sum_squares": "adagrad", "v": "rmsprop",
+    "v v_change": "adadelta", "m m_slow v": "ademamix",
+}  # fmt: skip
 _DEPTH = 4  # How deep the model may lie.
 
 
 def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, str | None]:
     top = _unboxed(files[0].tree if len(files) == 1 else {file.key: file.tree for file in files})
+    slots = _decode_slots(top)
     nodes = dict(_nodes(top, ()))
     root = _optimizer_root(nodes)
     candidates = _models(nodes, root, request)
@@ -55,7 +68,7 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     tensors.buffers |= statistics.keys()
     optimizers = []
     if root is not None and request.wants_state:
-        optimizers.append(_Optax(tensors, request).optimizer(nodes[root], nodes[root[:-1]]))
+        optimizers.append(_Optax(tensors, request).optimizer(nodes[root], nodes[root[:-1]], slots))
     elif root is not None:
         tensors.take_masters(_beside(nodes[root], tensors)[0], request)
     if streams:
@@ -78,6 +91,33 @@ def _nodes(tree: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         yield path, tree
         for key, child in tree.items():
             yield from _nodes(child, (*path, key))
+
+
+def _decode_slots(top: Any) -> str:
+    """Put tensors in the place of the codes of wrapped transformations, and tell their policy's `slots`."""
+    slots = "fp32"
+    for wrapped in [node for _, node in _nodes(top, ()) if node.keys() >= _WRAPPED]:
+        for _, holder in _nodes(wrapped["inner"], ()):
+            for key, node in holder.items():
+                for encoding in ("bf16", *WINDOWS) if isinstance(node, dict) else ():
+                    if (field := f"{encoding}_codes") in node:
+                        holder[key] = _decoded(node[field], node.get("tops"), encoding)
+                        slots = "8bit" if encoding in WINDOWS else encoding
+    return slots
+
+
+def _decoded(codes: Any, tops: Any, window: str) -> Any:
+    """One slot's tree in fp32, since no value was lost as in other tools' 16-bit slots. Only 8-bit codes have tops."""
+    if isinstance(codes, dict):
+        return {key: _decoded(x, tops.get(key) if isinstance(tops, dict) else None, window) for key, x in codes.items()}
+    if not isinstance(values := codes, Stored):
+        return codes
+    if codes.dtype == "U8" and window in WINDOWS:
+        blocks = blocks_in(math.prod(codes.shape))
+        if not isinstance(tops, Stored) or (tops.dtype, math.prod(tops.shape)) != ("U8", blocks):
+            raise CheckpointError(f"expected {blocks:,} bytes under 'tops' for an 8-bit slot of shape {codes.shape}.")
+        values = packed.from_parts(codes.shape, window, lambda: [x.fetch().reshape(-1) for x in (codes, tops)])
+    return Stored("F32", values.shape, values.numpy) if values.dtype == "BF16" else values
 
 
 def _arrays(tree: Any) -> dict[str, Stored]:
@@ -105,16 +145,16 @@ def _family(node: Mapping[str, Any]) -> str | None:
     return _FAMILIES.get(" ".join(sorted(node)))
 
 
+def _fields(node: Mapping[str, Any]) -> dict[str, str]:
+    """The slot that each field of one of Optax's states is."""
+    return {key: slot for key, slot in _OWN_SLOTS.get(_family(node) or "", SLOTS).items() if key in node}
+
+
 def _optimizer_root(nodes: Mapping[Path, Mapping[str, Any]]) -> Path | None:
     """Under its usual key, or else the outermost chain or wrapper around a known state."""
     roots = [path for path in nodes if path and path[-1] in _OPTIMIZER]
     for path, node in () if roots else nodes.items():
-        if (
-            path[1:]
-            and path[-1].isdigit()
-            and _family(node)
-            and all(isinstance(node[x], dict) for x in node.keys() & SLOTS)
-        ):
+        if path[1:] and path[-1].isdigit() and _family(node) and all(isinstance(node[x], dict) for x in _fields(node)):
             while path[1:] and (path[-1].isdigit() or path[-1].startswith("inner")):
                 path = path[:-1]
             roots.append(path)
@@ -126,7 +166,7 @@ def _optimizer_root(nodes: Mapping[Path, Mapping[str, Any]]) -> Path | None:
 def _models(nodes: Mapping[Path, Any], root: Path | None, request: Request) -> dict[Path, dict[str, Stored]]:
     """The subtrees that may be the model: those that have what the slots have, or else a usual key."""
     inside = [node for path, node in nodes.items() if root is not None and path[: len(root)] == root]
-    slots = [node[key] for node in inside if _family(node) for key in node.keys() & SLOTS]
+    slots = [node[key] for node in inside if _family(node) for key in _fields(node)]
     trained = {name for slot in slots for name in _arrays(slot)}
     outside = {
         path: arrays
@@ -162,16 +202,19 @@ class _Optax:
         self._holding: set[str] = set()  # The parameters whose momentum holds the learning rate.
         self._shared: dict[str, Stored] = {}
 
-    def optimizer(self, tree: Mapping[str, Any], around: Mapping[str, Any]) -> schema.Optimizer:
+    def optimizer(self, tree: Mapping[str, Any], around: Mapping[str, Any], slots: str) -> schema.Optimizer:
         tensors, request = self._model, self._request
         precision = evidence.precision_of(x for x in tensors.weights.values() if x.dtype in evidence.HALF)
         wrapped = tree if tree.keys() >= _WRAPPED else None
         self._sort(wrapped["inner"] if wrapped else tree, (), ends_chain=False)
         masters, averages = _beside(tree, tensors)
         tensors.take_masters(masters, request)
-        tensors.note_lost_masters(self._states, request)
+        if not wrapped:  # Ours has a master for each weight that needs one.
+            tensors.note_lost_masters(self._states, request)
         counts = [_count(x) for key, x in self._shared.items() if key.rpartition(".")[2] == "count"]
         progress = self._progress(wrapped, around, precision)
+        master = "stochastic" if wrapped and precision and not masters else progress.policy.master
+        progress = progress._replace(policy=replace(progress.policy, master=master, slots=slots))
         steps = max(counts, default=progress.scaler.steps or _count(around.get("step", 0)))
         states = {
             name: schema.State(self._counts.get(name, steps), x.slots, x.native) for name, x in self._states.items()
@@ -184,7 +227,7 @@ class _Optax:
             request.note("lost", "Optax keeps its hyperparameters in code, so the file has state, but no rule.")
         window = wrapped and wrapped.get("window")
         window = window and {"calls": _count(window["calls"]), "sums": _arrays(window["sums"])}
-        optional = [key for key in self._shared if re.search(r"(^|\.)(count|options\.\w+)$", key)]
+        optional = [key for key in self._shared if re.search(r"(^|\.)(count|count_m2|options\.[\w-]+)$", key)]
         native = {
             "shared": self._shared,
             "optional": optional,
@@ -211,7 +254,7 @@ class _Optax:
                 self._shared[model.dotted(path)] = node if isinstance(node, Stored) else from_numpy(np.asarray(node))
             return
         is_rule = node.keys() >= {"count", "slots", "options"}
-        family, fields = _family(node), {key: SLOTS[key] for key in node if key in SLOTS}
+        family, fields = _family(node), _fields(node)
         holder, inner = (node["slots"], (*path, "slots")) if is_rule else (node, path)
         if is_rule:
             family, fields = (
