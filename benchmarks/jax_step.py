@@ -29,6 +29,15 @@ BLOCK = [(768, 2304), (2304,), (768, 768), (768,), (768, 3072), (3072,), (3072, 
 SHAPES = BLOCK * 6  # Half of GPT-2's blocks.
 SIZE = sum(map(math.prod, SHAPES))
 SCALE = 1024.0
+POLICIES = [  # The masters and the slots of bf16 weights.
+    ("copy", "fp32"),
+    ("split", "fp32"),
+    ("stochastic", "fp32"),
+    ("split", "bf16"),
+    ("split", "8bit"),
+    ("stochastic", "8bit"),
+]
+GRADIENTS = ("float32", "float16", "bfloat16")
 ON_CPU = jax.default_backend() == "cpu"
 QUEUED = 1 if ON_CPU else 20  # Steps a turn. As in training, a GPU runs one while the host sends the next.
 HAS_JMP = importlib.util.find_spec("jmp") is not None
@@ -41,9 +50,9 @@ def arrays(seed: int, dtype: Any) -> list[jax.Array]:
 
 
 def ours(
-    plain: optax.GradientTransformation, params: Any, dtype: str = "fp16", master: str = "copy"
+    plain: optax.GradientTransformation, params: Any, dtype: str = "fp16", master: str = "copy", slots: str = "fp32"
 ) -> tuple[Step, Any]:
-    policy = mpcore.Policy(dtype, master=master, loss_scale=mpcore.LossScale(init_scale=SCALE))
+    policy = mpcore.Policy(dtype, master=master, slots=slots, loss_scale=mpcore.LossScale(init_scale=SCALE))
     tx = mp.wrap(plain, precision=policy, clip_norm=1.0)
 
     def step(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
@@ -53,8 +62,8 @@ def ours(
     return step, tx.init(params)
 
 
-def peers(params: Any) -> tuple[Step, Any]:
-    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+def peers(params: Any, mu_dtype: Any = None) -> tuple[Step, Any]:
+    tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3, mu_dtype=mu_dtype))
 
     def with_jmp(params: Any, state: Any, grads: Any) -> tuple[Any, Any]:
         """The step as jmp's manual writes it."""
@@ -88,6 +97,7 @@ class Contender:
         step, self.state = build(self.params)
         self.step = jax.jit(step, donate_argnums=(0, 1)).lower(self.params, self.state, grads).compile()
         memory: Any = self.step.memory_analysis()
+        self.held = sum(x.nbytes for x in jax.tree.leaves((self.params, self.state, grads))) / SIZE
         self.temporary = memory.temp_size_in_bytes / SIZE
 
     def __call__(self) -> None:
@@ -103,31 +113,37 @@ def compare(gradients: str, seconds: float) -> None:
         "optax.adamw": lambda params: ours(optax.adamw(1e-3), params),
     }
     contenders = {PEER: Contender(peers, jnp.float32, grads)}
+    if gradients == "bfloat16":  # Optax's own way to a smaller state.
+        contenders[f"{PEER}, bf16 mu"] = Contender(partial(peers, mu_dtype=jnp.bfloat16), jnp.float32, grads)
+    # A peer's temporaries are freed after it returns, which would count against whoever came next.
+    rivals, turns = list(contenders), dict[str, Callable[[], object]]()
+    for name in rivals:
+        turns |= {name: contenders[name], f"after {name}": lambda: time.sleep(0.03 * ON_CPU)}
     for name, build in builds.items() if gradients != "bfloat16" else ():
         contenders[name] = Contender(build, jnp.float32, grads)
         if gradients == "float16":
             contenders[f"{name}, fp16 weights"] = Contender(build, jnp.float16, grads)
-    for master in ("copy", "split", "stochastic") if gradients == "bfloat16" else ():
-        build = partial(ours, optax.adamw(1e-3), dtype="bf16", master=master)
-        contenders[f"optax.adamw, bf16, {master}"] = Contender(build, jnp.bfloat16, grads)
-    # The peer's temporaries are freed after it returns, which would count against whoever came next.
-    turns: dict[str, Callable[[], object]] = {PEER: contenders[PEER], "": lambda: time.sleep(0.03 * ON_CPU)}
+    for master, slots in POLICIES if gradients == "bfloat16" else ():
+        build = partial(ours, optax.adamw(1e-3), dtype="bf16", master=master, slots=slots)
+        contenders[f"optax.adamw, {master}, {slots} slots"] = Contender(build, jnp.bfloat16, grads)
     times = interleaved(turns | contenders, seconds=seconds)
+    fastest = min(times[name] for name in rivals)
     print(f"{gradients} gradients")
     for name, contender in contenders.items():
         print(
-            f"  {name:32} {1e3 * times[name] / QUEUED:7.2f} ms {times[PEER] / times[name]:5.2f}x "
-            f"{contender.temporary:6.2f} temporary bytes a parameter"
+            f"  {name:36} {1e3 * times[name] / QUEUED:7.2f} ms {fastest / times[name]:5.2f}x "
+            f"{contender.held:6.2f} held and {contender.temporary:5.2f} temporary bytes a parameter"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=10, help="for each dtype of gradients")
+    parser.add_argument("--gradients", nargs="+", choices=GRADIENTS, default=GRADIENTS)
     args = parser.parse_args()
     hardware = processor() if ON_CPU else jax.devices()[0].device_kind
     print(f"{hardware}; JAX {jax.__version__}; {SIZE / 1e6:.1f}M parameters")
-    for gradients in ("float32", "float16", "bfloat16"):
+    for gradients in args.gradients:
         compare(gradients, args.seconds)
 
 

@@ -27,6 +27,10 @@ def autocast(function: Callable[_Arguments, _Result], precision: Any) -> Callabl
     """`function` with its matrix products and convolutions in `precision`. Every value keeps its dtype.
 
     It is traced as under `jit`, but only the floating arrays among its arguments are. It may be a model itself.
+
+    Args:
+        function: Any callable, such as a loss, a method or an nnx or Equinox model.
+        precision: "fp16", "bf16", "fp32", a JAX dtype, or an `mpcore.Policy`, whose `keep_fp32` spares some weights.
     """
     _check_callable("function", function)
     policy = as_policy(precision)
@@ -46,6 +50,11 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
 
     The result gives the unscaled loss, and the scaled gradients of its first argument, which are what `update` takes.
     That argument may be an nnx or Equinox model. Make it anew in each step, from that step's state.
+
+    Args:
+        loss_fn: Takes the weights and any other arguments, and returns the unscaled loss. It runs as under `autocast`.
+        state: The state of a wrapped transformation.
+        has_aux: Whether `loss_fn` returns a pair of the loss and something else, as in JAX.
     """
     _check_callable("loss_fn", loss_fn)
     setup = setup_of(state)

@@ -27,6 +27,10 @@ def cast(tree: _Tree, precision: Any) -> _Tree:
     Batch statistics, fp8 ranges, integers, booleans, random keys, complex numbers and Python's own values stay as they
     are. So do the variables of an nnx model that are not parameters: the result shares them, so that its forward pass
     updates the model's own.
+
+    Args:
+        tree: The weights, a model, or any other tree. It is not changed.
+        precision: "fp16", "bf16", "fp32", a JAX dtype, or an `mpcore.Policy`.
     """
     policy, paths, leaves = as_policy(precision), [path for path, _ in walk(tree)], jax.tree.leaves(tree)
     bare = [path[type(tree) is tuple :] for path in paths]  # A model may lie in a tuple beside its batch.

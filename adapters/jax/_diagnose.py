@@ -30,7 +30,11 @@ from mpcore.jax._trees import Tree, is_array, is_flax, is_traced, named
 def diagnose(loss_fn: Callable[[Tree], Any], params: Tree, state: Any) -> Diagnosis:
     """Find which layer, if any, needs fp32. This changes nothing, not even an nnx model.
 
-    `loss_fn(params)` returns the unscaled loss of one batch. It runs as `value_and_grad` runs it, and in fp32.
+    Args:
+        loss_fn: `loss_fn(params)` returns the unscaled loss of one batch. It runs as `value_and_grad` runs it, and
+            in fp32.
+        params: The weights, or an nnx or Equinox model.
+        state: The state of a wrapped transformation, which has the policy and the loss scale.
     """
     policy, scale = setup_of(state).policy, loss_scale(state)
     if is_traced((params, scale)):

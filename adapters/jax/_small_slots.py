@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -89,8 +90,8 @@ def encoded(new: Tree, state: Tree, step: Array, axes: Axes, after: Mapping[str,
                     raise _split_blocks(name, x)
                 first, start = _encodings.first_phase(name_key(name)), axes.start(name, x.codes).view(jnp.int32)
                 phase = _encodings.phases(first, len(jobs[name]), jnp.int32(count) * waits.get(name, 1), start)
-                jobs[name].append(_Job(values, x.encoding, phase))
-    _encode_in_turn(jobs)
+                jobs[name].append(_Job(values, x, phase))
+    _encode_in_turn(jobs, applies)
     for index in {index for index, _ in slots}:
         trees = {key: filled(tree, slots[index, key]) for key, tree in _slots_in(holders[index]).items()}
         holders[index] = _with_slots(holders[index], trees)
@@ -99,11 +100,11 @@ def encoded(new: Tree, state: Tree, step: Array, axes: Axes, after: Mapping[str,
 
 class _Job(NamedTuple):
     values: dict[str, Any]  # One slot, by the names of the weights.
-    encoding: str
+    old: Small
     phase: Array
 
 
-def _encode_in_turn(jobs: Mapping[str, list[_Job]]) -> None:
+def _encode_in_turn(jobs: Mapping[str, list[_Job]], applies: Array) -> None:
     """Each weight's 8-bit slots wait for those of the last, or a GPU would hold the halfway form of all at once."""
     done: dict[Hashable, list[Array]] = {}  # Under `shard_map`, a barrier would make replicas vary as shards do.
     for name, slots in jobs.items():
@@ -111,8 +112,12 @@ def _encode_in_turn(jobs: Mapping[str, list[_Job]]) -> None:
         if done.get(axes):
             phases, _ = lax.optimization_barrier((phases, done[axes]))
         for job, phase in zip(slots, phases, strict=True):
-            job.values[name] = _codes.encoded(job.values[name], job.encoding, phase)
-        done[axes] = [job.values[name].codes for job in slots if job.encoding != "bf16"]
+            new = _codes.encoded(job.values[name], job.old.encoding, phase)
+            if new.tops is not None and not jax.typeof(new.codes).sharding.mesh.empty:
+                # Blocks that straddle shards are gathered. This link to the old codes has XLA shard the new ones again.
+                new = replace(new, codes=jnp.where(applies, new.codes, job.old.codes))
+            job.values[name] = new
+        done[axes] = [job.values[name].codes for job in slots if job.old.encoding != "bf16"]
 
 
 def _waits(after: Mapping[str, Array], applies: Array) -> dict[str, Array]:

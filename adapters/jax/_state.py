@@ -193,7 +193,11 @@ def progress(state: MixedState) -> Progress:
 
 
 def stats(state: Any) -> Stats:
-    """A snapshot of the run. Inside `jit` its numbers and flags are traced, and `overflowed` is empty."""
+    """A snapshot of the run. Inside `jit` its numbers and flags are traced, and `overflowed` is empty.
+
+    Args:
+        state: The state of a wrapped transformation. Outside `jit` this waits for its device.
+    """
     settings = scale_settings(setup_of(state).policy)
     scaler, grad_norm, _ = _numbers(state)
     if not is_traced((scaler, grad_norm)):
@@ -206,7 +210,12 @@ def stats(state: Any) -> Stats:
 
 
 def scale(loss: _Tree, state: Any) -> _Tree:
-    """`loss` times the loss scale, in fp32. It may be a tree, such as gradients that were unscaled and edited."""
+    """`loss` times the loss scale, in fp32.
+
+    Args:
+        loss: A number, or a tree such as gradients that were unscaled and edited.
+        state: The state of a wrapped transformation, from this step.
+    """
     factor = loss_scale(state)
     with jax.named_scope(SCALE):
         scaled: _Tree = _mapped(lambda x: _wide(x) * factor, loss, SCALE, factor)
@@ -214,7 +223,12 @@ def scale(loss: _Tree, state: Any) -> _Tree:
 
 
 def unscale(grads: _Tree, state: Any) -> _Tree:
-    """The true gradients, in fp32, for looking at. `update` takes the scaled ones."""
+    """The true gradients, in fp32, for looking at. `update` takes the scaled ones.
+
+    Args:
+        grads: The scaled gradients, as `value_and_grad` gives them.
+        state: The state of a wrapped transformation that they were scaled with.
+    """
     factor = loss_scale(state)
     with jax.named_scope(UNSCALE):
         unscaled: _Tree = _mapped(lambda x: _wide(x) / factor, grads, UNSCALE, True)
@@ -238,14 +252,24 @@ def _is_number(leaf: Any) -> bool:
 
 
 def masters(params: Tree, state: Any) -> Mapping[str, Array]:
-    """The fp32 weights by name. The mapping is read-only, and makes each value as it is read."""
+    """The fp32 weights by name. The mapping is read-only, and makes each value as it is read.
+
+    Args:
+        params: The weights or the model, of which the state may be for a part.
+        state: The state of a wrapped transformation.
+    """
     (prefix, weights), copies = part_of(params, state), named(state.copies)
     pairs = {prefix + name: (weight, copies.get(name)) for name, weight in weights.items() if is_inexact(weight)}
     return LazyMapping(pairs, lambda pair: master_of(*pair))
 
 
 def averages(params: _Tree, state: Any) -> _Tree:
-    """A tree like `params` with the averages of the weights, in fp32. A frozen weight is its own average."""
+    """A tree like `params` with the averages of the weights, in fp32. A frozen weight is its own average.
+
+    Args:
+        params: The weights or the model, of which the state may be for a part.
+        state: The state of a wrapped transformation that has an `average`.
+    """
     prefix, weights = part_of(params, state)
     if not isinstance(state.masters, Averaged):
         raise no_average()

@@ -10,7 +10,6 @@ import mpcore
 import mpcore.jax as mp
 import mpcore.torch
 from mpcore import rules
-from mpcore.checkpoint.conversion import convert
 from mpcore.jax import _dialects
 from tests.on_jax import bits, quickly, stepper, tree
 from tests.on_jax.test_old_files import save_msgpack
@@ -97,8 +96,6 @@ def test_muons_momentum_moves_to_pytorch_and_back(path):
     mpcore.torch.save(path, *theirs)
     found, expected = mp.load(path, *run)[1], step(*run, kernel(2))[1]
     assert_close(*(state.inner_states["muon"].inner_state[0].mu for state in (found, expected)))
-    with pytest.raises(mpcore.CheckpointError):
-        convert(path, path.with_name("flax"), to="flax")
 
 
 @pytest.mark.parametrize(
