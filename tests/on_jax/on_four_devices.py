@@ -247,6 +247,11 @@ def test_under_jit_small_slots_are_sharded_and_have_one_devices_bytes(kind, arou
     assert bits((loaded[0], loaded[1].inner)) == bits((small_on_one_device()[0], small_on_one_device()[1].inner))
 
 
+def test_under_jit_codes_stay_sharded_where_their_blocks_straddle_shards():
+    tx, w = small()[0], jax.device_put(np.ones((64, 70), np.float32), NamedSharding(mesh(), P(None, "y")))
+    assert jax.jit(tx.update)(w, tx.init(w), w)[1].slots["m"].signed_codes.sharding == w.sharding
+
+
 def test_under_shard_map_small_slots_need_whole_blocks():
     def run(shapes, specs):
         (tx, steps), params = small(axis_name=("x", "y")), random_arrays(shapes, 0)
