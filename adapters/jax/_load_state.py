@@ -12,6 +12,7 @@ from mpcore._errors import CheckpointError, beyond_fp16, listing, show, warn
 from mpcore._packing import pack
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import schema
+from mpcore.checkpoint.foreign.flax_runs import FROM_RULE
 from mpcore.checkpoint.loading import Plan, check_kind, exceeds_fp16, warn_of_new_averages
 from mpcore.checkpoint.moving import conventions, matching
 from mpcore.checkpoint.moving.fitting import Fit
@@ -163,7 +164,7 @@ def _check_rules(run: Run, saved: schema.Optimizer) -> None:
             before, now = (
                 conventions.known_options(x, FRAMEWORK, group.rule or live.rule or "") for x in (group, live)
             )
-            for key, value in now.items():
+            for key, value in () if FROM_RULE in group.native else now.items():
                 if before.get(key, value) != value and key not in live.native.get("scheduled", ()):
                     differences[f"{key}={show(before[key])} (now {show(value)})"] = None
     if differences:

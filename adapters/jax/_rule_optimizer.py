@@ -117,9 +117,10 @@ class _RuleOptimizer:
         count = jnp.int32(0)
         options = options_at(self.rule, count)
         options |= {CARRIED + key: options[key] for key in self.rule.trace().carried}
-        state = self._state(count, sharded_like(slots, params), options, self._undecayed(params))
+        encodings = {choice: _encodings(self.rule, choice) for choice in SLOTS[1:]}
+        state = self._state(count, sharded_like(slots, params), options, self._undecayed(params), encodings)
         for mapped in states_being_mapped(params, RuleState):
-            if mapped.rule._replace(undecayed=[]) == state.rule:
+            if mapped.rule._replace(undecayed=[], encodings=encodings) == state.rule:
                 return state._replace(setup=mapped.setup)
         result: RuleState = replicated_beside(state, params)
         return result
@@ -157,14 +158,18 @@ class _RuleOptimizer:
             carried = dict(zip(trace.carried, new[len(slots) :], strict=True))
         options |= {CARRIED + key: value for key, value in carried.items()}
         trees = {slot: filled(state.slots[slot], values) for slot, values in slots.items()}
-        return filled(updates, changes), self._state(count, trees, options, undecayed)
+        return filled(updates, changes), self._state(count, trees, options, undecayed, state.rule.encodings)
 
-    def _state(self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str]) -> RuleState:
+    def _state(
+        self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str], encodings: Any
+    ) -> RuleState:
         fixed = {key: None if key in options else value for key, value in self.rule.options.items()}
         record = {key: jnp.array(value, jnp.float32) for key, value in options.items()}
-        encodings = {choice: _encodings(self.rule, choice) for choice in SLOTS[1:]}
         description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule), encodings)
-        return RuleState(count, slots, record, static(json.dumps(description)))
+        text = json.dumps(
+            description if encodings else description[:-1]
+        )  # An old pickle has none, and a loop keeps it so.
+        return RuleState(count, slots, record, static(text))
 
     def _undecayed(self, params: Tree) -> set[str]:
         mask = self.decay_mask

@@ -261,5 +261,6 @@ def test_plain_weights_come_from_the_masters_or_the_averages_in_a_flax_file(mast
     state = trained(started(tx, dtype=jnp.bfloat16))
     (tmp_path / "state").write_bytes(serialization.to_bytes(state))
     convert(tmp_path / "state", path, to="safetensors", hints=Hints(average=average))
-    expected = (mp.averages if average else mp.masters)(state.params, state.opt_state)["a"]["kernel"]
+    run = state.params, state.opt_state
+    expected = mp.averages(*run)["a"]["kernel"] if average else mp.masters(*run)["a.kernel"]
     np.testing.assert_equal(safetensors.numpy.load_file(path)["a.weight"], np.asarray(expected).T)

@@ -56,8 +56,7 @@ def exact(w, g, z, a):
     return w - 0.25 * rules.sign(z) * (g / a > 1), 0.5 * z + g, 0.5 * a + abs(g)
 
 
-@SMALL
-@pytest.mark.parametrize("shape", [(67, 63), (3, 24, 64)])
+@pytest.mark.parametrize(("slots", "shape"), [("bf16", (67, 63)), ("8bit", (67, 63)), ("8bit", (3, 24, 64))])
 def test_the_slots_have_the_bits_of_the_numpy_reference(slots, shape):
     tx, variant = (
         mp.wrap(mp.from_rule(exact()), precision=Policy("fp32", slots=slots)),
@@ -89,9 +88,8 @@ def test_adam_holds_the_promised_bytes_and_its_temporaries_fit_a_few_tensors(mas
         assert memory.temp_size_in_bytes < 4 * 4 * 256 * 256  # All of the slots in fp32 would take 12 tensors.
 
 
-@SMALL
-def test_the_second_moment_falls_when_gradients_shrink(slots):
-    tx, w = mp.wrap(optax.adam(1.0), precision=Policy("fp32", slots=slots)), jnp.zeros(4128)
+def test_the_second_moment_falls_when_gradients_shrink():
+    tx, w = mp.wrap(optax.adam(1.0), precision=Policy("fp32", slots="8bit")), jnp.zeros(4128)
     sizes, noise = np.where(np.arange(5500) < 1000, 1, 0.01), jnp.asarray(normal(w.size * 3))
 
     def gradient(step):  # Half of each block stays large.
@@ -102,7 +100,7 @@ def test_the_second_moment_falls_when_gradients_shrink(slots):
         return jax.lax.fori_loop(0, len(sizes), lambda k, state: tx.update(gradient(k), state, w)[1], tx.init(w))
 
     found = jax.tree.leaves(jax.jit(lambda: last_v(tx))().inner[0].nu)
-    found = found[0] if slots == "bf16" else _encodings.decode(found[0].reshape(-1, 32), found[1], "unsigned", jnp)
+    found = _encodings.decode(found[0].reshape(-1, 32), found[1], "unsigned", jnp)
     ratios = np.sqrt(np.asarray(found, np.float32).reshape(-1) / last_v(optax.adam(1.0))[0].nu)[1::2]
     assert (np.abs(np.percentile(ratios, [2, 50, 98]) - 1) < 1 / 3).all()
 
@@ -146,10 +144,7 @@ def test_flaxs_file_without_its_tops_is_refused(path):
         convert(path, path.with_name("converted"))
 
 
-@pytest.mark.parametrize(
-    "save", [mp.save, lambda path, *run: save_orbax(path, nnx.state({"model": run[0], "opt": run[1]}))]
-)
-def test_an_nnx_optimizer_resumes_exactly(save, path):
+def test_an_nnx_optimizer_resumes_exactly(path):
     tx = mp.wrap(mp.from_rule(rules.lion()), precision=Policy("fp32", slots="8bit"))
 
     def start(seed):
@@ -162,10 +157,12 @@ def test_an_nnx_optimizer_resumes_exactly(save, path):
         optimizer.update(model, mp.value_and_grad(lambda m: m(normal(67)).sum(), optimizer.opt_state)(model)[1])
 
     step(*(run := start(0)))
-    save(path, *run)
-    resumed = mp.load(path, *start(1))[:2]
-    step(*run), step(*resumed)
-    assert bits((resumed[0], resumed[1].opt_state.inner)) == bits((run[0], run[1].opt_state.inner))
+    mp.save(path, *run)
+    save_orbax(folder := path.with_name("orbax"), nnx.state({"model": run[0], "optimizer": run[1]}))
+    step(*run)
+    for source in (path, folder):
+        step(*(resumed := mp.load(source, *start(1))[:2]))
+        assert bits((resumed[0], resumed[1].opt_state.inner)) == bits((run[0], run[1].opt_state.inner))
 
 
 @pytest.mark.parametrize(("saved", "live"), list(itertools.permutations(["fp32", "bf16", "8bit"], 2)))

@@ -25,6 +25,7 @@ from mpcore.checkpoint.moving.conventions import HOLDS_RATE, UNKNOWN_FAMILY
 from mpcore.checkpoint.tensor import Stored, from_numpy
 
 FRAMEWORK = "jax"
+FROM_RULE = "from_rule"  # A key of a group's `native`: it ran a rule, which the file does not name.
 _USUAL = ("params", "model", "target", "variables")
 _OPTIMIZER = ("opt_state", "optimizer_state", "opt_states")
 _WRAPPED = {"inner", "masters", "scaler"}  # Among the fields of a wrapped transformation's state.
@@ -200,6 +201,7 @@ class _Optax:
         self._counts: dict[str, int] = {}
         self._families: dict[str, str] = {}
         self._holding: set[str] = set()  # The parameters whose momentum holds the learning rate.
+        self._ruled: set[str] = set()
         self._shared: dict[str, Stored] = {}
 
     def optimizer(self, tree: Mapping[str, Any], around: Mapping[str, Any], slots: str) -> schema.Optimizer:
@@ -233,7 +235,10 @@ class _Optax:
             "optional": optional,
             "window": window if window and window["calls"] else None,
         }
-        groups = [schema.Group(tuple(each), family, None, {}, None, {}) for family, each in members.items()]
+        groups = [
+            schema.Group(tuple(each), family, None, {}, None, {FROM_RULE: True} if self._ruled & {*each} else {})
+            for family, each in members.items()
+        ]
         return schema.Optimizer(scalers.after(progress, steps), groups, states, native, averages)
 
     def _progress(
@@ -293,6 +298,7 @@ class _Optax:
             holds = last and family == "sgd" and not is_rule
             state.slots[slot] = model.negated(tensor) if holds else tensor
             self._families.setdefault(name, live if is_rule and live else family)
+            self._ruled |= {name} if is_rule else set()
             self._holding |= {name} if holds else set()
 
 
