@@ -62,7 +62,8 @@ def joined(state: Tree) -> Tree:
     def slot(node: Any) -> Tree:
         (codes, structure), encoding = jax.tree.flatten(node[0]), _ENCODINGS[type(node)]
         tops, stored = iter(jax.tree.leaves(node[1:])), jnp.bfloat16 if encoding == "bf16" else jnp.uint8
-        return structure.unflatten(Small(encoding, x, next(tops, None)) if x.dtype == stored else x for x in codes)
+        leaves = [Small(encoding, x, next(tops, None)) if x.dtype == stored else x for x in codes]
+        return jax.tree.unflatten(structure, leaves)
 
     return jax.tree.map(lambda node: slot(node) if is_node(node) else node, state, is_leaf=is_node)
 
@@ -116,7 +117,8 @@ def blocks(x: Array) -> Array:
 
 def decoded(slot: Small) -> Array:
     if slot.encoding == "bf16":
-        return (slot.codes.view(jnp.uint16).astype(jnp.uint32) << 16).view(jnp.float32)  # XLA may drop a conversion.
+        bits: Array = slot.codes.view(jnp.uint16).astype(jnp.uint32) << 16  # XLA may drop a conversion.
+        return bits.view(jnp.float32)
     values: Array = _laid_out(partial(_decoded, slot.encoding), slot.codes, tops=False)(slot.codes, slot.tops)
     return values
 

@@ -67,8 +67,9 @@ def replicated_beside(state: Tree, params: Tree) -> Tree:
 
 def _following(leaf: Any, weight: Any, are_tops: bool) -> Any:
     if sharding := sharding_of(weight):
-        is_cut = are_tops and isinstance(sharding, NamedSharding)
-        return _placed(leaf, tops_sharding(sharding, weight.shape) if is_cut else sharding)
+        if are_tops and isinstance(sharding, NamedSharding):
+            sharding = tops_sharding(sharding, weight.shape)
+        return _placed(leaf, sharding)
     if are_tops and isinstance(weight, jax.core.Tracer) and any(jax.typeof(weight).sharding.spec):
         return leaf  # Its type has the explicit axes.
     if isinstance(weight, jax.core.Tracer) and not jax.sharding.get_abstract_mesh().manual_axes:

@@ -95,7 +95,7 @@ def encoded(new: Tree, state: Tree, step: Array, axes: Axes, after: Mapping[str,
     for index in {index for index, _ in slots}:
         trees = {key: filled(tree, slots[index, key]) for key, tree in _slots_in(holders[index]).items()}
         holders[index] = _with_slots(holders[index], trees)
-    return _codes.parted_like(state, structure.unflatten(holders))
+    return _codes.parted_like(state, jax.tree.unflatten(structure, holders))
 
 
 class _Job(NamedTuple):

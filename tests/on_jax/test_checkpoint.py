@@ -115,7 +115,8 @@ def test_renamed_and_partial_loads_carry_any_state_along(plain, field, path):
     live = {"body": tree(5)["dense"], "head": jnp.ones(2)}
     with pytest.raises(mpcore.CheckpointError, match="missing: 'head'"):
         mp.load(path, live, tx.init(live), rename={"dense": "body"})
-    found, found_state, _ = mp.load(path, live, tx.init(live), rename={"dense": "body"}, strict=False)
+    with pytest.warns(UserWarning, match="none for .head."):
+        found, found_state, _ = mp.load(path, live, tx.init(live), rename={"dense": "body"}, strict=False)
     assert bits(found) == bits({"body": params, "head": live["head"]})
     assert bits(optax.tree.get(found_state.inner, field)["body"]) == bits(optax.tree.get(state.inner, field))
 

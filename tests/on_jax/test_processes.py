@@ -81,7 +81,12 @@ def fusions(text, shape):
     """The result's type and the body of each kernel that writes an array of `shape`."""
     entry = text[text.index("\nENTRY") :]
     for result, operation, rest in re.findall(r"= (\(.*?\)|\S+) ([a-z-]+)\((.*)", entry):
-        if "[{},{}]".format(*shape) in result and operation not in ("parameter", "get-tuple-element", "tuple"):
+        if "[{},{}]".format(*shape) in result and operation not in (
+            "parameter",
+            "get-tuple-element",
+            "tuple",
+            "bitcast",
+        ):
             assert operation == "fusion"
             yield result, body(text, re.search(r"calls=(%[\w.]+)", rest)[1])
 
