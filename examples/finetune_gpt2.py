@@ -1,15 +1,17 @@
 """Fine-tune a language model on a text file in bf16. Kill it at any time; the same command goes on exactly.
 
 python examples/finetune_gpt2.py book.txt --export out/model
-python examples/finetune_gpt2.py book.txt --precision fp32 --checkpoint out/fp32.safetensors
+python examples/finetune_gpt2.py book.txt --precision fp32 --checkpoint out/fp32
 python examples/finetune_gpt2.py book.txt --master stochastic --slots 8bit    # Adam in six bytes a parameter
 torchrun --nproc-per-node 2 examples/finetune_gpt2.py book.txt
 
+On SIGTERM, which job schedulers send before they kill, it ends its step, saves and stops.
 Under torchrun the model is sharded with FSDP2, and the ranks share each batch. Any number of them can go on with it.
 """
 
 import argparse
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -37,7 +39,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--precision", default="bf16", choices=["bf16", "fp16", "fp32"])
     parser.add_argument("--master", default="param", choices=["param", "copy", "split", "stochastic"])
     parser.add_argument("--slots", default="fp32", choices=["fp32", "bf16", "8bit"])
-    parser.add_argument("--checkpoint", type=Path, default=Path("out/gpt2.safetensors"))
+    parser.add_argument(
+        "--checkpoint", type=Path, default=Path("out/gpt2"), help="a folder, which keeps the last three"
+    )
     parser.add_argument("--export", type=Path, help="a folder for the trained model, which loads without mpcore")
     parser.add_argument("--steps", type=positive, default=20)
     parser.add_argument("--save-every", type=positive, default=5)
@@ -64,7 +68,7 @@ def shard(model: torch.nn.Module, device: str, size: int) -> None:
     fully_shard(model, mesh=mesh)
 
 
-def main() -> None:
+def main() -> int:
     args = arguments()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     rank, size = join_ranks(device)
@@ -91,14 +95,17 @@ def main() -> None:
     opt = mp.wrap(model, torch.optim.AdamW(model.parameters(), lr=1e-4), precision=policy, clip_norm=1.0)
     scheduler = torch.optim.lr_scheduler.LinearLR(opt, start_factor=0.1, total_iters=10)
 
-    done = 0
-    args.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-    if args.checkpoint.exists():
-        extra = mp.load(args.checkpoint, model, opt)
+    done, folder = 0, mpcore.Folder(args.checkpoint)
+    if folder.latest:
+        extra = mp.load(folder, model, opt)
         scheduler.load_state_dict(extra["scheduler"])
         done = extra["step"]
         say(f"Resuming from step {done}.")
     say(f"{args.precision} on {device}; the update runs on: {opt.stats.path}")
+
+    # The handler only takes note. A save in the middle of the loop would not match `step` and the scheduler.
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
 
     for step in range(done + 1, args.steps + 1):
         # A sample's number alone decides its text and its dropout, so it does not matter which rank takes it.
@@ -115,11 +122,18 @@ def main() -> None:
         opt.zero_grad()
         if not opt.stats.skipped:
             scheduler.step()
+        sums = torch.stack([total, total.new_tensor(len(signals))])
         if size > 1:
-            distributed.all_reduce(total)
-        say(f"step {step} loss {total.item():.9g}")
-        if step % args.save_every == 0 or step == args.steps:
-            mp.save(args.checkpoint, model, opt, extra={"step": step, "scheduler": scheduler.state_dict()})
+            distributed.all_reduce(sums)  # So that all ranks stop after the same step.
+        mean_loss, must_stop = sums.tolist()
+        say(f"step {step} loss {mean_loss:.9g}")
+        if must_stop or step % args.save_every == 0 or step == args.steps:
+            mp.save(folder, model, opt, extra={"step": step, "scheduler": scheduler.state_dict()})
+        if must_stop and step < args.steps:
+            folder.wait()
+            say(f"Stopped after step {step}.")
+            return 128 + signal.SIGTERM
+    folder.wait()
 
     if args.export:
         weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True)) if size > 1 else None
@@ -128,12 +142,14 @@ def main() -> None:
                 model.save_pretrained(args.export, state_dict=weights)
                 tokenizer.save_pretrained(args.export)
         say(f"Exported to {args.export}.")
+    return 0
 
 
 if __name__ == "__main__":
     try:
-        main()
+        status = main()
     except mpcore.Error as error:
         sys.exit(str(error))
     if distributed.is_initialized():
         distributed.destroy_process_group()
+    sys.exit(status)

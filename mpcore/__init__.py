@@ -7,6 +7,7 @@ from mpcore import rules
 from mpcore._errors import CheckpointError, ConfigError, Error, StalledError
 from mpcore._loss_scale import LossScale
 from mpcore._policy import Policy
+from mpcore.checkpoint.folder import Folder
 from mpcore.checkpoint.view import Checkpoint
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "Error",
+    "Folder",
     "LossScale",
     "Policy",
     "StalledError",

@@ -15,11 +15,12 @@ from mpcore.checkpoint.moving.differences import warn_of_left_out
 from mpcore.checkpoint.moving.fitting import Fit
 from mpcore.checkpoint.moving.matching import Guide, Layout, LiveTensor, Rename
 from mpcore.checkpoint.moving.report import Match, dry_run
+from mpcore.checkpoint.series import alone
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._layers import layer_axes
 from mpcore.jax._load_state import read, read_weights, restored_state
-from mpcore.jax._ranks import agree, needs_others, together
+from mpcore.jax._ranks import agree, exchange, needs_others, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
 from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._tensors import placed_like, stored_shape, to_numpy
@@ -41,7 +42,8 @@ def load(
     """Load what `save` wrote, and return `(params, state, extra)`.
 
     Args:
-        path: The file, from any adapter or of an older tool, or several that make one run.
+        path: The file, from any adapter or of an older tool, or several that make one run. Of a `Folder`, the newest
+            whole checkpoint is taken.
         params: Gives the structure, dtypes and sharding of the weights. It may come from `jax.eval_shape`.
         state: The same for the state, as `init` makes it, or an `nnx.Optimizer`. Its policy stands. It may be for a
             part of `params`. Without it, None is returned.
@@ -67,7 +69,20 @@ def match(
     rename: Rename | None = None,
     layout: Layout | None = None,
 ) -> Match:
-    """What `load` would do with these arguments, as a report to print."""
+    """What `load` would do with these arguments, as a report to print. Nothing changes.
+
+    The report has `pairs`, `missing`, `unused`, `notes` and `exact`.
+
+    Args:
+        path: The file, several that make one run, or a `Folder`.
+        params: The weights, which are matched by name. They may come from `jax.eval_shape`.
+        state: The state, as `init` makes it, or an `nnx.Optimizer`, which is then matched too.
+        buffers: A tree of the model's other arrays, such as batch statistics.
+        rule: The rule that an Optax transformation equals, to be compared with the saved one.
+        strict: Whether `load` would refuse names that only one side has.
+        rename: From saved names, or their dotted prefixes, to live ones. `{i}` stands for a number.
+        layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
+    """
 
     def check(guide: Guide) -> None:
         with _checked(path, params, state, buffers, rule, guide):
@@ -87,7 +102,8 @@ def _checked(
         state = replicated_beside(sharded_like(state, params), params)
         run, others = Run(params, state, rule), arrays(buffers)
         guide.check_layout([*run.weights, *others])
-        with sources.loading(path, run.describe(others, guide.plain_rename)) as contents:
+        live = run.describe(others, guide.plain_rename)
+        with sources.loading(path, live, exchange if is_shared else alone) as contents:
             if is_shared:  # Each reads the file for itself, and one may see an older one.
                 agree("the file that they read", (list(contents.weights), [x.progress for x in contents.optimizers]))
             # Other frameworks draw the line between weights and buffers elsewhere.

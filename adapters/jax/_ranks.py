@@ -4,6 +4,7 @@ Replicated arrays are no such case: a process may save or load them alone, so no
 """
 
 import hashlib
+import json
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -43,12 +44,22 @@ def together(is_shared: bool, kind: type[Error] = CheckpointError) -> AbstractCo
 
 def agree(what: str, value: object) -> None:
     """Go on only if every process has got here, with the same `value`."""
-    messages = _exchange(_SOUND + hashlib.sha256(repr((what, value)).encode()).hexdigest().encode())
+    messages = exchange(digest((what, value)))
+    if (other := next((index for index, each in enumerate(messages) if each != messages[0]), None)) is not None:
+        raise Apart(f"Processes 0 and {other} differ in {what}. Make the same call, with the same arguments, on all.")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def exchange(value: Any) -> list[Any]:
+    """Each process's short plain `value`, within `together`."""
+    messages = _exchange(_SOUND + json.dumps(value).encode())
     for index, message in enumerate(messages):
         if message.startswith(_FAILED):
             raise Apart(f"Process {index} failed: {message[1:].decode(errors='replace')}")
-    if (other := next((index for index, each in enumerate(messages) if each != messages[0]), None)) is not None:
-        raise Apart(f"Processes 0 and {other} differ in {what}. Make the same call, with the same arguments, on all.")
+    return [json.loads(message[1:]) for message in messages]
 
 
 def _exchange(message: bytes) -> list[bytes]:

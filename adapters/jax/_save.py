@@ -13,12 +13,14 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import start
 from mpcore._stats import Progress
 from mpcore.checkpoint import container, schema
+from mpcore.checkpoint.folder import Folder, destination
 from mpcore.checkpoint.moving.layouts import flax_axes
+from mpcore.checkpoint.series import alone
 from mpcore.checkpoint.tensor import CARRIERS, Stored
 from mpcore.jax._dialects import Place
 from mpcore.jax._layers import layer_axes
 from mpcore.jax._masters import master_of
-from mpcore.jax._ranks import agree, needs_others, to_host, together
+from mpcore.jax._ranks import agree, digest, exchange, needs_others, to_host, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
 from mpcore.jax._state import progress, setup_of
 from mpcore.jax._tensors import is_inexact, store, to_numpy
@@ -40,7 +42,7 @@ def save(
     Where an array is sharded over several processes, all of them call this, and the first one writes.
 
     Args:
-        path: The file.
+        path: The file, or a `Folder`, which gets a new file and by default writes it in the background.
         params: The weights. Those that have masters are saved as their masters.
         state: The state of a transformation, wrapped or plain, or an `nnx.Optimizer`. It may be for a part of `params`.
         extra: Numbers, strings, arrays, random keys and containers of those, which `load` returns.
@@ -82,12 +84,24 @@ def save(
             agree("the run that they save", ([*run.weights, *others], [x.progress for x in contents.optimizers]))
             # Places decide the order of gathering, in which the shards of two arrays could otherwise be joined.
             agree("the places of sharded arrays in `extra`", [key for key, x in tensors.items() if x in gathered])
-        if not is_shared or jax.process_index() == 0:
-            container.write(path, tensors, manifest)
-        else:  # The others join each gathering, in the order of the file.
-            for stored in container.ordered(tensors).values():
-                stored.fetch()
+            agree("whether they save to a Folder", isinstance(path, Folder))
+        leads = not is_shared or jax.process_index() == 0
+        has_replicas = isinstance(path, Folder) and not is_shared and jax.process_count() > 1
+        tag = _fingerprint(run, contents) if has_replicas else None
+        with destination(path, tag=tag, leads=leads, exchange=exchange if is_shared else alone) as put:
+            if leads:
+                put(tensors, manifest)
+            else:  # The others join each gathering, in the order of the file.
+                for stored in container.ordered(tensors).values():
+                    stored.fetch()
     schema.warn_of_spoiled([name for name, x in others.items() if is_inexact(x) and not jnp.isfinite(x).all()])
+
+
+def _fingerprint(run: Run, contents: schema.Contents) -> str:
+    """The same in processes that hold replicas of one state."""
+    local = (x.addressable_data(0) for x in run.weights.values() if isinstance(x, jax.Array) and not is_key(x))
+    sums = [x.view(f"u{min(x.dtype.itemsize, 4)}").sum(dtype=jnp.uint32) for x in local if is_inexact(x) and x.ndim]
+    return digest(([each.progress.scaler for each in contents.optimizers], list(map(int, sums))))
 
 
 def _key_kind(x: Any) -> str | None:

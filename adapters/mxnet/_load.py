@@ -11,7 +11,7 @@ from mxnet.gluon import Block, Trainer
 
 from mpcore._access import Access
 from mpcore._errors import CheckpointError, listing, warn
-from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint import container, folder, schema, sources
 from mpcore.checkpoint.foreign import mxnet_runs
 from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
@@ -43,7 +43,8 @@ def load(
     """Load what `save` wrote, in the net's present precision and on its contexts, and return its `extra`.
 
     Args:
-        path: The file, from any adapter or of an older tool, or several that make one run.
+        path: The file, from any adapter or of an older tool, or several that make one run. Of a `Folder`, the newest
+            whole checkpoint is taken.
         net: Its weights, masters and buffers are set, by name. Deferred shapes are taken from the file.
         trainer: A trainer, wrapped or plain. Its state is set, and from MXNet its hyperparameters.
         strict: Whether names that only one side has are an error.
@@ -66,7 +67,18 @@ def match(
     rename: Rename | None = None,
     layout: Layout | None = None,
 ) -> Match:
-    """What `load` would do with these arguments, as a report to print. Nothing changes."""
+    """What `load` would do with these arguments, as a report to print. Nothing changes.
+
+    The report has `pairs`, `missing`, `unused`, `notes` and `exact`.
+
+    Args:
+        path: The file, several that make one run, or a `Folder`.
+        net: Its weights and buffers are matched by name.
+        trainer: A trainer, wrapped or plain, whose state is then matched too.
+        strict: Whether `load` would refuse names that only one side has.
+        rename: From saved names, or their dotted prefixes, to live ones. `{i}` stands for a number.
+        layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
+    """
 
     def check(guide: Guide) -> None:
         with _checked(path, net, trainer, guide):
@@ -96,7 +108,7 @@ def _checked(
 def load_states(path: container.PathLike, net: Block, trainer: Trainer) -> None:
     """Load all but the weights themselves. The file's masters count wherever the weights are their rounding."""
     with container.about(path, "load"), mx.autograd.pause():
-        training, kind = Training(net, trainer), mxnet_files.kind(path)
+        training, kind = Training(net, trainer), None if folder.holds_checkpoints(path) else mxnet_files.kind(path)
         training.access.refuse_lent("A load of the trainer")
         assert training.inner
         if kind == "params":

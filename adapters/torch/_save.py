@@ -27,7 +27,7 @@ def save(
     If the model is sharded, all its ranks must make this call. Under DDP any may.
 
     Args:
-        path: The file.
+        path: The file, or a `Folder`, which gets a new file and by default writes it in the background.
         model: Its masters, other weights and buffers are saved.
         opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
         extra: Numbers, strings, tensors and containers of those, which `load` returns.

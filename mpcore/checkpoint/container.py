@@ -30,6 +30,11 @@ MAX_HEADER = 100_000_000  # The limit of stock safetensors readers.
 _MAX_RANK = 32
 PIECE = 1 << 20  # Small enough to be still in the cache when its checksum is taken.
 WAY_OUT = "Use an earlier checkpoint, or copy this one again."
+_START = b'{"__metadata__":{"format":"mpcore"'
+
+
+class TooNew(CheckpointError):
+    """A file that is not damaged, and that this release cannot read."""
 
 
 @contextmanager
@@ -72,7 +77,7 @@ def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str, progress
     with replacing(path) as file:
         file.write(draft)
         for key, tensor in tensors.items():
-            for piece in pieces(_fetch(key, tensor)):
+            for piece in pieces(fetch(key, tensor)):
                 checksums[key] = zlib.crc32(piece, checksums[key])
                 advance(file.write(piece))
             piece = memoryview(b"")  # Lets go of this tensor before the next is fetched.
@@ -80,11 +85,11 @@ def write(path: PathLike, tensors: Mapping[str, Stored], manifest: str, progress
         file.write(_header(tensors, checksums, manifest))
 
 
-def _fetch(key: str, tensor: Stored) -> Array:
+def fetch(key: str, tensor: Stored) -> Array:
     array = tensor.fetch()
     if array.shape != tensor.shape:
         raise CheckpointError(f"{show(key)} changed from shape {tensor.shape} to {array.shape} meanwhile.")
-    return np.ascontiguousarray(array, CARRIERS[tensor.dtype])
+    return np.asarray(array, CARRIERS[tensor.dtype], order="C")
 
 
 def pieces(array: Array) -> Iterator[memoryview]:
@@ -130,6 +135,12 @@ def header_checksum(header: Mapping[str, Any]) -> str:
     meaning = {key: [entry["dtype"], entry["shape"]] for key, entry in header.items() if key != "__metadata__"}
     metadata = {key: value for key, value in header["__metadata__"].items() if key != "crc32"}
     return f"{zlib.crc32(dumps([metadata, meaning], sort=True).encode()):08x}"
+
+
+def starts_as_ours(path: PathLike) -> bool:
+    """Whether `write` made the file, whatever has happened to the rest of it."""
+    with open(path, "rb") as file:
+        return file.read(8 + len(_START))[8:] == _START
 
 
 class _Extent(NamedTuple):
@@ -191,7 +202,8 @@ class Reader:
                 "A plain safetensors file goes to `load` or to `mpcore convert`."
             )
         if metadata["version"] != str(VERSION):  # Before the checksum, which a later version may redefine.
-            raise CheckpointError(
+            as_ours = header_checksum(header | {"__metadata__": metadata | {"version": str(VERSION)}})
+            raise (CheckpointError if as_ours == metadata.get("crc32") else TooNew)(
                 f"expected format version {VERSION}, found {show(metadata['version'])}. "
                 "A newer mpcore wrote it: upgrade this one."
             )
@@ -236,11 +248,11 @@ class Reader:
     def _tensor(self, key: str, entry: Mapping[str, Any], encoding: str) -> Stored:
         dtype, shape = entry["dtype"], tuple(entry["shape"])
         if encoding not in (known := ("plain", *ENCODINGS)):
-            raise CheckpointError(
+            raise TooNew(
                 f"tensor {show(key)}: expected the encodings {listing(known)}, found {show(encoding)}. Upgrade mpcore."
             )
         if dtype not in CARRIERS:
-            raise CheckpointError(f"tensor {show(key)} has the unknown dtype {show(dtype)}. Upgrade mpcore.")
+            raise TooNew(f"tensor {show(key)} has the unknown dtype {show(dtype)}. Upgrade mpcore.")
         sound = len(shape) <= _MAX_RANK and all(type(n) is int and 0 <= n < 2**48 for n in shape)
         if not sound or np.prod([max(n, 1) for n in shape], dtype=object) >= 2**56:
             raise CheckpointError(f"tensor {show(key)} claims the impossible shape {show(shape)}. {WAY_OUT}")

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore._stats import Progress
@@ -66,12 +66,18 @@ class Contents:
     native: dict[Any, Any] = field(default_factory=dict)  # Such as the random generators.
 
 
+class Flat(NamedTuple):
+    """What a file holds."""
+
+    tensors: Mapping[str, Stored]
+    manifest: str
+
+
 def write(path: container.PathLike, contents: Contents, convert: Convert = lambda _: None) -> None:
     container.write(path, *flatten(contents, convert))
 
 
-def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict[str, Stored], str]:
-    """A file's tensors and its manifest."""
+def flatten(contents: Contents, convert: Convert = lambda _: None) -> Flat:
     tensors: dict[str, Stored] = {}
     encode = Encoder(tensors, convert)
 
@@ -117,7 +123,7 @@ def flatten(contents: Contents, convert: Convert = lambda _: None) -> tuple[dict
         "extra": encode(contents.extra, "extra"),
         "native": encode(contents.native, "the model's state"),
     }
-    return tensors, container.dumps(manifest)
+    return Flat(tensors, container.dumps(manifest))
 
 
 def warn_of_spoiled(buffers: Sequence[str]) -> None:
@@ -129,7 +135,7 @@ def warn_of_spoiled(buffers: Sequence[str]) -> None:
         )
 
 
-def read(reader: container.Reader) -> Contents:
+def read(reader: container.Reader | Flat) -> Contents:
     tensors = reader.tensors
 
     def entries(kind: str) -> dict[str, Entry]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from mpcore._errors import CheckpointError, show, warn
-from mpcore.checkpoint import container, schema
+from mpcore.checkpoint import container, folder, schema, series
 from mpcore.checkpoint.container import OnProgress, PathLike
 from mpcore.checkpoint.foreign import detection, fill_gaps, runs
 from mpcore.checkpoint.foreign.request import Hints, Live, Note, Request
@@ -27,7 +27,8 @@ class Found:
         contents: As the adapter of `contents.framework` would have saved the run, but that `Contents.native` and
             `Optimizer.native` may lack what the file lacks, such as random generators.
         format: "mpcore", or a few words such as "torch zip (apex)".
-        notes: What is exact, what is approximate and why, and what the file had lost. Our own format has none.
+        notes: What is exact, what is approximate and why, and what the file had lost. Of our own format, only a
+            `Folder` has any.
         verify: Reads everything, and raises `CheckpointError` at damage.
     """
 
@@ -47,9 +48,16 @@ def about(source: Source, verb: str) -> Iterator[None]:
 
 @contextmanager
 def opened(
-    source: Source, live: Live | None = None, *, hints: Hints | None = None, tolerant: bool = False
+    source: Source,
+    live: Live | None = None,
+    *,
+    hints: Hints | None = None,
+    tolerant: bool = False,
+    exchange: series.Exchange = series.alone,
 ) -> Iterator[Found]:
-    """The files, open until the block ends. Nothing is verified yet, and nothing is warned of.
+    """The files, open until the block ends. Nothing is warned of, and only a `Folder`'s file is verified yet.
+
+    The ranks that `exchange` reaches open the same file of a `Folder`.
 
     With `tolerant`, for looking at a file, state that cannot be named is not refused. It gets the names
     `<unnamed>.0`, `<unnamed>.1` and so on, which `contents.weights` lacks, and a note says so.
@@ -57,9 +65,8 @@ def opened(
     paths, request = _paths(source), Request(live, hints or Hints(), tolerant)
     verify: Callable[[], None]
     with request.closing:
-        if _is_ours(paths):
-            reader = request.closing.enter_context(closing(container.Reader(paths[0])))
-            contents, name, verify = schema.read(reader), detection.OURS, reader.verify
+        if len(paths) == 1 and (ours := _ours(paths[0], request, exchange)):
+            contents, name, verify = schema.read(ours[0]), detection.OURS, ours[1]
             contents = replace(contents, optimizers=[]) if request.hints.weights_only else contents
         else:
             files = [file for path in paths for file in detection.parse(path, request)]
@@ -71,9 +78,11 @@ def opened(
 
 
 @contextmanager
-def loading(source: Source, live: Live | None = None) -> Iterator[schema.Contents]:
+def loading(
+    source: Source, live: Live | None = None, exchange: series.Exchange = series.alone
+) -> Iterator[schema.Contents]:
     """For an adapter's `load`: the verified contents, with a warning of what is not exact."""
-    with opened(source, live) as found:
+    with opened(source, live, exchange=exchange) as found:
         found.verify()
         if doubts := [note.text for note in found.notes if note.kind != "exact"]:
             warn(" ".join(doubts))
@@ -83,7 +92,7 @@ def loading(source: Source, live: Live | None = None) -> Iterator[schema.Content
 def verified(path: PathLike, progress: OnProgress | None = None) -> tuple[str, bool]:
     """Read all of a file or a folder, whether or not it holds a run. Returns its format, and if that has checksums."""
     with (request := Request(hints=Hints(weights_only=True))).closing:
-        if _is_ours([path]):
+        if detection.format_of(path) == detection.OURS:
             schema.read(reader := request.closing.enter_context(closing(container.Reader(path))))
             reader.verify(progress)
             return detection.OURS, True
@@ -92,8 +101,21 @@ def verified(path: PathLike, progress: OnProgress | None = None) -> tuple[str, b
         return detection.format_name(files), all(row and row.checks and file.checks for row, file in rows)
 
 
-def _is_ours(paths: Sequence[PathLike]) -> bool:
-    return len(paths) == 1 and detection.format_of(paths[0]) == detection.OURS
+def _ours(
+    path: PathLike, request: Request, exchange: series.Exchange
+) -> tuple[container.Reader, Callable[[], None]] | None:
+    """The open file and what is left to verify, if it has our format."""
+    if folder.holds_checkpoints(path):
+        reader, name, warning = folder.newest_whole(path, exchange)
+        request.closing.callback(reader.close)
+        request.note("exact", f"The folder's newest whole checkpoint is {show(name)}.")
+        if warning:
+            request.note("lost", warning)
+        return reader, lambda: None
+    if detection.format_of(path) != detection.OURS:
+        return None
+    reader = request.closing.enter_context(closing(container.Reader(path)))
+    return reader, reader.verify
 
 
 def _paths(source: Source, verb: str = "read") -> list[PathLike]:

@@ -38,6 +38,13 @@ class Stored:
         return widen(self.fetch(), "bf16") if self.dtype == "BF16" else self.fetch()
 
 
+@dataclass(frozen=True, eq=False)
+class Direct(Stored):
+    """One that can go from its device straight into an array, with no copy in between."""
+
+    fill: Callable[[Array], object]  # Takes a contiguous array of the carrier dtype.
+
+
 def zeros(shape: tuple[int, ...]) -> Stored:
     return Stored("F32", shape, lambda: np.zeros(shape, np.float32))
 

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpcore._dtypes import Array
+from mpcore._errors import warn
 from mpcore._lazy import LazyMapping
 from mpcore._policy import Policy
-from mpcore.checkpoint import container, schema
+from mpcore.checkpoint import container, folder, schema
 from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import Tagged, resolve
 
@@ -23,14 +24,27 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: container.PathLike) -> "Checkpoint":
-        """Open a file that an adapter's `save` wrote."""
+        """Open a file that an adapter's `save` wrote.
+
+        Args:
+            path: The file, or a `Folder`, whose newest whole checkpoint is taken.
+        """
         with container.about(path, "read"):
-            return cls(schema.read(container.Reader(path)), path)
+            if not folder.holds_checkpoints(path):
+                return cls(schema.read(container.Reader(path)), path)
+            reader, _, warning = folder.newest_whole(path)
+            if warning:
+                warn(warning)
+            return cls(schema.read(reader), path)
 
     def write(self, path: container.PathLike) -> None:
-        """Write all of it to `path`, atomically."""
-        with container.about(path, "write"):
-            schema.write(path, self._contents)
+        """Write all of it, whole or not at all.
+
+        Args:
+            path: The file, or a `Folder`, in which it becomes the newest checkpoint.
+        """
+        with container.about(path, "write"), folder.destination(path) as put:
+            put(*schema.flatten(self._contents))
 
     @property
     def weights(self) -> Mapping[str, Array]:

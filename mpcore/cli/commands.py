@@ -14,9 +14,10 @@ from typer import Argument, Option
 from mpcore._dtypes import precision_name
 from mpcore._errors import CheckpointError
 from mpcore._policy import scale_settings
-from mpcore.checkpoint import conversion, sources
+from mpcore.checkpoint import conversion, series, sources
 from mpcore.checkpoint.schema import Contents
 from mpcore.cli import alignment, comparison, inspection, options, terminal, views
+from mpcore.cli import doctor as checkup
 from mpcore.cli.options import All, Json, Layout, ModelKey, Order, Rename, Rule, Slots, UsualOrder, WeightsOnly
 from mpcore.cli.terminal import Report
 from mpcore.config import files
@@ -47,7 +48,7 @@ def _version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
 ) -> None:
-    """Look into, compare and convert checkpoints, and read precision configs."""
+    """Look into, compare and convert checkpoints, read precision configs, and check the installation."""
 
 
 @app.command()
@@ -84,7 +85,7 @@ def verify(
     """Check every checksum. Exits with 1 if a file is damaged."""
     results: list[Report] = []
     code = SUCCESS
-    for path in paths:
+    for path in (file for each in paths for file in _files(each)):
         try:
             with sources.about(path, "verify"), terminal.progress("Verifying") as progress:
                 name, checksummed = sources.verified(path, progress)
@@ -94,6 +95,13 @@ def verify(
             results.append({"file": path, "ok": False, "error": str(error)})
             code = max(code, TROUBLE if isinstance(error.__cause__, OSError | ImportError) else FINDING)
     _finish({"ok": code == SUCCESS, "files": results}, as_json, views.verification, code)
+
+
+def _files(path: str) -> list[str]:
+    """Each checkpoint of a `Folder`, the oldest first. Any other path stands for itself."""
+    with contextlib.suppress(OSError, ValueError):  # Verifying it says what is wrong.
+        return [os.path.join(path, name) for name in reversed(series.names(path))] or [path]
+    return [path]
 
 
 @app.command()
@@ -189,3 +197,10 @@ def config(
     report: dict[str, Any] = {"file": path, "dialect": reading.dialect, "policy": asdict(reading.policy)}
     report["clip_norm"] = reading.policy.clip_norm
     _finish(report | {"scaler": asdict(scale_settings(reading.policy))} | asdict(reading.notes), as_json, views.config)
+
+
+@app.command()
+def doctor(as_json: Json = False) -> None:
+    """Show versions and devices, and try a step on each. Exits with 1 if one fails."""
+    report = checkup.report()
+    _finish(report, as_json, checkup.view, SUCCESS if report["ok"] else FINDING)

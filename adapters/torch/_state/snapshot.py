@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,15 @@ from torch import Tensor
 
 from mpcore._errors import CheckpointError, show
 from mpcore.checkpoint import container, packed, schema
+from mpcore.checkpoint.folder import Folder, destination
 from mpcore.checkpoint.tensor import Stored
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import is_sharded, local
-from mpcore.torch._base.tensors import HALF, blocks, describe, is_plain, map_tensors, store, to_numpy
+from mpcore.torch._base.tensors import HALF, blocks, describe, is_plain, map_tensors, store
 from mpcore.torch._state import native, rng
-from mpcore.torch._state.rank_writers import Gathering, write_replica
+from mpcore.torch._state.board import has_peers
+from mpcore.torch._state.rank_writers import Gathering, Replica, fingerprint
+from mpcore.torch._state.staging import allocator, direct
 from mpcore.torch._state.training import FRAMEWORK, Training
 from mpcore.torch._step import small_slots
 from mpcore.torch._step.engine import Engine
@@ -35,12 +37,15 @@ class Snapshot:
         self._contents = schema.Contents(FRAMEWORK, weights, buffers, optimizers, extra, own)
 
     def write(self, path: container.PathLike) -> None:
+        contents, parameters = self._contents, self._training.names
         if self._gathering:
-            self._gathering.write(path, self._contents)
-        elif self._training.is_replicated:
-            write_replica(path, self._contents, self._training.names)
-        else:
-            schema.write(path, self._contents, describe)
+            return self._gathering.write(path, contents, allocator(parameters))
+        write = tag = None
+        if self._training.is_replicated or (isinstance(path, Folder) and has_peers()):  # DDP may be built later.
+            tag = fingerprint(contents, parameters)
+            write = Replica(path, tag, rng.present() if self._training.engines else None).write
+        with destination(path, write, tag=tag, allocate=allocator(parameters)) as put:
+            put(*schema.flatten(contents, describe))
 
     def warn_of_spoiled_buffers(self) -> None:
         schema.warn_of_spoiled([names[0] for x, names in self._training.buffers.items() if not _is_finite(x)])
@@ -69,10 +74,10 @@ class Snapshot:
             raise CheckpointError(f"{show(name)}: {error}.") from None
         assert stored
         if value:
-            return Stored("F32" if tensor.dtype in HALF else stored.dtype, stored.shape, lambda: to_numpy(value()))
+            return direct("F32" if tensor.dtype in HALF else stored.dtype, stored.shape, value)
         if tensor in self._training.buffers:  # Another thread's forward pass may change it after its checksum.
             return Stored(stored.dtype, stored.shape, lambda: stored.fetch().copy())
-        return stored
+        return direct(stored.dtype, stored.shape, lambda: tensor)
 
     def _optimizer(self, engine: Engine) -> schema.Optimizer:
         groups: list[schema.Group] = []
@@ -121,9 +126,7 @@ class Snapshot:
             if inner.dialect and (window := small_slots.window_of(own, key)):
                 slots[slot] = self._packed({x: own.pop(x) for x in small_slots.keys(key, window)}, key, window)
             elif isinstance(value, Tensor) and value.shape == parameter.shape and is_plain(local(value)):
-                stored = self._gathering.store(value) if self._gathering and is_sharded(value) else store(value)
-                assert stored
-                slots[slot] = stored
+                slots[slot] = self._stored_as(key, value, None)
                 del own[key]
         return schema.State(max(int(step), 0) if countable else None, slots, own)  # type: ignore[arg-type]
 
@@ -132,7 +135,7 @@ class Snapshot:
         codes, tops = parts.values()
         if not self._gathering or not is_sharded(codes):
             return small_slots.stored(codes, tops, window)
-        values = replace(self._gathering.store(codes, partial(small_slots.values, parts, key)), dtype="BF16")
+        values = self._gathering.store(codes, partial(small_slots.values, parts, key), "BF16")
         return packed.from_values(values, window) if small_slots.has_whole_blocks(codes) else values
 
 
