@@ -217,7 +217,8 @@ schema.write({str(path)!r}, schema.Contents("test", {{"a": schema.Entry(first), 
     write(path, "old")
     assert subprocess.run([sys.executable, "-c", code], cwd=GOLDEN.parents[2]).returncode == -signal.SIGKILL
     assert (Checkpoint.read(path).extra, len(list(path.parent.iterdir()))) == ("old", 2)
-    path.with_name(f".{path.name}.{'0' * 16}.partial").touch()  # Of one that was killed before it wrote.
+    (unnamed := path.with_name(f".{path.name}.{'0' * 16}.partial")).touch()  # An earlier release's, from long ago.
+    os.utime(unnamed, (0, 0))
     write(path, "new")
     assert list(path.parent.iterdir()) == [path]
 

@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from pathlib import Path
 from unittest import mock
+from warnings import catch_warnings
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,9 @@ from jax.sharding import AxisType, NamedSharding
 import mpcore
 import mpcore.jax as mp
 from mpcore import rules
-from mpcore.checkpoint import container
+from mpcore.checkpoint import container, series
 from tests.contract import random_arrays
+from tests.folders import disk_is_full, writes_held
 from tests.on_jax import bits, stepper
 
 SHAPES = {"a": (6, 4), "b": (6, 4), "full": (12,), "whole": (5,)}
@@ -71,10 +73,32 @@ def begin(rank, folder):
     assert local(mp.load(path, *start(9))[:2]) == local(run)
     fail_alone(rank, path, train(run, [4]))
     replicas_need_no_others(rank, folder, run[0]["full"])
+    in_a_folder(rank, folder, run, extra)
     with jax.set_mesh(jax.make_mesh((2,), ("x",), axis_types=(AxisType.Explicit,))):
         params = {"w": jnp.arange(4.0, out_sharding=jax.P("x"))}
         mp.save(folder / "explicit", params)
         assert local(mp.load(folder / "explicit", jax.eval_shape(lambda x: x, params))[0]) == local(params)
+
+
+def in_a_folder(rank, place, run, extra):
+    folder = mpcore.Folder(place / "job")
+    mp.save(folder, *run, extra="earlier")
+    with writes_held(then=0.1):
+        mp.save(folder, *run, extra=extra)
+    assert folder.latest.read_bytes() == (place / "begun").read_bytes()
+    with mock.patch.object(series, "names", return_value=series.names(folder)[rank:]), catch_warnings(action="ignore"):
+        assert mp.load(folder, *run)[2] == "earlier"
+    with disk_is_full():
+        mp.save(folder, *run)
+        with pytest.raises(mpcore.CheckpointError, match="No space left"):
+            mp.save(folder, *run)
+
+    folder = mpcore.Folder(place / "replicas", keep=2)
+    for value in range(3):  # Both save each state, and it counts once.
+        mp.save(folder, everywhere({"whole": np.full(5, value, np.float32)}))
+        multihost_utils.sync_global_devices("a step")
+    folder.wait()
+    assert [mpcore.Checkpoint.read(Path(folder, x)).weights["whole"][0] for x in series.names(folder)] == [2, 1]
 
 
 def replicas_need_no_others(rank, folder, sharded):

@@ -11,6 +11,7 @@ import mpcore.jax as mp
 from mpcore import rules
 from mpcore.checkpoint import container, schema
 from tests.contract import fixed
+from tests.folders import writes_held
 from tests.on_jax import bits, stepper, tree, types
 
 
@@ -229,3 +230,12 @@ def test_masters_that_a_load_rounded_away_are_not_trained_on(path):
     assert mp.masters(loaded, state)["w"] == params["w"]
     mp.save(path, params)  # Weights alone are a start, and are rounded as by `cast`.
     assert tx.init(mp.load(path, half)[0]).masters["w"] == 1
+
+
+def test_arrays_may_be_donated_as_soon_as_a_background_save_has_returned(tmp_path):
+    params, folder = {"w": jnp.arange(64.0)}, mpcore.Folder(tmp_path)
+    with writes_held():
+        mp.save(folder, params)
+        later = jax.block_until_ready(jax.jit(lambda x: -x, donate_argnums=0)(params["w"]))
+        assert params["w"].is_deleted()
+    assert mp.load(folder, {"w": later})[0]["w"].tolist() == list(range(64))

@@ -1,10 +1,13 @@
 """The examples, at small sizes. The language model is a tiny GPT-2 made here, so nothing is downloaded."""
 
+import random
 import re
 import runpy
+import signal
 import socket
 import subprocess
 import sys
+import time
 import zipfile
 from pathlib import Path
 
@@ -12,7 +15,7 @@ import psutil
 import pytest
 import torch
 
-from mpcore import Checkpoint
+from mpcore import Checkpoint, Folder
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -88,7 +91,9 @@ def test_fine_tuning_follows_autocast_survives_a_kill_and_exports(tmp_path, monk
     config = GPT2Config(vocab_size=9, n_positions=32, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
 
-    def run(checkpoint, *options, kill_at=None, ranks=1):
+    draw = random.Random(0)
+
+    def run(checkpoint, *options, kill_at=None, how=signal.SIGKILL, ranks=1):
         torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback()] if ranks > 1 else []
         script = [EXAMPLES / "finetune_gpt2.py", "text.txt", "--model", "model", "--steps", "40", "--batch", "3"]
         command = [sys.executable, *torchrun, *script]
@@ -99,25 +104,25 @@ def test_fine_tuning_follows_autocast_survives_a_kill_and_exports(tmp_path, monk
             for match in filter(None, map(re.compile(r"step (\d+) loss (\S+)").match, process.stdout)):
                 losses[int(match[1])] = float(match[2])
                 if len(losses) == kill_at:
-                    for child in psutil.Process(process.pid).children():
-                        child.kill()
-                    process.kill()
-                    break
+                    time.sleep(draw.uniform(0, 0.02))  # Into a step, a copy or a write.
+                    workers = psutil.Process(process.pid).children() if ranks > 1 else []
+                    for victim in [*workers, process][: None if how == signal.SIGKILL else 1]:
+                        victim.send_signal(how)
         return losses
 
     unbroken = run("unbroken", "--export", "trained")
-    run("killed", "--steps", "35", kill_at=6)
+    run("killed", "--steps", "35", "--save-every", "1", kill_at=draw.randint(4, 9))
     resumed = run("killed")
     assert 1 < min(resumed) < 40
     assert resumed == {step: unbroken[step] for step in resumed}
-    assert (tmp_path / "killed").read_bytes() == (tmp_path / "unbroken").read_bytes()
+    assert Folder(tmp_path / "killed").latest.read_bytes() == Folder(tmp_path / "unbroken").latest.read_bytes()
     # The updates are rounded differently, which now and then moves a weight to its other 16-bit neighbour.
     assert list(unbroken.values()) == pytest.approx(under_autocast(tmp_path / "model", 20 * list(range(9))), abs=2e-3)
     saved, exported = Checkpoint.read(tmp_path / "unbroken"), GPT2LMHeadModel.from_pretrained(tmp_path / "trained")
     assert all((x.detach().numpy() == saved.weights[name]).all() for name, x in exported.named_parameters())
     assert unbroken[40] < unbroken[1] - 0.05
 
-    sharded = run("sharded", "--steps", "35", kill_at=11, ranks=2)
+    sharded = run("sharded", "--steps", "35", "--save-every", "99", kill_at=6, how=signal.SIGTERM, ranks=2)
     alone = run("sharded")
-    assert 5 < min(alone) < 40
+    assert max(sharded) + 1 == min(alone) < 35  # One rank's SIGTERM made both save, and lost no step.
     assert sharded | alone == pytest.approx({step: unbroken[step] for step in sharded | alone}, abs=0.003)

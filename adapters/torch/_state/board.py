@@ -52,10 +52,11 @@ class Board:
             self.write(key, None)
 
     @contextmanager
-    def turn(self) -> Iterator[container.OnProgress]:
-        """One rank at a time is inside. It reports its progress, by which the others know that it is alive."""
+    def turn(self, name: str) -> Iterator[container.OnProgress]:
+        """One rank at a time is at that file. It reports its progress, by which the others know that it is alive."""
+        key = f"turn/{name}"
         mine, free, seen, since = _lease(), "", "", time.monotonic()
-        while (holder := self._swap("turn", free, mine)) != mine:
+        while (holder := self._swap(key, free, mine)) != mine:
             if holder != seen:
                 seen, since = holder, time.monotonic()
             is_over = partials.has_ended(holder.partition(" ")[0]) or time.monotonic() - since > LEASE
@@ -65,13 +66,13 @@ class Board:
         def beat(*_: int) -> None:
             nonlocal mine, since
             if time.monotonic() - since > LEASE / 60:
-                self._swap("turn", mine, mine := _lease())
+                self._swap(key, mine, mine := _lease())
                 since = time.monotonic()
 
         try:
             yield beat
         finally:
-            self._swap("turn", mine, "")
+            self._swap(key, mine, "")
 
     def like_the_first(self, name: str | None) -> Sequence[str | None]:
         """For ranks that each load a folder by themselves: refuse another file than the first of them took."""

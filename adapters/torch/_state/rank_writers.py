@@ -79,8 +79,9 @@ class Replica:
     def write(self, path: container.PathLike, tensors: Mapping[str, Stored], manifest: str) -> None:
         """It makes no collective, so any thread may call it."""
         board, rank, own, ticket = self._board, self._rank, self._generators, secrets.token_hex(8)
-        occasion, contents = (Path(path).name, self._fingerprint), schema.read(schema.Flat(tensors, manifest))
-        with board.offering(f"offer/{rank}", (occasion, ticket, own)), board.turn() as beat, ExitStack() as closing:
+        name, contents = _name(path), schema.read(schema.Flat(tensors, manifest))
+        occasion = name, self._fingerprint
+        with board.offering(f"offer/{rank}", (occasion, ticket, own)), board.turn(name) as beat, ExitStack() as closing:
             author, tickets, generators = rank, {}, {}
             if (written := self._written(path, occasion)) and written[1].get(rank, ticket) == ticket:
                 author, tickets = written
@@ -98,12 +99,12 @@ class Replica:
                     _, tickets[other], generators[other] = offer
             contents = contents if own is None else _with_generators(contents, generators, author)
             container.write(path, *schema.flatten(contents, describe), beat)
-            board.write(f"file/{Path(path).name}", (series.identity(path), occasion, author, tickets))
+            board.write(f"file/{name}", (series.identity(path), occasion, author, tickets))
 
     def _written(self, path: container.PathLike, occasion: object) -> tuple[int, dict[int, str]] | None:
         """If the file has this very state: whose, and the tickets of the ranks that are in it."""
         with suppress(OSError):
-            identity, note = series.identity(path), self._board.read(f"file/{Path(path).name}")
+            identity, note = series.identity(path), self._board.read(f"file/{_name(path)}")
             if note and note[:2] == (identity, occasion):
                 return note[2], note[3]
             if self._is_folder and self._board.is_gone:  # Rank 0 has written it and ended. Its name tells the state.
@@ -120,6 +121,11 @@ def fingerprint(contents: schema.Contents, parameters: Iterable[Tensor]) -> str:
     counts = [(each.progress.scaler, [state.step for state in each.state.values()]) for each in contents.optimizers]
     sums = [int(sum(block.sum() for (block,) in blocks(bits(parameter.detach())))) for parameter in parameters]
     return hashlib.sha256(repr((counts, sums)).encode()).hexdigest()
+
+
+def _name(path: container.PathLike) -> str:
+    """For the keys of notes, which must be UTF-8."""
+    return ascii(Path(path).resolve().name)
 
 
 def _with_generators(contents: schema.Contents, by_rank: dict[int, Any], author: int | None = None) -> schema.Contents:
