@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mpcore._errors import CheckpointError, show, warn
 from mpcore.checkpoint import container, schema, sources
+from mpcore.checkpoint.folder import Folder
 from mpcore.checkpoint.loading import Plan, plan_load
 from mpcore.checkpoint.moving import conventions, matching, names, patterns
 from mpcore.checkpoint.moving.differences import warn_of_left_out
@@ -20,7 +21,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.jax._layers import layer_axes
 from mpcore.jax._load_state import read, read_weights, restored_state
-from mpcore.jax._ranks import agree, exchange, needs_others, together
+from mpcore.jax._ranks import agree, exchange, needs_others, spans_processes, together
 from mpcore.jax._run import BUFFERS, FRAMEWORK, Run, opened
 from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._tensors import placed_like, stored_shape, to_numpy
@@ -40,6 +41,9 @@ def load(
     layout: Layout | None = None,
 ) -> tuple[Any, Any, Any]:
     """Load what `save` wrote, and return `(params, state, extra)`.
+
+    Where an array is sharded over several processes, all of them call this. So do replicas, to load a `Folder` with a
+    state.
 
     Args:
         path: The file, from any adapter or of an older tool, or several that make one run. Of a `Folder`, the newest
@@ -97,7 +101,8 @@ def _checked(
 ) -> Iterator[tuple[Run, Plan, Tree, Any]]:
     """A load that has only the weights left to read, with its new state and its `extra`. The file is open."""
     optimizer, (state, step) = state, opened(state)
-    is_shared = needs_others((params, state, buffers))
+    resumes_folder = isinstance(path, Folder) and state is not None and guide.findings is None  # Not in `match`.
+    is_shared = (spans_processes if resumes_folder else needs_others)((params, state, buffers))
     with together(is_shared), sources.about(path, "load"):
         state = replicated_beside(sharded_like(state, params), params)
         run, others = Run(params, state, rule), arrays(buffers)

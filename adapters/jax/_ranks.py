@@ -31,6 +31,11 @@ def needs_others(tree: Tree) -> bool:
     )
 
 
+def spans_processes(tree: Tree) -> bool:
+    """Whether some array is on the devices of other processes too."""
+    return not all(each.is_fully_addressable for each in filter(None, map(sharding_of, jax.tree.leaves(tree))))
+
+
 def together(is_shared: bool, kind: type[Error] = CheckpointError) -> AbstractContextManager[None]:
     """If the run `is_shared`, all processes enter this block, and leave it together: well, or with an error."""
     if not is_shared:

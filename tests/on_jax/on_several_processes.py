@@ -95,10 +95,13 @@ def in_a_folder(rank, place, run, extra):
 
     folder = mpcore.Folder(place / "replicas", keep=2)
     for value in range(3):  # Both save each state, and it counts once.
-        mp.save(folder, everywhere({"whole": np.full(5, value, np.float32)}))
+        params = everywhere({"whole": np.full(5, value, jnp.bfloat16)})
+        mp.save(folder, params, state := wrapped().init(params))
         multihost_utils.sync_global_devices("a step")
     folder.wait()
     assert [mpcore.Checkpoint.read(Path(folder, x)).weights["whole"][0] for x in series.names(folder)] == [2, 1]
+    with mock.patch.object(series, "names", return_value=series.names(folder)[rank:]), catch_warnings(action="ignore"):
+        assert mp.load(folder, params, state)[0]["whole"].addressable_data(0)[0] == 1
 
 
 def replicas_need_no_others(rank, folder, sharded):
