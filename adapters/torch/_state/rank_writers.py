@@ -82,7 +82,7 @@ class Replica:
         name, contents = _name(path), schema.read(schema.Flat(tensors, manifest))
         occasion = name, self._fingerprint
         with board.offering(f"offer/{rank}", (occasion, ticket, own)), board.turn(name) as beat, ExitStack() as closing:
-            author, tickets, generators = rank, {}, {}
+            author, tickets, generators = rank, dict[int, str](), {}
             if (written := self._written(path, occasion)) and written[1].get(rank, ticket) == ticket:
                 author, tickets = written
                 if author < rank and (rank in tickets or own is None):
