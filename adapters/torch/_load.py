@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
@@ -16,9 +16,11 @@ from mpcore.checkpoint.moving.matching import Guide, Layout, Rename
 from mpcore.checkpoint.moving.report import Match, dry_run
 from mpcore.checkpoint.values import resolve, untagged
 from mpcore.torch._base.ranks import Ranks
+from mpcore.torch._base.shards import ranks_of
 from mpcore.torch._base.tensors import revive
-from mpcore.torch._model.fsdp import together
+from mpcore.torch._model.fsdp import expose_parameters, together
 from mpcore.torch._optimizer import engines_of
+from mpcore.torch._state import roll_call
 from mpcore.torch._state.board import Board, has_peers
 from mpcore.torch._state.from_file import pending_load
 from mpcore.torch._state.pending_load import announce_new_averages
@@ -112,13 +114,18 @@ def match(
 @contextmanager
 def _loading_together(path: sources.Source, model: nn.Module, opt: object) -> Iterator[Ranks | None]:
     """The ranks of a sharded model, or those of DDP if they have a `Folder`'s file to choose."""
-    with together(model, CheckpointError) as ranks:
-        replicas = None
-        if not ranks and opt is not None and isinstance(path, Folder) and isinstance(model, nn.Module):
-            ddps = [each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)]
-            replicas = Ranks([ddps[0].process_group], next(ddps[0].parameters()).device) if ddps else None
-        with replicas.together(CheckpointError) if replicas else nullcontext():
-            yield ranks or replicas
+    ranks = None
+    if isinstance(model, nn.Module):  # `load` refuses anything else.
+        expose_parameters(model)
+        ranks = ranks_of([*model.parameters(), *model.buffers()])
+        ddp = next((each for each in model.modules() if isinstance(each, nn.parallel.DistributedDataParallel)), None)
+        if ddp and not ranks and opt is not None and isinstance(path, Folder):
+            ranks = Ranks([ddp.process_group], next(ddp.parameters()).device)
+    if ranks and isinstance(path, Folder) and ranks.size == distributed.get_world_size():
+        with sources.about(path, "load"):
+            roll_call.expect_all()
+    with ranks.together(CheckpointError) if ranks else nullcontext():
+        yield ranks
 
 
 def _opened(

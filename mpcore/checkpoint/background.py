@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from itertools import accumulate
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TextIO, TypeAlias
 
 import numpy as np
 
@@ -107,3 +107,23 @@ class Writer:
         self._done.wait()
         if self.failure:
             print(f"mpcore: Cannot save {show_path(self._folder)}: {self.failure}", file=sys.stderr, flush=True)
+            sys.stderr = _FailingAtTheEnd(sys.stderr)
+
+
+class _FailingAtTheEnd:
+    """A stream whose very last flush fails, for which Python exits with 120, as the docs of `sys.exit` say.
+
+    An exit handler has no other way to change the status but `os._exit`, which would skip the handlers after it.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._is_finalizing = stream, sys.is_finalizing
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def flush(self) -> None:
+        self._stream.flush()
+        if self._is_finalizing():
+            self._is_finalizing = bool  # Once is enough, and destructors may still print.
+            raise OSError("a checkpoint was not written")

@@ -20,6 +20,9 @@ Write: TypeAlias = Callable[[container.PathLike, Mapping[str, Stored], str], Non
 
 _POLL = 0.02  # Seconds.
 
+# Called when `latest` finds nothing. An adapter tells the other ranks, which would wait for this one in their `load`.
+on_empty: list[Callable[[], None]] = []
+
 
 class Folder:
     """The checkpoints of one run. It takes the place of a path in `save`, `load` and `match`.
@@ -37,9 +40,12 @@ class Folder:
     def __init__(self, path: container.PathLike, *, keep: int = 3, background: bool = True) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fsdecode(path):
             raise ConfigError(f"path: expected the path of a folder, found {show(path)}.")
-        if os.path.exists(path) and not os.path.isdir(path):
-            raise ConfigError(f"path: expected a folder, found the file {show_path(path)}. Pass a file as it is.")
         self._path = Path(os.fsdecode(path)).absolute()
+        found = next(filter(os.path.lexists, (self._path, *self._path.parents)), self._path)
+        if not os.path.exists(found):  # As to a disk that is not mounted. Its run must not start afresh.
+            raise ConfigError(f"path: {show_path(found)} is a link that leads nowhere. Mount or create its target.")
+        if not os.path.isdir(found):
+            raise ConfigError(f"path: expected a folder, found the file {show_path(found)}. Pass a file as it is.")
         self._keep, self._background = _checks.count("keep", keep), _checks.flag("background", background)
         self._writer = writer_of(self._path)
 
@@ -50,7 +56,10 @@ class Folder:
         The file is not checked, so a run whose files are all damaged gets an error from `load`, and not a fresh start.
         """
         with container.about(self, "read"), self._settled():
-            return next((self._path / name for name in series.names(self._path)), None)
+            names = series.names(self._path)
+        for tell in () if names else on_empty:
+            tell()
+        return self._path / names[0] if names else None
 
     def wait(self) -> None:
         """Wait for the end of a background write, and raise `CheckpointError` if it failed."""

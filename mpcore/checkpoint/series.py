@@ -25,10 +25,10 @@ def alone(value: Any) -> Sequence[Any]:
 
 
 def names(folder: container.PathLike) -> list[str]:
-    """Of its checkpoints, the newest first."""
+    """Of its checkpoints, the newest first. Links count, even broken ones: a download may consist of nothing else."""
     try:
         with os.scandir(folder) as entries:
-            return _newest_first(entry.name for entry in entries if entry.is_file(follow_symlinks=False))
+            return _newest_first(entry.name for entry in entries if not entry.is_dir(follow_symlinks=False))
     except (FileNotFoundError, NotADirectoryError):
         return []
 
@@ -42,7 +42,7 @@ def next_name(folder: Path, tag: str | None) -> str:
         else:
             taken.append(partial.target)
     taken = _newest_first([*taken, *os.listdir(folder)])  # Again, since a write may have ended in between.
-    if tag and taken and taken[0].endswith(f"-{tag[:12]}.safetensors"):
+    if tag and taken and taken[0].endswith(f"-{tag[:12]}.safetensors") and not (folder / taken[0]).is_symlink():
         return taken[0]
     return f"mpcore-{_number(taken[0]) + 1 if taken else 1:06}{f'-{tag[:12]}' if tag else ''}.safetensors"
 
@@ -75,8 +75,8 @@ def _first_whole(folder: Path, passed: dict[str, str]) -> tuple[container.Reader
             raise CheckpointError(f"{show(name)}: {error}") from None
         except CheckpointError as error:
             passed[name] = f"{show(name)}: {str(error).removesuffix(container.WAY_OUT).strip()}"
-        except FileNotFoundError:  # A running job has put newer ones in its place.
-            passed[name] = ""
+        except FileNotFoundError:  # If it is gone, a running job has put newer ones in its place.
+            passed[name] = f"{show(name)} is a link that leads nowhere." if (folder / name).is_symlink() else ""
     if reasons := list(filter(None, passed.values())):
         raise CheckpointError(
             f"it has no whole checkpoint. {' '.join(reasons[:5])} Restore one from a copy, or move them away to start "
@@ -103,7 +103,8 @@ def prune(path: Path, keep: int, whole: set[Identity]) -> None:
     folder = path.parent
     with suppress(FileNotFoundError):  # Another rank has gone on.
         whole.add(identity(path))
-    older, kept = [name for name in names(folder) if _key(name) < _key(path.name)], [path.name]
+    older = [name for name in names(folder) if _key(name) < _key(path.name) and _is_plain_file(folder / name)]
+    kept = [path.name]
     while len(kept) < keep < len(kept) + len(older):
         if _is_whole(folder / (name := older.pop(0)), whole):
             kept.append(name)
@@ -121,6 +122,10 @@ def prune(path: Path, keep: int, whole: set[Identity]) -> None:
     for partial in under_way(folder):  # Of a job that was killed on another machine. Even whole, it would now go.
         if _key(partial.target) < _key(kept[-1]) and not partial.is_growing:
             partial.remove()
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()
 
 
 def _is_whole(path: Path, whole: set[Identity]) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from importlib import metadata
 from typing import Annotated, Any, NoReturn
@@ -15,6 +15,7 @@ from mpcore._dtypes import precision_name
 from mpcore._errors import CheckpointError
 from mpcore._policy import scale_settings
 from mpcore.checkpoint import conversion, series, sources
+from mpcore.checkpoint.foreign import detection
 from mpcore.checkpoint.schema import Contents
 from mpcore.cli import alignment, comparison, inspection, options, terminal, views
 from mpcore.cli import doctor as checkup
@@ -97,11 +98,14 @@ def verify(
     _finish({"ok": code == SUCCESS, "files": results}, as_json, views.verification, code)
 
 
-def _files(path: str) -> list[str]:
+def _files(path: str) -> Iterator[str]:
     """Each checkpoint of a `Folder`, the oldest first. Any other path stands for itself."""
+    names = []
     with contextlib.suppress(OSError, ValueError):  # Verifying it says what is wrong.
-        return [os.path.join(path, name) for name in reversed(series.names(path))] or [path]
-    return [path]
+        names = series.names(path)
+    files = [os.path.join(path, name) for name in reversed(names)] or [path]
+    yield from filter(os.path.lexists, files[:-1])  # A running job may have removed one by its turn.
+    yield files[-1]
 
 
 @app.command()
@@ -123,11 +127,15 @@ def diff(
     """Compare two checkpoints by name. Exits with 1 if they differ."""
     hints = options.hints(model_key, order, usual_order, optimizer, weights_only=weights_only)
     tolerance, guide = comparison.Tolerance(rtol, atol), options.guide(rename, layout)
+    chosen: list[str] = []
     with contextlib.ExitStack() as stack:
 
         def contents(path: str) -> Contents:
             with sources.about(path, "read"):
-                return stack.enter_context(sources.opened(path, hints=hints, tolerant=True)).contents
+                found = stack.enter_context(sources.opened(path, hints=hints, tolerant=True))
+            if found.format == detection.OURS:  # Which of a folder's files it is.
+                chosen.extend(f"{path}: {note.text}" for note in found.notes)
+            return found.contents
 
         first, second = contents(a), contents(b)
         with sources.about(a, "compare"):
@@ -135,9 +143,8 @@ def diff(
         with terminal.progress("Comparing") as progress:
             report = comparison.report((a, b), first, second, tolerance, progress, weights_only=weights_only)
     code = SUCCESS if report["equal"] else FINDING
-    _finish(
-        {"a": a, "b": b} | report | {"notes": notes}, as_json, lambda report: views.comparison(report, everything), code
-    )
+    report = {"a": a, "b": b} | report | {"notes": [*chosen, *notes]}
+    _finish(report, as_json, lambda report: views.comparison(report, everything), code)
 
 
 @app.command()

@@ -18,7 +18,7 @@ import numpy as np
 import pytest
 
 from mpcore import Checkpoint, CheckpointError, ConfigError, Folder
-from mpcore.checkpoint import container, partials, schema
+from mpcore.checkpoint import container, partials, schema, series
 from mpcore.checkpoint.folder import destination
 from mpcore.checkpoint.tensor import Stored, from_numpy
 from tests.core.test_checkpoint import rewrite_header
@@ -68,7 +68,7 @@ def test_bad_arguments_are_refused():
     for keep in (0, -1, 1.5, True, None, "3"):
         with pytest.raises(ConfigError, match="keep"):
             Folder("a", keep=keep)
-    for path in (None, "", "a\0", __file__):
+    for path in (None, "", "a\0", __file__, Path(__file__, "a")):
         with pytest.raises(ConfigError, match="path"):
             Folder(path)
     with pytest.raises(ConfigError, match="background"):
@@ -89,6 +89,23 @@ def test_files_that_are_not_its_own_stay(tmp_path):
     latest = filled(tmp_path, range(3), keep=1).latest
     assert set(tmp_path.iterdir()) == before | {latest}
     assert (tmp_path / "best.safetensors").read_bytes() == data
+
+
+def test_links_are_no_reason_to_start_afresh_and_are_never_written_through(tmp_path):
+    save(blob := tmp_path / "blob", "downloaded")
+    (job := tmp_path / "job").mkdir()
+    (link := job / f"mpcore-000007-{'a' * 12}.safetensors").symlink_to(blob)
+    assert (Folder(job).latest, Checkpoint.read(job).extra) == (link, "downloaded")
+    with destination(folder := Folder(job, keep=1), tag="a" * 12) as put:
+        put(*schema.flatten(schema.Contents("test", {}, {}, [], "next")))
+    assert held(folder.latest.parent) == ["downloaded", "next"]
+
+    folder.latest.unlink()
+    blob.unlink()
+    with pytest.raises(CheckpointError, match=r"no whole checkpoint.*leads nowhere"):
+        Checkpoint.read(folder)
+    with pytest.raises(ConfigError, match="leads nowhere"):
+        Folder(link / "run")
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -247,13 +264,16 @@ def test_the_end_of_a_process_waits_and_reports_and_a_fork_does_neither(tmp_path
     def errors(program):
         variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2]), "PYTHONWARNINGS": "ignore"}
         options = {"cwd": tmp_path, "env": variables, "capture_output": True, "text": True, "timeout": 60}
-        return subprocess.run([sys.executable, "-c", program], **options).stderr.splitlines()
+        done = subprocess.run([sys.executable, "-c", program], **options)
+        return done.returncode, *done.stderr.splitlines()
 
     save(tmp_path / "seed", "seed")
-    (line,) = errors(PROGRAM)
-    assert "in a worker" in line
+    status, line = errors(PROGRAM)
+    assert (status, "in a worker" in line) == (0, True)
     assert [held(tmp_path / name) for name in ("forked", "last", "late")] == [["seed"]] * 3
-    (line,) = errors(PROGRAM.split("pieces, ")[0].replace("atexit.register", "") + "fail('full')")
+    others = "import atexit; atexit.register(log := open('log', 'w').write, 'ran')"  # The last handler, and no flush.
+    status, line = errors(others + PROGRAM.split("pieces, ")[0].replace("atexit.register", "") + "fail('full')")
+    assert (status, (tmp_path / "log").read_text()) == (120, "ran")
     assert line.startswith(f"mpcore: Cannot save '{tmp_path / 'full'}'")
     assert "File too large" in line
 
@@ -299,4 +319,13 @@ def test_the_command_line_takes_a_folder(run, tmp_path):  # noqa: F811
     assert "step=1" in shown
     assert "'mpcore-000002.safetensors': tensor 'weights/w' is damaged" in shown
     assert (verified.code, [each["ok"] for each in verified.json["files"]]) == (1, [True, False])
-    assert run("diff", "job", "job/mpcore-000001.safetensors").code == 0
+    compared = run("diff", "job", "job/mpcore-000001.safetensors")
+    assert (compared.code, "job: Went back" in compared.out) == (0, True)
+
+
+def test_verify_finds_no_fault_with_what_a_running_job_removes(run, tmp_path, monkeypatch):  # noqa: F811
+    folder, verify = filled(tmp_path / "job", range(3)), container.Reader.verify
+    monkeypatch.setattr(container.Reader, "verify", lambda *args: (verify(*args), filled(folder, [3], keep=2)))
+    with mock.patch.object(series, "_is_whole", return_value=True):
+        result = run("verify", "job", "--json")
+    assert (result.code, [each["file"][-13] for each in result.json["files"]]) == (0, ["1", "3"])

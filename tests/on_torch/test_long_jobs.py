@@ -15,8 +15,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcore
 import mpcore.torch as mp
-from mpcore.checkpoint import series
-from mpcore.torch._state import board, staging
+from mpcore.checkpoint import container, series
+from mpcore.checkpoint.background import Writer
+from mpcore.torch._state import board, roll_call, staging
 from tests.folders import disk_is_full, writes_held
 from tests.on_torch.ranks import Net, adamw, assert_equal, everything, in_turn, launch, train
 from tests.on_torch.test_sharded import shard
@@ -131,6 +132,27 @@ def after_rank_0_and_its_store_are_gone(place):
     assert folder.latest.read_bytes() == (place / "plain").read_bytes()
 
 
+def all_generators_are_in_the_first_file(place):
+    """Or a kill after it would leave a checkpoint that resumes with other dropout. Here rank 1's copy takes long."""
+    folder, run, rank, copied = mpcore.Folder(place / "first"), new("ddp"), distributed.get_rank(), Writer.copied
+
+    def slowly(*args):
+        distributed.barrier()
+        if rank == 1:
+            distributed.barrier()
+        return copied(*args)
+
+    with (
+        mock.patch.object(Writer, "copied", slowly),
+        mock.patch.object(container, "write", wraps=container.write) as write,
+    ):
+        mp.save(folder, *run)
+        folder.wait()
+        if rank == 0:
+            distributed.barrier()
+    assert write.call_count == 1 - rank
+
+
 def without_locks(place):
     gather = distributed.all_gather_object
 
@@ -139,12 +161,78 @@ def without_locks(place):
         gather(*args)
 
     checks = [resume, load_before_ddp, one_saves_for_all, failures, turns, after_rank_0_and_its_store_are_gone]
+    checks.append(all_generators_are_in_the_first_file)
     with mock.patch("fcntl.flock"), mock.patch.object(distributed, "all_gather_object", checked):
         in_turn(checks, place)
 
 
 def test_on_two_ranks(tmp_path):
     launch(2, without_locks, tmp_path)
+
+
+def on_local_disks(place):
+    """Only rank 0's folder has the checkpoint."""
+    rank = distributed.get_rank()
+    folder = mpcore.Folder(place / str(rank))
+
+    def resumed(*run):
+        if folder.latest:
+            mp.load(folder, *run)
+        return run
+
+    for kind in ("ddp", "sharded"):
+        run = new(kind)
+        with mock.patch.object(roll_call, "GRACE", 0.1):
+            found = folder.latest
+            distributed.barrier()
+            if found:
+                with pytest.raises(mpcore.CheckpointError, match="rank 1 has found its folder empty"):
+                    mp.load(folder, *run)
+
+    def first_step(model, opt):
+        """Rank 1 comes second."""
+        opt.scale(model(torch.ones(2, 4)).sum()).backward()
+        for turn in range(2):
+            try:
+                opt.step() if turn == rank else None
+            finally:
+                distributed.barrier()
+
+    def is_refused():
+        return on_rank(1, pytest.raises(mpcore.ConfigError, match=r"rank 0 has taken 2 steps.*rank 1 has 0"))
+
+    model, opt = resumed(*new("alone"))
+    with is_refused():
+        first_step(DDP(model), opt)
+    opt = adamw(model := DDP(Net(0, 0.5)))
+    resumed(model.module, opt)
+    with is_refused():
+        first_step(model, opt)
+
+    for way in ("file", "state_dict", "state"):  # Each mends it after DDP is built.
+        model, opt = resumed(*new("alone"))
+        model = DDP(model)
+        distributed.broadcast_object_list(sent := [opt.state_dict()])
+        if way == "file":
+            mp.load(place / "0", model, opt)
+        elif way == "state_dict":
+            opt.load_state_dict(sent[0])
+        else:
+            opt.state.update({p: sent[0]["state"][k] for k, p in enumerate(model.parameters())})
+        train(model, opt, [2])
+        distributed.all_gather_object(states := [None, None], everything(opt)[:2])
+        assert_equal(*states)
+
+    model, opt = new("ddp")
+    with model.join():
+        train(model, opt, range(2 * rank))
+    train(model, opt, [2])
+
+
+def test_a_rank_that_sees_an_empty_folder_does_not_train_on_unnoticed(tmp_path):
+    train(*(run := new("alone")), range(2))
+    mp.save(mpcore.Folder(tmp_path / "0", background=False), *run)
+    launch(2, on_local_disks, tmp_path)
 
 
 @pytest.mark.parametrize(("master", "slots"), [("param", "8bit"), ("split", "bf16"), ("copy", "fp32")])

@@ -1,12 +1,15 @@
-"""What DDP does not know of: its ranks must share one policy, and start from the same masters.
+"""What DDP does not know of: its ranks must share one policy, and start from the same masters and the same step.
 
 `wrap` cannot see to that, since it does not know which ranks, if any, will train together. DDP's constructor does.
 Where we miss that, the first step makes up for it.
 """
 
+import json
+import secrets
 import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -40,6 +43,7 @@ class Replica:
         self.terms, self.after_join = terms, weakref.WeakMethod(after_join)
         self.is_replicated = False  # Whether DDP is known to train its parameters.
         self.pending: RankSync | None = None  # Runs before the next step.
+        self.start: Start | None = None  # Is compared before the next step.
 
     def hold(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters  # So their ids stay theirs.
@@ -49,6 +53,36 @@ class Replica:
     def sync_ranks(self) -> None:
         if self.pending:
             self.pending.run()
+        if self.start and distributed.is_initialized():
+            self.start.compare(self.after_join().__self__)  # type: ignore[union-attr]
+        self.start = None
+
+
+class Start(NamedTuple):
+    """Where the ranks note how far an optimizer has come, in their first step. Until then they may load or broadcast.
+
+    Nobody waits, since a rank may never step. The first to come leaves a note, and the others compare.
+    """
+
+    group: Any
+    key: str
+
+    def compare(self, engine: Any) -> None:
+        policy, scaler = engine.policy, engine.progress.scaler
+        entries = (entry for inner in engine.inners for entry in inner.optimizer.state.values())
+        counts = sorted({str(map_tensors(Tensor.tolist, x.get("step"))) for x in entries if isinstance(x, dict) and x})
+        first = own = [distributed.get_rank(), scaler.steps, scaler.scale, counts]
+        with suppress(RuntimeError):  # The rank that serves the store may have ended.
+            first = json.loads(store_of(self.group).compare_set(self.key, "", json.dumps(own)))
+        rank, steps, scale, their_counts = first
+        # A program may broadcast the optimizer's own state alone. Our count matters then only to random rounding.
+        was_sent = counts and counts == their_counts and policy.master != "stochastic" and policy.slots == "fp32"
+        if scale != scaler.scale or (steps != scaler.steps and not was_sent):
+            raise ConfigError(
+                f"DDP's ranks start from different states: rank {rank} has taken {steps} steps and has the loss scale "
+                f"{scale:g}, and rank {own[0]} has {scaler.steps} and {scaler.scale:g}. Load the same checkpoint on "
+                "all ranks, from a folder that all can see, or send them rank 0's opt.state_dict()."
+            )
 
 
 def _replicas_of(parameters: Iterable[Tensor]) -> list[Replica]:
@@ -77,7 +111,8 @@ class RankSync:
         """Until the next step. With no masters to send, it then waits for nobody: others may not have wrapped."""
         if self._weights and not (with_masters and any(weight.has_master for weight in self._weights.values())):
             self._key = f"terms/{zlib.crc32(repr(list(self._weights)).encode())}"
-            store_of(self._group).set(f"{self._key}/{self._group.rank()}", self._terms)
+            store_of(self._group).set(own := f"{self._key}/{self._group.rank()}", self._terms)
+            self._expect_start(str(store_of(self._group).add(f"{own}/count", 1)))
         for replica in self._replicas():
             replica.pending = self
 
@@ -88,12 +123,19 @@ class RankSync:
         elif distributed.is_initialized():
             ranks = Ranks([self._group], self._device)
             with ranks.together(ConfigError):
-                heard = ranks.exchange((self._terms, list(self._weights)))
-                _check({rank: text for rank, (text, _) in heard.items() if text})
-                if all(names == list(self._weights) for _, names in heard.values()):  # Or one dropped its optimizer.
+                heard = ranks.exchange((self._terms, list(self._weights), secrets.token_hex(8)))
+                _check({rank: text for rank, (text, _, _) in heard.items() if text})
+                if all(names == list(self._weights) for _, names, _ in heard.values()):  # Or one dropped its optimizer.
                     _share_masters(ranks, list(self._weights.values()))
+            self._expect_start(min(token for _, _, token in heard.values()))
         for replica in self._replicas():
             replica.pending = None
+
+    def _expect_start(self, occasion: str) -> None:
+        """An optimizer is known to the other ranks by the names of its parameters."""
+        for replica in self._replicas():
+            names = [name for name, weight in self._weights.items() if _replicas.get(id(weight.parameter)) is replica]
+            replica.start = Start(self._group, f"start/{occasion}/{zlib.crc32(repr(names).encode())}")
 
     def _replicas(self) -> list[Replica]:
         return _replicas_of(weight.parameter for weight in self._weights.values())
@@ -139,6 +181,8 @@ class _AfterJoin:
             ranks.agree("their wrapped optimizers", len(replicas))
             for catch_up in filter(None, (replica.after_join() for replica in replicas)):
                 catch_up(Leaders(ranks, ddp.process_group.rank() == internals.last_joiner(ddp)), replicated)
+        for replica in replicas:  # A rank that had no batch is no longer where the others began.
+            replica.start = None
 
 
 class Leaders(NamedTuple):

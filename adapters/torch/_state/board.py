@@ -30,7 +30,7 @@ class Board:
     def __init__(self, path: container.PathLike) -> None:
         self._store, self.is_gone = store_of(distributed.group.WORLD), False
         self._place = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
-        self._pause = 0.02 + distributed.get_world_size() / 1000  # So that many ranks do not flood the store.
+        self.pause = 0.02 + distributed.get_world_size() / 1000  # So that many ranks do not flood the store.
 
     def write(self, key: str, value: Any) -> None:
         torch.save(value, buffer := io.BytesIO())
@@ -44,14 +44,6 @@ class Board:
         return None
 
     @contextmanager
-    def offering(self, key: str, value: Any) -> Iterator[None]:
-        self.write(key, value)
-        try:
-            yield
-        finally:
-            self.write(key, None)
-
-    @contextmanager
     def turn(self, name: str) -> Iterator[container.OnProgress]:
         """One rank at a time is at that file. It reports its progress, by which the others know that it is alive."""
         key = f"turn/{name}"
@@ -61,7 +53,7 @@ class Board:
                 seen, since = holder, time.monotonic()
             is_over = partials.has_ended(holder.partition(" ")[0]) or time.monotonic() - since > LEASE
             free = holder if is_over else ""
-            time.sleep(self._pause)
+            time.sleep(self.pause)
 
         def beat(*_: int) -> None:
             nonlocal mine, since

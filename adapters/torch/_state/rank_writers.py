@@ -73,15 +73,24 @@ class Replica:
 
     def __init__(self, path: container.PathLike, fingerprint: str, generators: Any) -> None:
         self._board, self._rank, self._size = Board(path), distributed.get_rank(), distributed.get_world_size()
-        self._fingerprint, self._generators, self._is_folder = fingerprint, generators, isinstance(path, Folder)
-        self._board.write("saved", fingerprint)
+        self._path, self._fingerprint, self._generators = path, fingerprint, generators
+        self._ticket = secrets.token_hex(8)  # Tells this save from an earlier one of the same state.
 
-    def write(self, path: container.PathLike, tensors: Mapping[str, Stored], manifest: str) -> None:
+    def write(self, contents: schema.Contents, allocate: Allocate) -> None:
+        self._board.write("saved", self._fingerprint)
+        with destination(self._path, self._take_turn, tag=self._fingerprint, allocate=allocate) as put:
+            flat = schema.flatten(contents, describe)
+            # Before the copy, which takes long. So the first file already has all generators, should a kill follow it.
+            self._board.write(f"offer/{self._rank}", (self._fingerprint, self._ticket, self._generators))
+            put(*flat)
+
+    def _take_turn(self, path: container.PathLike, tensors: Mapping[str, Stored], manifest: str) -> None:
         """It makes no collective, so any thread may call it."""
-        board, rank, own, ticket = self._board, self._rank, self._generators, secrets.token_hex(8)
-        name, contents = _name(path), schema.read(schema.Flat(tensors, manifest))
-        occasion = name, self._fingerprint
-        with board.offering(f"offer/{rank}", (occasion, ticket, own)), board.turn(name) as beat, ExitStack() as closing:
+        board, rank, own, ticket = self._board, self._rank, self._generators, self._ticket
+        name, contents, occasion = _name(path), schema.read(schema.Flat(tensors, manifest)), self._fingerprint
+        with ExitStack() as closing:
+            closing.callback(board.write, f"offer/{rank}", None)
+            beat = closing.enter_context(board.turn(name))
             author, tickets, generators = rank, dict[int, str](), {}
             if (written := self._written(path, occasion)) and written[1].get(rank, ticket) == ticket:
                 author, tickets = written
@@ -107,7 +116,9 @@ class Replica:
             identity, note = series.identity(path), self._board.read(f"file/{_name(path)}")
             if note and note[:2] == (identity, occasion):
                 return note[2], note[3]
-            if self._is_folder and self._board.is_gone:  # Rank 0 has written it and ended. Its name tells the state.
+            if (
+                isinstance(self._path, Folder) and self._board.is_gone
+            ):  # Rank 0 has written it and ended. Its name tells the state.
                 return 0, {}
         return None
 

@@ -14,7 +14,7 @@ from mpcore.checkpoint.tensor import Stored
 from mpcore.torch._base.ranks import Ranks
 from mpcore.torch._base.shards import is_sharded, local
 from mpcore.torch._base.tensors import HALF, blocks, describe, is_plain, map_tensors, store
-from mpcore.torch._state import native, rng
+from mpcore.torch._state import native, rng, roll_call
 from mpcore.torch._state.board import has_peers
 from mpcore.torch._state.rank_writers import Gathering, Replica, fingerprint
 from mpcore.torch._state.staging import allocator, direct
@@ -38,14 +38,17 @@ class Snapshot:
 
     def write(self, path: container.PathLike) -> None:
         contents, parameters = self._contents, self._training.names
+        allocate = allocator(parameters)
+        if is_jobs_folder := isinstance(path, Folder) and has_peers():
+            roll_call.note_save()
         if self._gathering:
-            return self._gathering.write(path, contents, allocator(parameters))
-        write = tag = None
-        if self._training.is_replicated or (isinstance(path, Folder) and has_peers()):  # DDP may be built later.
-            tag = fingerprint(contents, parameters)
-            write = Replica(path, tag, rng.present() if self._training.engines else None).write
-        with destination(path, write, tag=tag, allocate=allocator(parameters)) as put:
-            put(*schema.flatten(contents, describe))
+            self._gathering.write(path, contents, allocate)
+        elif self._training.is_replicated or is_jobs_folder:  # DDP may be built later.
+            generators = rng.present() if self._training.engines else None
+            Replica(path, fingerprint(contents, parameters), generators).write(contents, allocate)
+        else:
+            with destination(path, allocate=allocate) as put:
+                put(*schema.flatten(contents, describe))
 
     def warn_of_spoiled_buffers(self) -> None:
         schema.warn_of_spoiled([names[0] for x, names in self._training.buffers.items() if not _is_finite(x)])
