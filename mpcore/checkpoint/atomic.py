@@ -18,7 +18,8 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A temporary file that takes the place of `path` once the block has ended well."""
     target = Path(os.path.realpath(path))  # Through a symbolic link, as `open` would go.
     if target.exists() and not target.is_file():
-        raise OSError(0, "it exists and is not a regular file")
+        way_out = ". Name a file, or pass a mpcore.Folder" if target.is_dir() else ""
+        raise OSError(0, f"it exists and is not a regular file{way_out}")
     for each in partials.in_folder(target.parent):
         if each.target == partials.stem(target) and each.is_abandoned:
             each.remove()

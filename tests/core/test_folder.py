@@ -190,6 +190,8 @@ def test_a_failed_write_is_raised_once_and_costs_no_old_file(tmp_path, call):
 
 
 def test_a_refused_save_leaves_nothing(tmp_path):
+    with pytest.raises(CheckpointError, match=r"pass a mpcore\.Folder"):
+        save(tmp_path)
     with pytest.raises(CheckpointError, match="changed from shape"):
         save(Folder(tmp_path), weight=Stored("F32", (2,), lambda: np.zeros(1)))
     with pytest.raises(CheckpointError, match="background=False"):

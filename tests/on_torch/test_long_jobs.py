@@ -123,7 +123,7 @@ def after_rank_0_and_its_store_are_gone(place):
     folder, run = mpcore.Folder(place / "gone"), new("ddp")
     torch.manual_seed(rank := distributed.get_rank())
     mp.save(place / "plain", *run, extra=rank)
-    dead = mock.Mock(**{f"{name}.side_effect": RuntimeError for name in ("set", "check", "compare_set")})
+    dead = mock.Mock(**{f"{name}.side_effect": RuntimeError for name in ("set", "add", "check", "compare_set")})
     for saver in range(2):
         with on_rank(1, mock.patch.object(board, "store_of", return_value=dead)):
             mp.save(folder, *run, extra=rank) if rank == saver else None
@@ -144,6 +144,7 @@ def all_generators_are_in_the_first_file(place):
 
     with (
         mock.patch.object(Writer, "copied", slowly),
+        mock.patch.object(board.partials, "STALLED_AFTER", 0),  # Or rank 0 would wait for that copy.
         mock.patch.object(container, "write", wraps=container.write) as write,
     ):
         mp.save(folder, *run)
@@ -151,6 +152,21 @@ def all_generators_are_in_the_first_file(place):
         if rank == 0:
             distributed.barrier()
     assert write.call_count == 1 - rank
+
+
+def twice_with_one_state(place):
+    """As after the last step and again after the loop. One rank has done both before the other begins."""
+    run, rank = new("ddp"), distributed.get_rank()
+    torch.manual_seed(rank)
+    mp.save(place / "once", *run, extra=(1, rank))
+    for order in ("01", "10"):
+        folder = mpcore.Folder(place / order)
+        for saver in map(int, order):
+            for count in range(2 * (rank == saver)):
+                mp.save(folder, *run, extra=(count, rank))
+            folder.wait()
+            distributed.barrier()
+        assert folder.latest.read_bytes() == (place / "once").read_bytes()
 
 
 def without_locks(place):
@@ -161,7 +177,7 @@ def without_locks(place):
         gather(*args)
 
     checks = [resume, load_before_ddp, one_saves_for_all, failures, turns, after_rank_0_and_its_store_are_gone]
-    checks.append(all_generators_are_in_the_first_file)
+    checks += [all_generators_are_in_the_first_file, twice_with_one_state]
     with mock.patch("fcntl.flock"), mock.patch.object(distributed, "all_gather_object", checked):
         in_turn(checks, place)
 

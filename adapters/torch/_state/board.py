@@ -43,6 +43,12 @@ class Board:
                 return torch.load(io.BytesIO(self._store.get(key)), weights_only=True)
         return None
 
+    def count(self, key: str) -> int:
+        """How often this rank has now called this with `key`."""
+        with self._reaching():
+            return int(self._store.add(f"{self._place}/{key}/by/{distributed.get_rank()}", 1))
+        return 1
+
     @contextmanager
     def turn(self, name: str) -> Iterator[container.OnProgress]:
         """One rank at a time is at that file. It reports its progress, by which the others know that it is alive."""
@@ -68,15 +74,13 @@ class Board:
 
     def like_the_first(self, name: str | None) -> Sequence[str | None]:
         """For ranks that each load a folder by themselves: refuse another file than the first of them took."""
-        with self._reaching():
-            if name:
-                occasion = f"loads/{self.read('saved')}"  # One rank may have loaded alone before the last save.
-                count = self._store.add(f"{self._place}/{occasion}/by/{distributed.get_rank()}", 1)
-                if (first := self._swap(f"{occasion}/{count}", "", name)) != name:
-                    raise CheckpointError(
-                        f"this rank would take {show(name)}, but another took {show(first)}. Give all ranks the same "
-                        "files, or pass the DistributedDataParallel module, whose ranks choose together."
-                    )
+        if name:
+            occasion = f"loads/{self.read('saved')}"  # One rank may have loaded alone before the last save.
+            if (first := self._swap(f"{occasion}/{self.count(occasion)}", "", name)) != name:
+                raise CheckpointError(
+                    f"this rank would take {show(name)}, but another took {show(first)}. Give all ranks the same "
+                    "files, or pass the DistributedDataParallel module, whose ranks choose together."
+                )
         return [name]
 
     def _swap(self, key: str, expected: str, new: str) -> str:

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -68,13 +67,13 @@ class Replica:
     """One of DDP's ranks. It cannot know which others will save too, so it waits for none.
 
     Each offers its generators, and they take turns at the file. Once all have ended, it has the state of the lowest
-    rank and the generators of all. A rank that finds nothing to add writes nothing.
+    rank, unless another has saved it more often, and the generators of all. A rank with nothing to add writes nothing.
     """
 
     def __init__(self, path: container.PathLike, fingerprint: str, generators: Any) -> None:
         self._board, self._rank, self._size = Board(path), distributed.get_rank(), distributed.get_world_size()
         self._path, self._fingerprint, self._generators = path, fingerprint, generators
-        self._ticket = secrets.token_hex(8)  # Tells this save from an earlier one of the same state.
+        self._ticket = self._board.count(f"saves/{fingerprint}")  # One state may be saved twice before another's turn.
 
     def write(self, contents: schema.Contents, allocate: Allocate) -> None:
         self._board.write("saved", self._fingerprint)
@@ -91,17 +90,18 @@ class Replica:
         with ExitStack() as closing:
             closing.callback(board.write, f"offer/{rank}", None)
             beat = closing.enter_context(board.turn(name))
-            author, tickets, generators = rank, dict[int, str](), {}
-            if (written := self._written(path, occasion)) and written[1].get(rank, ticket) == ticket:
+            author, tickets, generators = rank, dict[int, int](), {}
+            if written := self._written(path, occasion):
                 author, tickets = written
-                if author < rank and (rank in tickets or own is None):
+                takes_over = rank <= author or ticket > tickets.get(author, ticket)
+                if not takes_over and (tickets.get(rank) == ticket or own is None):
                     return
                 closing.callback((reader := container.Reader(path)).close)
                 earlier = schema.read(reader)
                 if saved := resolve(earlier.native.get("rng"), revive):
                     generators = saved.get("ranks", {author: saved})
                     author = author if author in generators else min(generators)
-                contents, author = (earlier, author) if author < rank else (contents, rank)
+                contents, author = (contents, rank) if takes_over or rank <= author else (earlier, author)
             offers = {other: board.read(f"offer/{other}") for other in range(self._size)}
             for other, offer in (offers | {rank: (occasion, ticket, own)}).items():
                 if offer and offer[0] == occasion:
@@ -110,16 +110,14 @@ class Replica:
             container.write(path, *schema.flatten(contents, describe), beat)
             board.write(f"file/{name}", (series.identity(path), occasion, author, tickets))
 
-    def _written(self, path: container.PathLike, occasion: object) -> tuple[int, dict[int, str]] | None:
+    def _written(self, path: container.PathLike, occasion: object) -> tuple[int, dict[int, int]] | None:
         """If the file has this very state: whose, and the tickets of the ranks that are in it."""
         with suppress(OSError):
             identity, note = series.identity(path), self._board.read(f"file/{_name(path)}")
             if note and note[:2] == (identity, occasion):
                 return note[2], note[3]
-            if (
-                isinstance(self._path, Folder) and self._board.is_gone
-            ):  # Rank 0 has written it and ended. Its name tells the state.
-                return 0, {}
+            if isinstance(self._path, Folder) and self._board.is_gone:
+                return 0, {}  # Rank 0 has written it and ended. Its name tells the state.
         return None
 
 
