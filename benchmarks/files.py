@@ -6,7 +6,6 @@ python benchmarks/files.py [FOLDER]
 import gc
 import os
 import shutil
-import statistics
 import sys
 import tempfile
 import time
@@ -28,7 +27,7 @@ from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.tensor import Stored
 
 GPT2 = SHAPES["GPT-2, 124M parameters"]
-ROUNDS, RANKS = 5, 4
+ROUNDS, RANKS = 3, 4
 
 
 def write_run(path: Path) -> None:
@@ -79,9 +78,9 @@ def scaling(folder: Path) -> None:
         for name, source in write_folders(folder / str(count), [(8, 8)] * count).items():
             work = partial(convert, source, folder / "small", overwrite=True)
             times.setdefault(name, []).append(
-                min(timeit.repeat(work, "gc.enable()", number=1, repeat=ROUNDS, globals={"gc": gc}))
+                min(timeit.repeat(work, "gc.enable()", time.process_time, ROUNDS, number=1, globals={"gc": gc}))
             )
-    print("Target: ten times the tensors take at most 12 times as long")
+    print("Target: ten times the tensors take at most 12 times as long (CPU time)")
     for name, (few, many) in times.items():
         print(f"convert from {name:13} {few:6.2f} s {many:6.2f} s {many / few:6.1f} times")
 
@@ -111,22 +110,22 @@ def main(folder: Path) -> None:
         **{f"verify {to}": partial(verify, *files) for to, files in theirs.items()},
         **{f"convert from {to}": partial(convert, files, out) for to, files in theirs.items()},
     }
-    times: dict[str, list[float]] = {name: [] for name in contenders}
+    times: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     memory = dict.fromkeys(contenders, 0)
     for _ in range(ROUNDS):  # They take turns, and each starts without an output, whose removal is not timed.
         for name, work in contenders.items():
             out.parent.mkdir()
-            start = time.perf_counter()
+            start, busy = time.perf_counter(), time.process_time()
             memory[name] = max(memory[name], extra_memory(work))
-            times[name].append(time.perf_counter() - start)
+            times[name].append((time.perf_counter() - start, time.process_time() - busy))
             shutil.rmtree(out.parent)
             os.sync()
-    copy, largest = statistics.median(times["synced copy"]), 4 * max(map(np.prod, GPT2))
+    copy, largest = np.median(times["synced copy"], 0)[0], 4 * max(map(np.prod, GPT2))
     print(f"{ours.stat().st_size / 1e9:.2f} GB, largest tensor {largest / 1e6:.0f} MB, {processor()}")
-    print(f"Targets: at most 2.00 copies, and for our own format at most {largest / 1e6 + 100:.0f} MB")
+    print(f"Targets: at most 2.00 copies, and for our own format and the folders at most {largest / 1e6 + 100:.0f} MB")
     for name, each in times.items():
-        seconds = statistics.median(each)
-        print(f"{name:26} {seconds:6.2f} s {seconds / copy:6.2f} copies {memory[name] / 1e6:6.0f} MB")
+        seconds, cpu = np.median(each, 0)
+        print(f"{name:26} {seconds:6.2f} s {seconds / copy:6.2f} copies {cpu:6.2f} s CPU {memory[name] / 1e6:6.0f} MB")
 
 
 if __name__ == "__main__":

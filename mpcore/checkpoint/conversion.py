@@ -43,7 +43,7 @@ def convert(
 
     Args:
         source: A file or a folder, or several that make one run.
-        output: The file to write.
+        output: The file to write. For safetensors it may be the folder that `from_pretrained` takes.
         to: `--to`: one of `TARGETS`, or None for our own format.
         overwrite: `--force`: whether an existing output is replaced.
         hints: A flag for each field: `--order`, `--usual-order` and so on.
@@ -56,6 +56,7 @@ def convert(
     hints, guide, writer = hints or Hints(), Guide.of(True, rename, layout), TARGETS.get(to or "")
     if writer is to_safetensors:
         hints = replace(hints, weights_only=not hints.average)
+        output = os.path.join(output, "model.safetensors") if os.path.isdir(output) else output
     elif hints.dtype or hints.average:
         raise ConfigError("--dtype and --average are options of --to safetensors. Pass that, or leave them out.")
     paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)

@@ -28,6 +28,9 @@ def report(
     paths: tuple[str, str], a: Contents, b: Contents, tolerance: Tolerance, progress: OnProgress, *, weights_only: bool
 ) -> Report:
     first, second = (_everything(contents, weights_only) for contents in (a, b))
+    for own, contents, other in ((first, a, second), (second, b, first)):  # Some formats repeat a tied weight.
+        aliases = {inventory.Key("weight", name): x.tensor for x in contents.weights.values() for name in x.aliases}
+        own |= {key: tensor for key, tensor in aliases.items() if key in other}
     advance = counter(progress, sum(value.nbytes for value in first.values() if isinstance(value, Stored)))
     tensors, settings, compared = [], [], 0
     for key in first | second:

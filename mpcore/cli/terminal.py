@@ -3,15 +3,16 @@
 import io
 import json
 import math
+import os
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
-from rich import box
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
-from rich.table import Column, Table
 from rich.text import Text
 
 from mpcore.checkpoint.container import OnProgress
@@ -28,7 +29,7 @@ def plain(value: object) -> str:
 
 
 def line(text: str, style: str = "", *, stderr: bool = False) -> None:
-    _print(Text(plain(text), style), stderr)
+    _print(_wrapped(plain(text), _console(stderr).width), style, stderr)
 
 
 def fail(message: str) -> None:
@@ -38,20 +39,29 @@ def fail(message: str) -> None:
 
 
 def facts(pairs: Mapping[str, object]) -> None:
-    grid = Table.grid(Column(style="bold", overflow="fold"), Column(overflow="fold"), padding=(0, 2))
-    for name, value in pairs.items():
-        grid.add_row(_cell(name), _cell(value))
-    _print(grid)
+    indent, width = max(map(len, pairs)) + 2, _console().width
+    _print(x for name, value in pairs.items() for x in _wrapped(f"{name:{indent}}{_cell(value)}", width, indent))
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, numeric: Sequence[str] = ()) -> None:
-    columns = (Column(name, overflow="fold", justify="right" if name in numeric else "left") for name in headers)
-    made = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for row in rows:
-        made.add_row(*map(_cell, row))
-    if made.rows:
-        line("")
-        _print(made)
+    """Where the columns are too wide, the first gets a line of its own, so that no name is cut."""
+    if not (cells := [list(map(_cell, row)) for row in rows]):
+        return
+    sizes, width = [max(map(cell_len, column)) for column in zip(headers, *cells, strict=True)], _console().width
+    needed = sum(sizes) + 3 * len(sizes[1:])
+
+    def lines(row: Sequence[str]) -> list[str]:
+        first, *rest = (
+            " " * (size - cell_len(text)) + text if name in numeric else set_cell_size(text, size)
+            for name, text, size in zip(headers, row, sizes, strict=True)
+        )
+        parts = ["   ".join([first, *rest])] if needed <= width else [first, "  ".join(["", *rest])]
+        return [x for part in parts if part.strip() for x in _wrapped(part.rstrip(), width, 2)]
+
+    line("")
+    _print(lines(headers), "bold")
+    _print([("-" if _console().options.ascii_only else "─") * min(needed, width)])
+    _print(x for row in cells for x in lines(row))
 
 
 def as_json(report: Report) -> None:
@@ -83,21 +93,28 @@ def _console(stderr: bool = False) -> Console:
     if isinstance(stream, io.TextIOWrapper):  # Its encoding may lack a name's characters.
         stream.reconfigure(errors="backslashreplace")
     console = Console(stderr=stderr, highlight=False)
-    if not console.is_terminal:  # A row stays on one line, for grep.
+    if not console.is_terminal and "COLUMNS" not in os.environ:  # A row stays on one line, for grep.
         console.width = 10 * _MAX_CELL
     return console
 
 
-def _print(made: Table | Text, stderr: bool = False) -> None:
+def _wrapped(text: str, width: int, indent: int = 0) -> list[str]:
+    """Lines break between words, so a name or a path stays whole."""
+    if len(text) <= width:
+        return [text]
+    return textwrap.wrap(text, width, subsequent_indent=" " * indent, break_long_words=False, break_on_hyphens=False)
+
+
+def _print(lines: Iterable[str], style: str = "", stderr: bool = False) -> None:
     console = _console(stderr)
     with console.capture() as captured:
-        console.print(made, soft_wrap=isinstance(made, Text))
-    print("\n".join(row.rstrip() for row in captured.get().splitlines()), file=console.file, flush=True)
+        console.print(Text("\n".join(map(str.rstrip, lines)), style), soft_wrap=True)
+    print(captured.get(), end="", file=console.file, flush=True)
 
 
-def _cell(value: object) -> Text:
+def _cell(value: object) -> str:
     text = "" if value is None else str(value)
-    return Text(plain(text[:_MAX_CELL]) + "..." * (len(text) > _MAX_CELL))
+    return plain(text[:_MAX_CELL]) + "..." * (len(text) > _MAX_CELL)
 
 
 def _strict(value: Any) -> Any:

@@ -101,14 +101,13 @@ def comparison(report: Report, everything: bool) -> None:
         (
             label(row),
             row["kind"],
-            row["a"],
-            row["b"],
+            " / ".join(dict.fromkeys(filter(None, (row["a"], row["b"])))),
             _change(row),
             f"{row['max_abs_diff']:.3g}" if "size" in row else None,
         )
         for row in _first(tensors, everything)
     )
-    table(("Tensor", "Kind", "a", "b", "Change", "Max abs diff"), cells, numeric=["Max abs diff"])
+    table(("Tensor", "Kind", "a / b", "Change", "Max abs diff"), cells, numeric=["Max abs diff"])
     _more(len(tensors), everything)
     sides = [(row["name"], *(_side(row, side) for side in "ab")) for row in _first(settings, everything)]
     table(("Setting", "a", "b"), sides)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint.foreign.request import Request
 from mpcore.checkpoint.moving import layouts, matching, names
-from mpcore.checkpoint.moving.fitting import Fit, counterparts
+from mpcore.checkpoint.moving.fitting import Fit, counterparts, regrouped_counterparts
 from mpcore.checkpoint.moving.matching import Guide
 from mpcore.checkpoint.schema import Contents, Entry
 
@@ -22,10 +22,12 @@ def renamed(contents: Contents, target: str | None, guide: Guide, request: Reque
     now = {name: matching.renamed(name, guide.rename) for name in saved}
     if target == "jax" != contents.framework:
         saved = _with_axes(saved, now, request)
+    modules = _modules(contents, target)
+    taken, live = regrouped_counterparts(saved, guide, frameworks, modules)
     aliases = {name: tuple(matching.renamed(alias, guide.rename) for alias in x.aliases) for name, x in saved.items()}
-    found = counterparts({now[name]: replace(x, aliases=aliases[name]) for name, x in saved.items()}, frameworks)
-    modules, live = _modules(contents, target), []
-    for name in (name for name in saved if now[name] in found):
+    single = {name: replace(x, aliases=aliases[name]) for name, x in saved.items() if name not in taken}
+    found = counterparts({now[name]: x for name, x in single.items()}, frameworks)
+    for name in (name for name in single if now[name] in found):
         tensor, module = found[now[name]]._replace(shape=None), names.split(name)[0]
         if names.split(now[name])[0] == module != modules[module]:  # What the user has renamed stays so.
             tensor = tensor._replace(names=[names.join(modules[module], names.split(tensor.names[0])[1])])
@@ -38,9 +40,11 @@ def renamed(contents: Contents, target: str | None, guide: Guide, request: Reque
     trained = {name for each in contents.optimizers for name in each.state}
     statistics = {name for name in saved.keys() - trained if target and name.startswith("batch_stats.")}
     weights, buffers = dict[str, Entry](), dict[str, Entry]()
-    for tensor in live:
+    places = {name: place for place, name in enumerate(saved)}
+    for tensor in sorted(live, key=lambda tensor: places[fit.sources[tensor.names[0]][0]]):
         name, *others = tensor.names
-        entry = Entry(fit.tensors[name], None if guide.rearrangement(tensor) else tensor.axes, tuple(others))
+        keeps_axes = not guide.rearrangement(tensor) and len(tensor.axes or ()) == len(fit.tensors[name].shape)
+        entry = Entry(fit.tensors[name], tensor.axes if keeps_axes else None, tuple(others), heads=tensor.heads)
         source = fit.sources[name][0]
         (buffers if source in contents.buffers or source in statistics else weights)[name] = entry
     return replace(contents, weights=weights, buffers=buffers, optimizers=list(map(fit.optimizer, contents.optimizers)))
@@ -81,8 +85,9 @@ def _note_kernels(convolutions: Sequence[str], request: Request) -> None:
 
 def _with_axes(saved: Mapping[str, Entry], now: Mapping[str, str], request: Request) -> dict[str, Entry]:
     """An old file does not say which layer a `weight` belongs to. Renaming it to a leaf of Flax's does."""
+    conv1d = layouts.conv1d_weights(saved)
     unknown = {name: x for name, x in saved.items() if x.axes is None and names.split(name)[1] == "weight"}
-    unknown = {name: entry for name, entry in unknown.items() if 2 <= len(entry.tensor.shape) <= 5}
+    unknown = {name: x for name, x in unknown.items() if 2 <= len(x.tensor.shape) <= 5 and name not in conv1d}
     leaves = {name: names.split(now[name])[1] for name in unknown}
     untold = [name for name, leaf in leaves.items() if leaf == "weight"]
     lone = [name for name in names.unbiased({name: x.tensor.shape for name, x in saved.items()}) if name in unknown]
@@ -101,4 +106,5 @@ def _with_axes(saved: Mapping[str, Entry], now: Mapping[str, str], request: Requ
         )
     usual = {name: layouts.usual_axes("torch", len(entry.tensor.shape)) for name, entry in unknown.items()}
     axes = usual | {name: ("index", "feature") for name, leaf in leaves.items() if leaf == "embedding"}
+    axes |= dict.fromkeys(conv1d, ("in", "out"))
     return {name: replace(entry, axes=axes.get(name, entry.axes)) for name, entry in saved.items()}

@@ -1,6 +1,7 @@
 """A file for `torch.load`, with the state dicts of a model, an optimizer and a GradScaler."""
 
 import math
+import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -57,7 +58,10 @@ def tensors_of(entries: Mapping[str, Entry], framework: str) -> dict[str, Stored
 
 
 def _as_torch_orders(name: str) -> Any:
-    return names.natural(names.split(name)[0]), names.role(name) != "weight", name
+    """A recurrent layer has its levels and directions in turn, and in each the input's tensor before the state's."""
+    module, role = names.split(name)[0], names.role(name)
+    level = "".join(re.findall(r"_l[0-9]+(?:_reverse)?$", role))
+    return names.natural(module), names.natural(level), "weight" not in role, "_hh" in role, name
 
 
 def _state_dict(saved: Optimizer, framework: str, order: list[str], request: Request) -> dict[str, Any]:

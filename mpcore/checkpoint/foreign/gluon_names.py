@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from mpcore.checkpoint.foreign.request import Live
-from mpcore.checkpoint.moving import names
+from mpcore.checkpoint.moving import layers, names
 
 
 def is_prefixed(saved: Sequence[str]) -> bool:
@@ -58,15 +58,22 @@ def usual_order(shapes: Mapping[str, tuple[int, ...]], embeddings: Sequence[str]
     """
     if is_prefixed(list(shapes)):
         return sorted(shapes)
-    layers: dict[str, dict[str, str]] = {}
+    found = [layer for layer, *_ in layers.find(shapes, "mxnet") if layer.row.kind != "attention" and not layer.is_cell]
+    recurrent = {name: layer for layer in found for name in layer.names.values()}
+    modules: dict[str, dict[str, str]] = {}
     for name in shapes:
-        layers.setdefault(names.split(name)[0], {})[names.split(name)[1]] = name
+        module, leaf = names.split(name)
+        if name in recurrent:  # One block has every level and direction.
+            module, level, is_backward = recurrent[name].place
+            leaf = f"{'lr'[is_backward]}{level}_{leaf}"
+        modules.setdefault(module, {})[leaf] = name
     counts: Counter[str] = Counter()
     prefixed: dict[str, str] = {}
-    for leaves in layers.values():
-        weight = leaves.get("weight", "")
+    for leaves in modules.values():
+        weight, layer = leaves.get("weight", ""), recurrent.get(next(iter(leaves.values())))
         kind = "embedding" if weight in embeddings else "conv" if len(shapes.get(weight, ())) > 2 else "dense"
         kind = "batchnorm" if "running_mean" in leaves else "layernorm" if "gamma" in leaves else kind
+        kind = layer.row.kind.split()[-1].lower() if layer else kind
         prefixed |= {f"{kind}{counts[kind]}_{leaf}": name for leaf, name in leaves.items()}
         counts[kind] += 1
     return [prefixed[key] for key in sorted(prefixed)]

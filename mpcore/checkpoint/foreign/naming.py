@@ -200,7 +200,7 @@ class Naming:
             return
         why = "".join(f" It does not fit {source}: {conflict}." for source, conflict in conflicts.items())
         live = self.request.live
-        if live and not live.rename and live.shapes.keys().isdisjoint(self.weights):
+        if live and live.framework != "jax" and not live.rename and live.shapes.keys().isdisjoint(self.weights):
             why = " The model's names differ too: a load without the optimizer proposes a rename=."
         raise CheckpointError(
             f"the {found}{why} {'Run `mpcore convert` on it with' if live else 'Pass'} {advice}, or --weights-only to "

@@ -47,7 +47,7 @@ def _check_values(contents: schema.Contents, request: Request) -> None:
             f"{listing(empty, 3)} have no values, as when a model is saved under DeepSpeed's ZeRO-3 without "
             "gathering it. Name the folder that `save_checkpoint` wrote."
         )
-        if len(empty) == len(contents.weights) and not request.tolerant:
+        if not request.tolerant and not any(x.tensor.nbytes for x in contents.weights.values()):
             raise CheckpointError(text)
         request.note("lost", text)
 

@@ -1,8 +1,7 @@
 """A PyTorch run from its parts: the model, and each optimizer with its names, masters and scaler."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
 from typing import Any
 
 from mpcore._errors import CheckpointError, listing, show
@@ -15,14 +14,13 @@ from mpcore.checkpoint.foreign.naming import OWN_ORDER, Naming, Order
 from mpcore.checkpoint.foreign.request import LiveGroup, Request
 from mpcore.checkpoint.foreign.torch_optimizers import Saved
 from mpcore.checkpoint.foreign.torch_parts import EXTRA_STATE, Parts, merged, unwrapped
-from mpcore.checkpoint.moving.names import is_bookkeeping, join, split
+from mpcore.checkpoint.moving.names import is_bookkeeping
 from mpcore.checkpoint.parsers import zero_folders
 from mpcore.checkpoint.parsers.inert_pickle import Inert
 from mpcore.checkpoint.tensor import Stored
 
 FRAMEWORK = "torch"
 _USUAL = ("model", "state_dict", "model_state_dict", "model_state", "model_dict", "net", "network", "module", "weights")
-_CONV1D = {"c_attn", "q_attn", "c_fc", "c_proj"}  # What transformers calls such layers.
 _USUAL_ORDER = f"--usual-order if the optimizer was built from model.parameters(), whole or in groups, or {OWN_ORDER}"
 _MODEL_ORDER = '--order FILE with the output of print(*dict(model.named_parameters()), sep="\\n")'
 
@@ -49,7 +47,6 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
     tensors = Model.of(FRAMEWORK, values, request, trained=bool(parts.optimizers))
     if not request.live_in(FRAMEWORK):
         tensors.buffers |= tensors.entries.keys() & unwrapped(dict.fromkeys(files[0].buffers), request)
-    tensors.entries |= {name: replace(tensors.entries[name], axes=("in", "out")) for name in _conv1d(tensors.weights)}
     run = _Run(parts, tensors, request, files, dropped)
     optimizers = run.optimizers() if request.wants_state else []
     taken = {*chosen, *parts.optimizers}
@@ -62,17 +59,6 @@ def read(files: Sequence[Parsed], request: Request) -> tuple[schema.Contents, st
         request.note("approximate", f"Left out, since only running the pickle could rebuild it: {listing(dropped)}.")
     native = {"modules": modules} | _generators(files)
     return schema.Contents(FRAMEWORK, *tensors.split(), optimizers, extra, native), _tool(top, parts, files)
-
-
-def _conv1d(weights: Mapping[str, Stored]) -> list[str]:
-    """The dense layers that are stored as [in, out], as GPT-2's are. A bias shows that, unless the layer is square."""
-    matrices = {name: x.shape for name, x in weights.items() if split(name)[1] == "weight" and len(x.shape) == 2}
-    biases = {name: weights.get(join(split(name)[0], "bias")) for name in matrices}
-    fitting = [name for name, bias in biases.items() if bias and bias.shape == matrices[name][1:]]
-    layers = {split(split(name)[0])[1] for name in fitting if len(set(matrices[name])) == 2}
-    if not layers.isdisjoint(_CONV1D):
-        layers |= _CONV1D
-    return [name for name in fitting if len(set(matrices[name])) == 2 or split(split(name)[0])[1] in layers & _CONV1D]
 
 
 class _Run:

@@ -1,6 +1,7 @@
 """The flat pieces of ZeRO's ranks, joined into what `torch.save` would have had of the same run in fp32."""
 
 import math
+import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -189,9 +190,9 @@ class _Run:
     def _check_steps(self) -> None:
         done = {name: model.get("global_steps") for name, model in self._ranks.models.items()}
         counts = {name: _count(inner) for name, inner in self._inners.items()}
-        # Older releases take one step of the optimizer as they start.
         (model, total), (optimizer, count) = next(iter(done.items())), next(iter(counts.items()))
-        is_ahead = None not in (total, count) and count > total + 1
+        release = [*map(int, re.findall(r"[0-9]{1,9}", str(self._model.get("ds_version"))))]
+        is_ahead = None not in (total, count) and count > total + (release < [0, 14])  # Those step as they start.
         for each in (done, counts, {model: total, optimizer: count} if is_ahead else {}):
             if len(files := {step: name for name, step in reversed(each.items())}) > 1:
                 found = " and ".join(f"{show(name)} is at step {step or 0}" for step, name in list(files.items())[-2:])
@@ -253,7 +254,8 @@ class _Run:
     def _progress(self) -> Progress:
         weights = (self._model["module"].get(name) for cuts in self._cuts for name in cuts)
         precision = next((evidence.HALF[x.dtype] for x in weights if x and x.dtype in evidence.HALF), None)
-        if precision == "fp16" and isinstance(scaler := self._first.get("loss_scaler"), dict):
+        scaler = self._first.get("loss_scaler")
+        if isinstance(scaler, dict) and (precision == "fp16" or scaler.get("cur_scale", 1) != 1):  # Or under autocast.
             progress = scalers.read(scaler, precision, self._request)
         else:
             progress = scalers.absent(precision, self._request) if precision else Progress.start(Policy("fp32"))

@@ -57,7 +57,7 @@ class Fit:
         only_compares: bool = False,
     ) -> None:
         self._is_foreign = frameworks[0] != frameworks[1]
-        self._conv1d = layouts.conv1d_weights(saved) if self._is_foreign and frameworks[0] == "torch" else set()
+        self._conv1d = layouts.conv1d_weights(saved) if frameworks[0] == "torch" else set()
         saved = {name: replace(x, axes=("in", "out")) if name in self._conv1d else x for name, x in saved.items()}
         self._saved, self._guide, self._frameworks = saved, guide, frameworks
         self._live = {tensor.names[0]: tensor for tensor in live}
@@ -254,6 +254,10 @@ class Fit:
 
     def _by_axes(self, origin: Origin, layer: LiveTensor) -> Move:
         sides, shape = self._sides(origin, layer), origin.shape
+        if self._frameworks[1] == "jax" != self._frameworks[0] and not origin.axes and 2 < len(shape) <= 5:
+            bias = self._saved.get(names.join(names.split(origin.names[0])[0], "bias"))
+            if layouts.is_transposed_kernel(layer.axes) or (bias and bias.tensor.shape == shape[1:2] != shape[:1]):
+                sides = sides[0]._replace(axes=layouts.inputs_first(len(shape))), sides[1]
         if move := layouts.transposed_convolution(*sides, shape, partial(_fits, tensor=layer)):
             return move
         is_tied = bool(self._saved[origin.names[0]].aliases or layer.names[1:])
@@ -373,8 +377,8 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
             axes = Side(source, name, entry.axes).known_axes(rank)
             if leaf == "weight" and not axes and 2 <= rank <= 5:
                 axes = layouts.usual_axes("torch", rank)
-            if source == "jax" and axes in [layouts.transposed_kernel_axes(rank, x) for x in (False, True)]:
-                axes = ("in", "out", *layouts.usual_axes(target, rank)[2:])
+            if source == "jax" and layouts.is_transposed_kernel(axes):
+                axes = layouts.inputs_first(rank)
             elif axes and "in" in axes and "jax" in frameworks:
                 axes = layouts.usual_axes(target, rank)
             spelled = names.join(module, names.leaf_in(target, name, axes, in_norm=bool(module) and module in norms))

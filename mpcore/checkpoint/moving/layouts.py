@@ -16,6 +16,7 @@ Axes: TypeAlias = tuple[str, ...]
 Rearrangement: TypeAlias = Callable[..., Any]
 
 _SPACE = ("d", "h", "w")
+_CONV1D = {"c_attn", "q_attn", "c_fc", "c_proj"}  # What transformers calls such layers.
 _AS_LINEAR = {"index": "out", "feature": "in"}  # An embedding, where it is also an output layer's weight.
 
 
@@ -92,6 +93,15 @@ def transposed_kernel_axes(rank: int, transpose_kernel: bool) -> Axes:
     return (*(sign + axis for axis in _SPACE[5 - rank :]), *channels)
 
 
+def is_transposed_kernel(axes: Axes | None) -> bool:
+    return bool(axes and axes[0][0] in "+-")
+
+
+def inputs_first(rank: int) -> Axes:
+    """Those of a transposed convolution in PyTorch and Gluon."""
+    return ("in", "out", *_SPACE[5 - rank :])
+
+
 def transposed_convolution(
     saved: Side, live: Side, shape: tuple[int, ...], fits: Callable[[tuple[int, ...]], bool]
 ) -> "Move | None":
@@ -117,18 +127,16 @@ def transposed_convolution(
 def conv1d_weights(saved: Mapping[str, Entry]) -> set[str]:
     """The matrices without recorded axes that are [in, out], as those of Hugging Face's Conv1D are.
 
-    The length of a bias shows it. A square one is known by its name in GPT-2's attention, beside one that shows it.
+    The length of a bias shows it. A square one is known by its name in GPT-2, if another of such a name shows it.
     """
-    shown, square = set(), []
+    shown, named = set(), set()
     for name, entry in saved.items():
         (module, leaf), shape = names.split(name), entry.tensor.shape
         bias = saved.get(names.join(module, "bias"))
         if leaf == "weight" and not entry.axes and len(shape) == 2 and bias and bias.tensor.shape == shape[1:]:
-            if shape[0] != shape[1]:
-                shown.add(name)
-            elif names.split(module)[1] in ("c_proj", "q_attn"):
-                square.append(name)
-    return shown | {x for x in square if names.join(names.split(names.split(x)[0])[0], "c_attn.weight") in shown}
+            shown.update([name] if shape[0] != shape[1] else [])
+            named.update([name] if names.split(module)[1] in _CONV1D else [])
+    return shown | named if shown & named else shown
 
 
 def _unknown(saved: Side, live: Side, why: str) -> CheckpointError:

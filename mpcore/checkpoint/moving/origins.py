@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple, TypeAlias
 
-from mpcore._errors import CheckpointError, listing, show
+from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint.moving import matching, names, patterns
 from mpcore.checkpoint.moving.layouts import Axes
 from mpcore.checkpoint.moving.matching import Guide
@@ -52,6 +52,11 @@ def renamed(saved: Mapping[str, Entry], guide: Guide) -> Origins:
                 f"shapes {listing(dict.fromkeys(x.shape for x in layers.values()))}. Rename those that differ apart."
             )
         found.setdefault(target, {})[key,] = places[key], _stack(layers)
+    if gapped := {name: sorted(x) for (name, _), x in stacks.items() if max(x) - min(x) >= len(x)}:
+        warn(
+            f"The saved layers that rename stacks as {listing(gapped, 3)} skip some numbers, as in "
+            f"{show(next(iter(gapped.values())))}. The gaps are closed, so later layers change their place."
+        )
     return {name: [x for _, x in sorted(each.values(), key=lambda x: x[0])] for name, each in found.items()}
 
 

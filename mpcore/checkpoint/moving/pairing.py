@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from mpcore._errors import CheckpointError, listing, show
+from mpcore._errors import CheckpointError, listing, show, warn
 from mpcore.checkpoint.moving import layers, names, origins
 from mpcore.checkpoint.moving.layers import Layer, Shape
 from mpcore.checkpoint.moving.matching import Guide, LiveTensor
@@ -127,7 +127,13 @@ def counterparts(
     for layer in found:
         row = next((x for x in layers.TABLE if x.kind == layer.row.kind and frameworks[1] in x.frameworks), layer.row)
         heads, first = _heads(layer, shapes, saved), next(iter(layer.names.values()))
-        if row is layer.row or (row.has_heads and not heads) or frameworks[1] in layer.row.frameworks:
+        if row is layer.row or frameworks[1] in layer.row.frameworks:
+            continue
+        if row.has_heads and not heads:
+            warn(
+                f"The file does not say how many heads the attention {show(layer.place.module)} has, so its tensors are "
+                "not split into heads, as Flax's own layer has them. Load the file into that layer instead."
+            )
             continue
         module, depth = layer.place.module, names.split(first)[0].count(".") - layer.place.module.count(".")
         if module and first == saved[first].names[0]:

@@ -40,6 +40,8 @@ def proposal(
         _Leftovers(ours, settled, frameworks[1], rank),
     )
     found, doubts = _pair(*sides)
+    readings = names.spellings(*frameworks)
+    found = {a: b for a, b in found.items() if all(read(a) != read(b) for read in readings)}  # Those pair unaided.
     text = "".join(
         f" {listing(a)} and {listing(b)} fit one another in several ways, so pair them yourself."
         for a, b in doubts[:_MAX_LISTED]
@@ -66,7 +68,7 @@ def _pair(theirs: "_Leftovers", ours: "_Leftovers") -> tuple[dict[str, str], lis
             a, b = (names.split(x)[0] for x in (name, fits[0]))
             if names.bare(a) == names.bare(b) or (theirs.is_alone(name) and ours.is_alone(fits[0])):
                 found[name] = fits[0]
-    return {a: b for a, b in found.items() if a != b}, doubts
+    return found, doubts
 
 
 class _Leftovers:
