@@ -4,6 +4,7 @@ python benchmarks/files.py [FOLDER]
 """
 
 import gc
+import multiprocessing
 import os
 import shutil
 import sys
@@ -13,10 +14,11 @@ import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
-from measure import SHAPES, extra_memory, processor
+from measure import SHAPES, processor, reset_peak, resident
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from mpcore import Policy, rules
@@ -28,6 +30,7 @@ from mpcore.checkpoint.tensor import Stored
 
 GPT2 = SHAPES["GPT-2, 124M parameters"]
 ROUNDS, RANKS = 3, 4
+T = TypeVar("T")
 
 
 def write_run(path: Path) -> None:
@@ -96,11 +99,29 @@ def verify(*paths: str | Path) -> None:
         sources.verified(path)
 
 
-def main(folder: Path) -> None:
-    ours, out = folder / "run.safetensors", folder / "out" / "run"
-    write_run(ours)
+def write_sources(folder: Path) -> dict[str, tuple[str, ...]]:
+    write_run(ours := folder / "run.safetensors")
     theirs = {to: convert(ours, folder / to, to=to).outputs for to in TARGETS if to != "safetensors"}
-    theirs |= {name: (str(x),) for name, x in write_folders(folder / "sharded", GPT2).items()}
+    return theirs | {name: (str(x),) for name, x in write_folders(folder / "sharded", GPT2).items()}
+
+
+def measured(work: Callable[[], object]) -> tuple[float, float, int]:
+    """Its seconds, its CPU time and its memory."""
+    start, busy = time.perf_counter(), time.process_time()
+    reset_peak()
+    before = resident()
+    work()
+    return time.perf_counter() - start, time.process_time() - busy, resident("VmHWM") - before
+
+
+def apart(function: Callable[..., T], *args: object) -> T:
+    """In a new process, since memory that earlier work has left to the allocator would hide what this takes."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def main(folder: Path) -> None:
+    ours, out, theirs = folder / "run.safetensors", folder / "out" / "run", apart(write_sources, folder)
     contenders: dict[str, Callable[[], object]] = {
         "synced copy": partial(synced_copy, ours, out),
         "verify ours": partial(verify, ours),
@@ -110,22 +131,19 @@ def main(folder: Path) -> None:
         **{f"verify {to}": partial(verify, *files) for to, files in theirs.items()},
         **{f"convert from {to}": partial(convert, files, out) for to, files in theirs.items()},
     }
-    times: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    memory = dict.fromkeys(contenders, 0)
+    results: dict[str, list[tuple[float, float, int]]] = {name: [] for name in contenders}
     for _ in range(ROUNDS):  # They take turns, and each starts without an output, whose removal is not timed.
         for name, work in contenders.items():
             out.parent.mkdir()
-            start, busy = time.perf_counter(), time.process_time()
-            memory[name] = max(memory[name], extra_memory(work))
-            times[name].append((time.perf_counter() - start, time.process_time() - busy))
+            results[name].append(apart(measured, work))
             shutil.rmtree(out.parent)
             os.sync()
-    copy, largest = np.median(times["synced copy"], 0)[0], 4 * max(map(np.prod, GPT2))
+    copy, largest = np.median(results["synced copy"], 0)[0], 4 * max(map(np.prod, GPT2))
     print(f"{ours.stat().st_size / 1e9:.2f} GB, largest tensor {largest / 1e6:.0f} MB, {processor()}")
     print(f"Targets: at most 2.00 copies, and for our own format and the folders at most {largest / 1e6 + 100:.0f} MB")
-    for name, each in times.items():
-        seconds, cpu = np.median(each, 0)
-        print(f"{name:26} {seconds:6.2f} s {seconds / copy:6.2f} copies {cpu:6.2f} s CPU {memory[name] / 1e6:6.0f} MB")
+    for name, each in results.items():
+        seconds, cpu, memory = np.median(each, 0)
+        print(f"{name:26} {seconds:6.2f} s {seconds / copy:6.2f} copies {cpu:6.2f} s CPU {memory / 1e6:6.0f} MB")
 
 
 if __name__ == "__main__":

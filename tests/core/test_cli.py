@@ -288,6 +288,17 @@ def test_names_stay_plain_text_in_a_terminal(run, monkeypatch):
     assert run("inspect", path, "--json").json["tensors"][0]["name"] == name
 
 
+def test_at_80_columns_no_line_is_longer_and_no_name_is_cut(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    name = "model.layers.10.post_attention_layernorm.weight"
+    save("a", {name: [1e-9] * 1000}, {name: [1e-9] * 1000})
+    save("b", {name: [2] * 1000})
+    for words in (["inspect", "a"], ["diff", "a", "b"], ["convert", "a", "-o", "c", "--rename", "x=y"]):
+        _, out, err = run(*words)
+        assert name in out + err
+        assert max(map(len, (out + err).splitlines())) <= 80
+
+
 def test_progress_shows_only_on_a_terminal_and_for_large_files(run, monkeypatch):
     save("a", {"w": [1, 2]})
     commands = [["verify", "a"], ["inspect", "a"], ["diff", "a", "a"], ["convert", "a", "-o", "b", "-f"]]

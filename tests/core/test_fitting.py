@@ -111,6 +111,25 @@ def test_patterns_stack_layers_in_the_order_of_their_numbers_and_take_them_apart
     assert "not in the model: 'scan.w[11]'" in text
 
 
+def test_a_stack_that_skips_a_layer_says_so():
+    with pytest.warns(UserWarning, match=r"skip some numbers, as in \[0, 1, 3\]"):
+        fit({f"h.{k}.bias": entry(2) for k in (0, 1, 3)}, {"scan.bias": (3, 2)}, rename={"h.{i}": "scan"})
+
+
+@pytest.mark.parametrize(("inputs", "axes"), [(3, None), (2, ("-w", "in", "out"))])
+def test_a_transposed_convolution_without_axes_is_known_by_its_bias_or_by_the_live_layer(inputs, axes):
+    saved = {"up.weight": entry((inputs, 2, 4)), "up.bias": entry(2)}
+    live = [LiveTensor(["up.kernel"], (4, inputs, 2), axes), LiveTensor(["up.bias"], (2,))]
+    found = Fit(saved, live, Guide.of(), TO_JAX).tensors["up.kernel"].fetch()
+    np.testing.assert_equal(found, saved["up.weight"].tensor.fetch().transpose(2, 0, 1)[::-1])
+
+
+def test_a_layout_in_doubt_proposes_no_rename():
+    saved = {"up.weight": entry((2, 2, 3)), "up.bias": entry(2)}
+    with pytest.raises(mpcore.CheckpointError, match=r"to the live one\.$"):
+        fit(saved, {"up.kernel": (3, 2, 2), "up.bias": (2,)})
+
+
 def test_the_longest_and_then_the_most_exact_key_renames():
     rename = {"s{i}.{j}": "stage_{i}.b{j}", "s1.{j}": "first.{j}", "s1.0": "stem", "s{i}.{j}.fc": "fc.{j}.{i}"}
     found = [renamed(name, rename) for name in ("s2.10.w", "s1.3.w", "s1.0.w", "s1.0.fc.w", "s2.x.w")]

@@ -201,6 +201,15 @@ def test_a_wrapped_run_is_written_as_the_plain_state(tx, hint, path, tmp_path, m
     assert_equal(mp.load(tmp_path / "flax", draw(9))[0], state.params)
 
 
+def test_convert_stacks_layers_for_a_scan_and_takes_them_apart(path, tmp_path):
+    mpcore.torch.save(path, model := torch.nn.ModuleList(torch.nn.Linear(3, 3) for _ in range(2)))
+    convert(path, tmp_path / "flax", to="flax", rename={"{i}": "scan"})
+    stack = serialization.msgpack_restore((tmp_path / "flax").read_bytes())["params"]["scan"]["kernel"]
+    assert_equal(list(stack), [layer.weight.detach().T for layer in model])
+    convert(tmp_path / "flax", tmp_path / "torch", to="torch", rename={"scan": "{i}"})
+    torch.testing.assert_close(torch.load(tmp_path / "torch")["model"], model.state_dict(), rtol=0, atol=0)
+
+
 def test_linen_s_collections_and_its_sequential_are_no_part_of_a_written_name(path, tmp_path):
     dense, statistics = draw(0)["a"], {"mean": draw(1)["a"]["bias"], "var": jnp.ones(3)}
     params = {"layers_0": dense, "layers_1": {"scale": draw(2)["a"]["bias"], "bias": dense["bias"]}}
@@ -259,5 +268,6 @@ def test_plain_weights_come_from_the_masters_or_the_averages_in_a_flax_file(mast
     state = trained(started(tx, dtype=jnp.bfloat16))
     (tmp_path / "state").write_bytes(serialization.to_bytes(state))
     convert(tmp_path / "state", path, to="safetensors", hints=Hints(average=average))
-    expected = (mp.averages if average else mp.masters)(state.params, state.opt_state)["a"]["kernel"]
+    expected = (mp.averages if average else mp.masters)(state.params, state.opt_state)
+    expected = expected["a"]["kernel"] if average else expected["a.kernel"]
     np.testing.assert_equal(safetensors.numpy.load_file(path)["a.weight"], np.asarray(expected).T)

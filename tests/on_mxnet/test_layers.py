@@ -13,13 +13,15 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
+from flax import nnx, serialization
 from mxnet import gluon
 from torch import nn
 
 import mpcore.jax
 import mpcore.torch
 from mpcore import rules
+from mpcore.checkpoint.conversion import convert
+from mpcore.checkpoint.foreign.request import Hints
 from mpcore.checkpoint.moving import layers
 
 RULE = rules.adam(lr=0.02, eps=1e-4)  # So large an eps keeps a gradient of rounding noise from moving a weight.
@@ -216,6 +218,38 @@ def test_a_layer_goes_there_and_back_with_its_state(case, tmp_path):
             run.step(as_one_bias=has_fewer_biases)
         close(ours.output(), theirs.output())
         source.step(), target.step(), target.step()  # So that the way back has something to change.
+
+
+@pytest.mark.parametrize("case", ["GRU, linen", "attention, linen"])
+def test_convert_regroups_a_layer_without_a_model(case, tmp_path):
+    (ours, theirs, _), other = CASES[case](), CASES[case]()[0]
+    ours.step()
+    ours.save(tmp_path / "run")
+    convert(tmp_path / "run", tmp_path / "flax", to="flax")
+    theirs.params = serialization.msgpack_restore((tmp_path / "flax").read_bytes())["params"]
+    theirs.state = optax.adam(0.1).init(theirs.params)
+    close(theirs.output(), ours.output())
+    theirs.save(tmp_path / "run")
+    convert(tmp_path / "run", tmp_path / "torch", to="torch")
+    saved = torch.load(tmp_path / "torch")
+    other.net.load_state_dict(saved["model"])
+    close(other.output(), ours.output())
+    assert saved["optimizer"]["param_groups"][0]["param_names"] == list(other.shapes)
+
+
+def test_convert_writes_a_recurrent_layers_state_in_the_order_of_gluons_trainer(tmp_path):
+    ours, theirs, _ = CASES["LSTM, Gluon"]()
+    ours.save(tmp_path / "run")
+    convert(tmp_path / "run", tmp_path / "net", to="mxnet", hints=Hints(weights_only=True))
+    theirs.net.load_parameters(str(tmp_path / "net.params"))
+    close(theirs.output(), ours.output())
+    names = {x.name: name for name, x in theirs.net._collect_params_with_prefix().items()}
+    assert list(mx.nd.load(str(tmp_path / "net.params"))) == [names[x.name] for x in theirs.opt._params]
+
+
+def test_convert_says_that_a_plain_file_lacks_the_number_of_heads(tmp_path):
+    torch.save(attention().net.state_dict(), tmp_path / "plain")
+    assert any("how many heads" in x.text for x in convert(tmp_path / "plain", tmp_path / "flax", to="flax").notes)
 
 
 def test_nnxs_gru_takes_only_a_candidates_bias_that_is_zero(tmp_path):

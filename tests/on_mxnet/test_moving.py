@@ -173,7 +173,8 @@ def test_optaxs_schedules_go_on_from_the_count(make, path):
     one = train(start(Torch, "adam", 0, None), range(4))
     one.save(path)
     other = Linen(partial(make, optax.piecewise_constant_schedule(LR, {4: 0.1})), 1)
-    other.load(path)
+    with pytest.warns(UserWarning, match="Pass rule="):
+        other.load(path)
     one.opt.param_groups[0]["lr"] = LR / 10
     assert other.stats.steps == 4
     assert parting(one, other) < 1e-4
@@ -395,7 +396,7 @@ def test_what_optax_has_masked_starts_afresh_only_on_request(path):
     said(other.load, path)
     assert other.net.embed.weight not in other.opt.state
     other.save(path, extra=7)
-    with pytest.warns(UserWarning, match=r"under extra\['extra'\]"):
+    with pytest.warns(UserWarning, match="Pass rule="), pytest.warns(UserWarning, match=r"under extra\['extra'\]"):
         assert Linen(masked, 2, None).load(path) == {"extra": 7}
 
 

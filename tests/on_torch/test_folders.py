@@ -218,6 +218,30 @@ def test_a_zero_folder_that_is_not_one_whole_save_is_refused_by_name(stage, tmp_
     assert {each.name for each in tmp_path.iterdir()} == {"good", "wider", "later"}
 
 
+def test_a_model_file_one_step_behind_is_refused_unless_its_release_stepped_at_the_start(tmp_path, path):
+    train(model := network(), optimizer := adamw(model))
+    file = next(save_as_zero(tmp_path / "step", model, optimizer, 3, 1).glob("*model_states.pt"))
+    behind = torch.load(file) | {"global_steps": 2, "skipped_steps": 0}
+    torch.save(behind | {"ds_version": "0.20.3"}, file)
+    with pytest.raises(CheckpointError, match="different steps"):
+        convert(file.parent, path)
+    torch.save(behind | {"ds_version": "0.9.5"}, file)
+    convert(file.parent, path)
+
+
+def test_zero_under_autocast_keeps_its_loss_scale(tmp_path, path):
+    train(model := network(), optimizer := adamw(model))
+    convert(save_as_zero(tmp_path / "step", model, optimizer, 2, 2, dtype=torch.float32), path)
+    assert Checkpoint.read(path).scaler["scale"] == 4096
+
+
+def test_a_tied_run_equals_the_plain_weights_in_a_folder(tmp_path):
+    assert convert(DEEPSPEED / "zero3", tmp_path, to="safetensors").outputs == (str(tmp_path / "model.safetensors"),)
+    with pytest.raises(SystemExit) as exit:
+        main(["diff", str(DEEPSPEED / "zero3"), str(tmp_path), "--weights-only"])
+    assert not exit.value.code
+
+
 def test_a_weight_that_was_edited_after_zeros_step_stands(tmp_path, path):
     train(model := network(), optimizer := adamw(model))
     file = save_as_zero(tmp_path / "step", model, optimizer, 2, 2) / "mp_rank_00_model_states.pt"
@@ -233,7 +257,8 @@ def test_a_part_of_a_run_is_never_called_healthy_or_exact(tmp_path, path, capsys
     assert (note.kind, "optim_states" in note.text) == ("approximate", True)
     assert "Healthy" not in inspected(capsys, rounded)
     assert "Healthy" in inspected(capsys, DEEPSPEED / "zero2")
-    torch.save({name: torch.empty(0) for name in network().state_dict()}, ungathered := tmp_path / "pytorch_model.bin")
+    ungathered = tmp_path / "pytorch_model.bin"
+    torch.save({name: torch.empty(0) for name in (*network().state_dict(), "cls_token")}, ungathered)
     assert json.loads(inspected(capsys, ungathered, "--json"))["health"]["ok"] is False
     for source in (ungathered, *(DEEPSPEED / "zero3/global_step3").iterdir()):
         with pytest.raises(CheckpointError, match="ZeRO"):
