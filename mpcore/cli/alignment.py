@@ -38,7 +38,7 @@ def _portable(contents: Contents, has_rules: bool) -> Contents:
     def portable(saved: Optimizer) -> Optimizer:
         done, states = conventions.steps(saved), conventions.without_rate(saved, contents.framework).state
         return Optimizer(
-            saved.progress,
+            saved.progress._replace(scaler=saved.progress.scaler._replace(steps=done)),
             [replace(group, optimizer="", native={}) for group in saved.groups if has_rules],
             {name: State(done if x.step is None else x.step, x.slots) for name, x in states.items()},
             averages=saved.averages,

@@ -161,6 +161,12 @@ def test_conv1d_is_known_by_its_bias_and_a_square_one_by_its_neighbour():
     assert "Conv1D" in refusal(saved | {"pool.weight": entry((2, 2))}, live | {"pool.kernel": (2, 2)})[0]
 
 
+def test_conv1d_becomes_a_dense_layer_in_gluon():
+    saved, frameworks = {"c_proj.weight": entry((2, 2), ("in", "out"))}, ("torch", "mxnet")
+    found = Fit(saved, list(counterparts(saved, frameworks).values()), Guide.of(), frameworks).tensors["c_proj.weight"]
+    np.testing.assert_equal(found.fetch(), saved["c_proj.weight"].tensor.fetch().T)
+
+
 @pytest.mark.parametrize(
     ("target", "name"),
     [("jax", "net_0.rnn_1.backward_rnn.cell.hn.bias"), ("mxnet", "net_0.rnn._unfused.1.r_cell.h2h_bias")],

@@ -225,7 +225,8 @@ def test_convert_regroups_a_layer_without_a_model(case, tmp_path):
     (ours, theirs, _), other = CASES[case](), CASES[case]()[0]
     ours.step()
     ours.save(tmp_path / "run")
-    convert(tmp_path / "run", tmp_path / "flax", to="flax")
+    convert(tmp_path / "run", tmp_path / "renamed", rename={"it": "other"})
+    convert(tmp_path / "renamed", tmp_path / "flax", to="flax", rename={"other": "it"})
     theirs.params = serialization.msgpack_restore((tmp_path / "flax").read_bytes())["params"]
     theirs.state = optax.adam(0.1).init(theirs.params)
     close(theirs.output(), ours.output())

@@ -371,7 +371,7 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
     for name, entry in saved.items():
         rank = len(entry.tensor.shape)
         if source == target:
-            found[name] = LiveTensor((name, *entry.aliases), entry.tensor.shape, entry.axes)
+            found[name] = LiveTensor((name, *entry.aliases), entry.tensor.shape, entry.axes, heads=entry.heads)
         elif not names.is_bookkeeping(name):
             module, leaf = names.split(name)
             axes = Side(source, name, entry.axes).known_axes(rank)
@@ -379,7 +379,7 @@ def counterparts(saved: Mapping[str, Entry], frameworks: tuple[str, str]) -> dic
                 axes = layouts.usual_axes("torch", rank)
             if source == "jax" and layouts.is_transposed_kernel(axes):
                 axes = layouts.inputs_first(rank)
-            elif axes and "in" in axes and "jax" in frameworks:
+            elif axes and "in" in axes and (rank == 2 or "jax" in frameworks):  # A Conv1D becomes a dense layer.
                 axes = layouts.usual_axes(target, rank)
             spelled = names.join(module, names.leaf_in(target, name, axes, in_norm=bool(module) and module in norms))
             found[name] = LiveTensor((spelled, *(() if target == "jax" else entry.aliases)), None, axes)

@@ -64,7 +64,7 @@ def order(saved: Side, live: Side, shape: tuple[int, ...], *, tied: bool) -> tup
     has_jax = "jax" in (saved.framework, live.framework)
     if (known := theirs or ours) is None:
         if saved.is_kernel or live.is_kernel:
-            raise _unknown(saved, live, "Flax flips a transposed convolution, and splits the heads of attention")
+            raise _unknown(saved, live, "it may be a transposed convolution's, attention's, or a scan's stack")
         return same, False
     assumed = False
     if theirs is None or ours is None:

@@ -131,8 +131,8 @@ def counterparts(
             continue
         if row.has_heads and not heads:
             warn(
-                f"The file does not say how many heads the attention {show(layer.place.module)} has, so its tensors are "
-                "not split into heads, as Flax's own layer has them. Load the file into that layer instead."
+                f"The file does not say how many heads the attention {show(layer.place.module)} has, so its tensors "
+                "are not split into heads, as Flax's own layer has them. Load the file into that layer instead."
             )
             continue
         module, depth = layer.place.module, names.split(first)[0].count(".") - layer.place.module.count(".")

@@ -58,15 +58,16 @@ def _pair(theirs: "_Leftovers", ours: "_Leftovers") -> tuple[dict[str, str], lis
         a, b = theirs.free(paths), ours.free(others.get(contents, ()))
         if len(a) == len(b) == 1:
             found[a[0]] = b[0]
-            theirs.take(a[0]), ours.take(b[0])
+            theirs.take(a[0])
+            ours.take(b[0])
         elif a and b:
             doubts.append((a, b))
     doubts = [(a, b) for x, y in doubts if (a := theirs.free(x)) and (b := ours.free(y))]
     tensors = ours.tensors()
     for shape, (name, *more) in theirs.tensors().items():
-        if not more and len(fits := tensors.get(shape, ())) == 1:
-            a, b = (names.split(x)[0] for x in (name, fits[0]))
-            if names.bare(a) == names.bare(b) or (theirs.is_alone(name) and ours.is_alone(fits[0])):
+        if not more and len(fits := tensors.get(shape, [])) == 1:
+            modules = {names.bare(names.split(x)[0]) for x in (name, fits[0])}
+            if len(modules) == 1 or (theirs.is_alone(name) and ours.is_alone(fits[0])):
                 found[name] = fits[0]
     return found, doubts
 
