@@ -13,6 +13,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from mpcore._encodings import SLOTS
 from mpcore._errors import ConfigError, listing, show
 from mpcore.jax._axes import OVER_SHARDS, entered_axes
 from mpcore.jax._mapping import states_being_mapped
@@ -21,10 +22,12 @@ from mpcore.jax._shards import replicated_beside, sharded_like
 from mpcore.jax._static import Static, static
 from mpcore.jax._tensors import is_inexact, wide_dtype
 from mpcore.jax._trees import Tree, arrays, check_shapes, filled, named, paths
+from mpcore.kernels import small_slots
 from mpcore.rules._graph import Graph, evaluate
 from mpcore.rules._rule import Rule, as_rule
 
 DECAY = "weight_decay"
+CARRIED = "carried-"  # Before the name of a carried option, in the key of its next value.
 
 
 class Description(NamedTuple):
@@ -34,12 +37,15 @@ class Description(NamedTuple):
     options: dict[str, Any]
     undecayed: list[str]  # The parameters that a mask exempts.
     scheduled: list[str]  # The options that change from step to step.
+    # For each choice of small slots, every slot's encoding in the rule's order, or the words of a refusal.
+    encodings: dict[str, dict[str, str] | str] = {}  # noqa: RUF012
 
 
 class RuleState(NamedTuple):
     count: Array  # type: ignore[assignment]  # Updates applied, under Optax's name for them.
     slots: dict[str, Tree]
-    options: dict[str, Array]  # The numbers that the latest update used. They are only a record.
+    # A record of the numbers that the latest update used, and the `CARRIED` ones, which all tensors share.
+    options: dict[str, Array]
     setup: Static  # A `Description` without those numbers.
 
     @property
@@ -47,8 +53,10 @@ class RuleState(NamedTuple):
         return Description(*json.loads(self.setup.text))
 
     def describe(self) -> Description:
+        """With its numbers. An abstract state does not know them, and leaves them out."""
         numbers = {key: as_written(x) for key, x in named(self.options).items() if isinstance(x, Array | np.ndarray)}
-        return self.rule._replace(options=self.rule.options | numbers)
+        known = [(key, x) for key, x in self.rule.options.items() if key in numbers or key not in self.options]
+        return self.rule._replace(options={key: numbers.get(key, x) for key, x in known})
 
 
 def as_written(number: Any) -> float:
@@ -107,9 +115,12 @@ class _RuleOptimizer:
             for slot in self.rule.trace().slots
         }
         count = jnp.int32(0)
-        state = self._state(count, sharded_like(slots, params), options_at(self.rule, count), self._undecayed(params))
+        options = options_at(self.rule, count)
+        options |= {CARRIED + key: options[key] for key in self.rule.trace().carried}
+        encodings = {choice: _encodings(self.rule, choice) for choice in SLOTS[1:]}
+        state = self._state(count, sharded_like(slots, params), options, self._undecayed(params), encodings)
         for mapped in states_being_mapped(params, RuleState):
-            if mapped.rule._replace(undecayed=[]) == state.rule:
+            if mapped.rule._replace(undecayed=[], encodings=encodings) == state.rule:
                 return state._replace(setup=mapped.setup)
         result: RuleState = replicated_beside(state, params)
         return result
@@ -132,25 +143,33 @@ class _RuleOptimizer:
             check_shapes(argument, {name: x for name, x in found.items() if name not in idle}, shapes, "params")
 
         options, undecayed = options_at(self.rule, state.count), self._undecayed(params)
+        carried = {key: state.options[CARRIED + key] for key in trace.carried}
         count, changes, inputs = optax.safe_increment(state.count), {}, {}
         for name, weight in weights.items():
             if is_inexact(weight):
-                numbers = trace.numbers(options | {DECAY: 0.0} if name in undecayed else options)
+                numbers = trace.numbers(options | carried | ({DECAY: 0.0} if name in undecayed else {}))
                 inputs[name] = _inputs(weight, gradients[name], [x[name] for x in slots.values()], count, numbers)
             else:
                 changes[name] = jnp.zeros_like(weight)
         for name, (change, *new) in _outputs(trace.graph, inputs).items():
             changes[name] = change
-            for values, value in zip(slots.values(), new, strict=True):
+            for values, value in zip(slots.values(), new, strict=False):
                 values[name] = value
+            carried = dict(zip(trace.carried, new[len(slots) :], strict=True))
+        options |= {CARRIED + key: value for key, value in carried.items()}
         trees = {slot: filled(state.slots[slot], values) for slot, values in slots.items()}
-        return filled(updates, changes), self._state(count, trees, options, undecayed)
+        return filled(updates, changes), self._state(count, trees, options, undecayed, state.rule.encodings)
 
-    def _state(self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str]) -> RuleState:
+    def _state(
+        self, count: Any, slots: Any, options: Mapping[str, Any], undecayed: set[str], encodings: Any
+    ) -> RuleState:
         fixed = {key: None if key in options else value for key, value in self.rule.options.items()}
         record = {key: jnp.array(value, jnp.float32) for key, value in options.items()}
-        description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule))
-        return RuleState(count, slots, record, static(json.dumps(description)))
+        description = Description(self.rule.name, fixed, sorted(undecayed), scheduled(self.rule), encodings)
+        text = json.dumps(
+            description if encodings else description[:-1]
+        )  # An old pickle has none, and a loop keeps it so.
+        return RuleState(count, slots, record, static(text))
 
     def _undecayed(self, params: Tree) -> set[str]:
         mask = self.decay_mask
@@ -170,13 +189,21 @@ class _RuleOptimizer:
         return undecayed
 
 
+def _encodings(rule: Rule, slots: str) -> dict[str, str] | str:
+    try:
+        trace = small_slots.encoded(rule, slots)
+    except ConfigError as refusal:
+        return str(refusal)
+    return dict(zip(trace.slots, trace.encodings, strict=True))
+
+
 def _inputs(weight: Any, gradient: Any, slots: list[Array], count: Any, numbers: list[Any]) -> Inputs:
     elements = [jnp.asarray(x, wide_dtype(weight)) for x in (weight, gradient, *slots)]
     return Inputs(elements, [jnp.float32(count), *(x if isinstance(x, Array) else np.float64(x) for x in numbers)])
 
 
 def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array]]:
-    """The change of each weight, and its new slots."""
+    """The change of each weight, its new slots, and the next values of the carried options."""
     axes, results = entered_axes(), {}
     shards = {name: count for name, each in inputs.items() if (count := axes.shards(name, each.elements[0])) > 1}
     with np.errstate(all="ignore"), jax.named_scope(OVER_SHARDS if shards else "rule"):
@@ -184,6 +211,7 @@ def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array
         outputs = dict(zip(shards, together, strict=True))
         for name, (elements, numbers) in inputs.items():
             weight, found = elements[0], outputs.get(name) or evaluate(graph, OPERATIONS, elements, numbers)
-            new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in found)
-            results[name] = [new - weight, *slots]
+            wide, carried = found[: len(elements) - 1], found[len(elements) - 1 :]
+            new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in wide)
+            results[name] = [new - weight, *slots, *carried]
     return results

@@ -11,6 +11,7 @@ import mpcore.jax as mp
 from mpcore import rules
 from mpcore.checkpoint import container, schema
 from tests.contract import fixed
+from tests.folders import writes_held
 from tests.on_jax import bits, stepper, tree, types
 
 
@@ -115,7 +116,8 @@ def test_renamed_and_partial_loads_carry_any_state_along(plain, field, path):
     live = {"body": tree(5)["dense"], "head": jnp.ones(2)}
     with pytest.raises(mpcore.CheckpointError, match="missing: 'head'"):
         mp.load(path, live, tx.init(live), rename={"dense": "body"})
-    found, found_state, _ = mp.load(path, live, tx.init(live), rename={"dense": "body"}, strict=False)
+    with pytest.warns(UserWarning, match="none for .head."):
+        found, found_state, _ = mp.load(path, live, tx.init(live), rename={"dense": "body"}, strict=False)
     assert bits(found) == bits({"body": params, "head": live["head"]})
     assert bits(optax.tree.get(found_state.inner, field)["body"]) == bits(optax.tree.get(state.inner, field))
 
@@ -229,3 +231,12 @@ def test_masters_that_a_load_rounded_away_are_not_trained_on(path):
     assert mp.masters(loaded, state)["w"] == params["w"]
     mp.save(path, params)  # Weights alone are a start, and are rounded as by `cast`.
     assert tx.init(mp.load(path, half)[0]).masters["w"] == 1
+
+
+def test_arrays_may_be_donated_as_soon_as_a_background_save_has_returned(tmp_path):
+    params, folder = {"w": jnp.arange(64.0)}, mpcore.Folder(tmp_path)
+    with writes_held():
+        mp.save(folder, params)
+        later = jax.block_until_ready(jax.jit(lambda x: -x, donate_argnums=0)(params["w"]))
+        assert params["w"].is_deleted()
+    assert mp.load(folder, {"w": later})[0]["w"].tolist() == list(range(64))

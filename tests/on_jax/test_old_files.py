@@ -37,6 +37,8 @@ TRANSFORMATIONS = {
     "accumulating": optax.MultiSteps(optax.lion(0.1), 2),
     "masked": optax.masked(optax.adam(0.1), MASK),
     "belief": optax.adabelief(0.1),
+    "adadelta": optax.adadelta(0.1),
+    "nadam": mp.from_rule(rules.nadam()),
     "rule": mp.from_rule(rules.lamb(lr=0.1)),
     "wrapped": mp.wrap(optax.adam(0.1), precision="fp16", accumulate=2),
 }
@@ -268,6 +270,6 @@ def test_plain_weights_come_from_the_masters_or_the_averages_in_a_flax_file(mast
     state = trained(started(tx, dtype=jnp.bfloat16))
     (tmp_path / "state").write_bytes(serialization.to_bytes(state))
     convert(tmp_path / "state", path, to="safetensors", hints=Hints(average=average))
-    expected = (mp.averages if average else mp.masters)(state.params, state.opt_state)
-    expected = expected["a"]["kernel"] if average else expected["a.kernel"]
+    run = state.params, state.opt_state
+    expected = mp.averages(*run)["a"]["kernel"] if average else mp.masters(*run)["a.kernel"]
     np.testing.assert_equal(safetensors.numpy.load_file(path)["a.weight"], np.asarray(expected).T)
