@@ -10,6 +10,7 @@ import mpcore
 import mpcore.jax as mp
 import mpcore.torch
 from mpcore import rules
+from mpcore.checkpoint.conversion import convert
 from mpcore.jax import _dialects
 from tests.on_jax import bits, quickly, stepper, tree
 from tests.on_jax.test_old_files import save_msgpack
@@ -96,6 +97,8 @@ def test_muons_momentum_moves_to_pytorch_and_back(path):
     mpcore.torch.save(path, *theirs)
     found, expected = mp.load(path, *run)[1], step(*run, kernel(2))[1]
     assert_close(*(state.inner_states["muon"].inner_state[0].mu for state in (found, expected)))
+    with pytest.raises(mpcore.CheckpointError, match="expected one of Optax's optimizers"):
+        convert(path, path.with_name("state.msgpack"), to="flax")
 
 
 @pytest.mark.parametrize(
