@@ -10,6 +10,7 @@ import mpcore
 import mpcore.jax as mp
 import mpcore.torch
 from mpcore import rules
+from mpcore.checkpoint.conversion import convert
 from mpcore.jax import _dialects
 from tests.on_jax import bits, quickly, stepper, tree
 from tests.on_jax.test_old_files import save_msgpack
@@ -91,6 +92,8 @@ def test_muons_momentum_moves_to_pytorch_and_back(path):
     step, run = quickly(stepper(tx, scaled=False)), (kernel(0), tx.init(kernel(0)))
     *theirs, train_theirs = in_pytorch(torch.optim.Muon, bias=False)
     mp.save(path, *(run := step(*run, kernel(1))))
+    with pytest.raises(mpcore.CheckpointError, match="expected one of Optax's optimizers"):
+        convert(path, path.with_name("state.msgpack"), to="flax")
     mpcore.torch.load(path, *theirs)
     train_theirs([2])
     mpcore.torch.save(path, *theirs)

@@ -61,7 +61,7 @@ def _tree(tensors: Mapping[str, Stored]) -> dict[str, Any]:
 def _opt_state(saved: Optimizer, contents: Contents, request: Request) -> Any:
     framework, steps = contents.framework, conventions.steps(saved)
     saved = replace(saved, groups=[_with_rule(saved, group, framework, request) for group in saved.groups])
-    kinds = {(group.rule, _target(group).slots) for group in saved.groups}
+    kinds = {(group.rule, _target(group).slots if group.rule in _CHAINS else ()) for group in saved.groups}
     rule, slots = next(iter(kinds))
     if len(kinds) > 1 or rule not in _CHAINS:
         found = listing(sorted(str(name) for name, _ in kinds))
