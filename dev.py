@@ -17,9 +17,11 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 
-# Each environment with its extras. They live in .venvs/.
-ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "demo", "dev-mxnet")}
+# The extras of the environments in .venvs/: "current" and "oldest" for the tests, and "demo".
+CURRENT_EXTRAS = ("torch", "jax", "examples", "dev")
+OLDEST_EXTRAS = ("torch", "jax", "demo", "dev-oldest")
 DEMO_EXTRAS = ("torch", "jax", "demo")
+MXNET = "mxnet==1.9.1"
 # What `gpu` runs, one part after the other: the package that it needs, its share of the time, and its arguments.
 _TORCH = "tests/on_torch/test_"
 GPU_TESTS: dict[str, tuple[Any, ...]] = {
@@ -40,6 +42,7 @@ GPU_BENCHMARKS: dict[str, tuple[Any, ...]] = {
 GPU_SECONDS = 570
 MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
 HAS_MXNET = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 13)
+HAS_OLDEST_TORCH = sys.version_info < (3, 14)  # It has no wheels for a later Python.
 
 
 def run(*command: str | Path) -> None:
@@ -48,20 +51,29 @@ def run(*command: str | Path) -> None:
         sys.exit(code)
 
 
-def environment(name: str, extras: tuple[str, ...]) -> Path:
-    """The Python of an environment that has `extras`. It is installed again when the requirements change."""
+def environment(name: str, extras: tuple[str, ...], *packages: str) -> Path:
+    """The Python of an environment with `extras` and `packages`. It is installed again when the requirements change."""
     folder = ROOT / ".venvs" / name
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     requirements = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "constraints.txt"))
-    digest = hashlib.sha256(requirements + os.fsencode(ROOT)).hexdigest()
+    digest = hashlib.sha256(requirements + os.fsencode(ROOT) + " ".join(packages).encode()).hexdigest()
     stamps = [folder / f"{extra}.installed" for extra in extras]
     if not all(stamp.exists() and stamp.read_text() == digest for stamp in stamps):
         print(f"Setting up {folder}. This takes a few minutes, once.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-        run(python, "-m", "pip", "install", "-q", "-c", "constraints.txt", "-e", f".[{','.join(extras)}]")
+        pins = () if oldest_torch() in packages else ("-c", "constraints.txt")
+        run(python, "-m", "pip", "install", "-q", *pins, "-e", f".[{','.join(extras)}]", *packages)
         for stamp in stamps:
             stamp.write_text(digest)
     return python
+
+
+def oldest_torch() -> str:
+    """The requirement for the oldest release that the package admits."""
+    import tomllib  # Not at the top: `main` has a word for a Python that lacks it.
+
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    return next(str(each).replace(">=", "==") for each in extras["torch"] if each.startswith("torch>="))
 
 
 def install_cuda_compiler(python: Path) -> None:
@@ -81,7 +93,7 @@ def demo_environment() -> Path:
     """One with all three frameworks, or else one without MXNet."""
     if HAS_MXNET:
         with contextlib.suppress(SystemExit):  # pip has said why.
-            return environment("mxnet", (*DEMO_EXTRAS, "mxnet"))
+            return environment("demo", (*DEMO_EXTRAS, "mxnet"), MXNET)
     print(f"MXNet cannot be installed here, so the demo runs without it. It needs {MXNET_NEEDS}.", flush=True)
     return environment("current", DEMO_EXTRAS)
 
@@ -95,7 +107,7 @@ def demo(arguments: list[str]) -> None:
 
 
 def test(arguments: list[str]) -> None:
-    python = environment("current", ENVIRONMENTS["current"])
+    python = environment("current", CURRENT_EXTRAS)
     if sys.platform == "linux":
         install_cuda_compiler(python)
     run(python, "-m", "ruff", "check", ".")
@@ -103,11 +115,20 @@ def test(arguments: list[str]) -> None:
     run(python, "-m", "mypy")
     pytest = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
     run(python, *pytest, *arguments)
-    if not HAS_MXNET:
-        print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
-    elif not arguments:
-        python = environment("mxnet", ENVIRONMENTS["mxnet"])
-        run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
+    if not arguments:
+        test_oldest(pytest)
+
+
+def test_oldest(pytest: tuple[str, ...]) -> None:
+    """The contract on the oldest torch. MXNet shares that environment, since it needs an old NumPy."""
+    if HAS_MXNET:
+        python = environment("oldest", (*OLDEST_EXTRAS, "mxnet"), oldest_torch(), MXNET)
+        return run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
+    if HAS_OLDEST_TORCH:
+        run(environment("oldest", OLDEST_EXTRAS, oldest_torch()), *pytest, "tests/contract")
+    else:
+        print(f"The contract did not run on {oldest_torch()}, which has no build for this Python.")
+    print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
 
 
 def gpu(arguments: list[str]) -> None:

@@ -5,6 +5,7 @@ import inspect
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from pathlib import Path
 
@@ -64,6 +65,14 @@ def test_the_torch_surface_is_pinned():
 def test_the_core_imports_no_framework_and_no_compiler():
     code = "import sys, mpcore; print({'torch', 'jax', 'mxnet', 'numba', 'triton', 'rich', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
+
+
+def test_no_extra_can_overwrite_a_cuda_build_of_mxnet_and_its_absence_is_explained():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    required = [each for group in (project["dependencies"], *project["optional-dependencies"].values()) for each in group]
+    assert not [each for each in required if each.lower().startswith("mxnet")]
+    code = "import sys; sys.modules['mxnet'] = None; import mpcore.mxnet"
+    assert b"pip install mxnet==" in subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stderr
 
 
 def test_a_wheel_built_from_the_sdist_holds_every_module(tmp_path):

@@ -1,9 +1,16 @@
 """Imports MXNet, which asks for the `np.bool` that NumPy 1.23 warns of and 1.24 removed."""
 
-import importlib
+import importlib.util
 import warnings
 
 import numpy as np
+
+if not importlib.util.find_spec("mxnet"):
+    raise ModuleNotFoundError(
+        "mpcore.mxnet needs MXNet 1.9, which no extra installs, since that could overwrite a CUDA build. Run "
+        "`pip install mxnet==1.9.1`, or for a GPU install a build such as mxnet-cu117. See docs/install.md.",
+        name="mxnet",
+    )
 
 _lent = "bool" not in vars(np)
 vars(np).setdefault("bool", bool)

@@ -49,7 +49,7 @@ def _without_deepspeed(engine: str, dtype: str) -> Policy:
 def _with_deepspeed(inline: Section, dtype: str, notes: Notes) -> Policy:
     """accelerate makes up a DeepSpeed config that sets none of the scaler's keys."""
     zero = {"stage": inline.word("zero_stage", "2")}
-    return notes.clipping(inline, deepspeed.read(Section({"zero_optimization": zero}), dtype, notes))
+    return deepspeed.read(Section({"zero_optimization": zero}), dtype, notes, inline)
 
 
 def _follow(inline: Section, folder: Path, stated: str | None, asked: str | None, notes: Notes) -> Policy:
@@ -60,8 +60,7 @@ def _follow(inline: Section, folder: Path, stated: str | None, asked: str | None
     with document.about(_locate(name, folder), "load its DeepSpeed config") as path:
         if not deepspeed.recognises(root := Section(document.read(path))):
             raise ConfigError("expected DeepSpeed's keys, such as fp16 or zero_optimization, found none.")
-        policy = deepspeed.read(root, asked, notes, fallback=stated)
-    return notes.clipping(inline, policy)
+        return deepspeed.read(root, asked, notes, inline, fallback=stated)
 
 
 def _locate(name: str, folder: Path) -> Path:

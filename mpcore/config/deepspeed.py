@@ -17,8 +17,8 @@ def recognises(root: Section) -> bool:
     return root.has_any(*keys) or any(isinstance(root.raw(key), dict) for key in _SECTIONS)
 
 
-def read(root: Section, asked: str | None, notes: Notes, fallback: str | None = None) -> Policy:
-    """`fallback` settles an "auto" without contradicting what the file does decide."""
+def read(root: Section, asked: str | None, notes: Notes, *launcher: Section, fallback: str | None = None) -> Policy:
+    """`fallback` settles an "auto" without contradicting what the file does decide. A `launcher` may set the clip."""
     if "bf16" in root and "bfloat16" in root:
         raise ConfigError("bfloat16 is an old spelling of bf16, and both sections are there. Keep one.")
     if "enabled" in root:
@@ -39,7 +39,7 @@ def read(root: Section, asked: str | None, notes: Notes, fallback: str | None = 
         lacks = "" if "enabled" in section else " It has no key 'enabled'."
         notes.ignore_rest(section, f"Its section is not in force.{lacks}")
     notes.ignore(root, _SUMMING_KEYS, "mpcore sums micro-batches in fp32, and leaves communication to the framework.")
-    policy = notes.clipping(root, policy)
+    policy = notes.clipping(policy, root, *launcher)
     notes.unrelated += root.unread()
     return policy
 

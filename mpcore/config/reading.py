@@ -22,8 +22,18 @@ class Notes:
     def ignore_rest(self, section: Section, reason: str) -> None:
         self.ignored |= {name: reason for name in section.unread() if name not in self.ignored}
 
-    def clipping(self, section: Section, policy: Policy) -> Policy:
-        """`policy` with the section's `gradient_clipping`, unless it has a limit already."""
+    def clipping(self, policy: Policy, *sections: Section) -> Policy:
+        """`policy` with the first limit that a section's `gradient_clipping` sets."""
+        if not any("gradient_clipping" in section for section in sections):
+            self.differs.append(
+                "gradient_clipping is not set, so nothing is clipped. DeepSpeed's default is 1.0 since 0.19.3, and "
+                "was 0, which is off. To match the newer one, pass clip_norm=1.0 to wrap."
+            )
+        for section in sections:
+            policy = self._clipped(section, policy)
+        return policy
+
+    def _clipped(self, section: Section, policy: Policy) -> Policy:
         if "gradient_clipping" not in section or section.is_off("gradient_clipping"):
             return policy
         if section.word("gradient_clipping") == "auto":

@@ -10,11 +10,9 @@ from mpcore.rules._symbols import REDUCTIONS
 BLOCK = 1024  # With four warps, eight elements a thread: one 128-bit access for 16-bit values.
 TAIL = 128  # One element a thread. As wide as BLOCK, the masked code would double the registers of the whole kernel.
 CHUNK = 8 * BLOCK
-OPTIONS = {
-    "num_warps": 4,
-    "enable_fp_fusion": False,  # Contraction would part the kernels from the reference.
-    "maxnreg": 128,  # Without a limit the assembler picks a lower one of its own, and spills to meet it.
-}
+OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}  # Contraction would part the kernels from the reference.
+# Without a limit NVIDIA's assembler picks a lower one of its own, and spills. AMD's back end refuses the option.
+NVIDIA_OPTIONS = OPTIONS | {"maxnreg": 128}
 
 _SHARED = {
     "add": "{0} + {1}",

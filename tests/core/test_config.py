@@ -176,6 +176,23 @@ def test_one_warning_has_a_note_on_each_ignored_key_and_each_difference(tmp_path
     assert where == __file__
 
 
+@pytest.mark.parametrize(
+    ("content", "is_noted"),
+    [
+        ("bf16: {enabled: true}", True),
+        ("deepspeed_config: {zero_stage: 2}", True),
+        ("deepspeed_config: {deepspeed_config_file: ds.json}", True),
+        ("deepspeed_config: {deepspeed_config_file: ds.json, gradient_clipping: 2}", False),
+        ("train_batch_size: 8\ngradient_clipping: 0", False),
+        ("mixed_precision: bf16", False),
+    ],
+)
+def test_deepspeeds_two_defaults_for_clipping_are_named_where_a_file_sets_none(read, tmp_path, content, is_noted):
+    (tmp_path / "ds.json").write_text('{"train_batch_size": 8}')
+    notes = [note for note in read(content).notes.differs if re.search(r"1\.0 since.*was 0.*clip_norm=1\.0", note)]
+    assert len(notes) == is_noted
+
+
 def test_accelerate_leads_to_its_deepspeed_file(read, tmp_path, monkeypatch):
     launcher = "distributed_type: DEEPSPEED\ndeepspeed_config:\n  deepspeed_config_file: ds.json\n"
     with pytest.raises(ConfigError, match=r"'ds\.json', which is not found"):

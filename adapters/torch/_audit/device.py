@@ -13,6 +13,7 @@ from torch.profiler import DeviceType, ProfilerActivity, profile
 
 from mpcore.torch._audit.subject import Subject
 from mpcore.torch._base import internals
+from mpcore.torch._base.device import is_nvidia
 
 _CPU_UNITS = {"fp16": ("avx512_fp16", "amx_fp16", "fp16_arith"), "bf16": ("avx512_bf16", "amx_bf16", "bf16")}
 _GPU_GENERATION = {"fp16": 7, "bf16": 8}
@@ -46,7 +47,7 @@ def kernel_seconds(prepare: Callable[[], Callable[[], Any]], device: torch.devic
 
     It is the least of a few passes, since a kernel's time includes the turns of other processes on the GPU.
     """
-    if not _is_nvidia(device) or internals.is_profiling():
+    if not is_nvidia(device) or internals.is_profiling():
         return {}
     profiles = [_profile(prepare(), device) for _ in range(3)]
     return {name: min(each[name] for each in profiles if name in each) for name in set[str]().union(*profiles)}
@@ -97,14 +98,10 @@ def lacks_units(device: torch.device, precision: str) -> bool:
     """Whether the device is known to have no fast arithmetic in this precision."""
     if precision == "fp32":
         return False
-    if _is_nvidia(device):  # The GTX 16 series is of a generation with tensor cores, and has none.
+    if is_nvidia(device):  # The GTX 16 series is of a generation with tensor cores, and has none.
         return torch.cuda.get_device_capability(device)[0] < _GPU_GENERATION[precision] or "GTX" in name_of(device)
     if device.type != "cpu":
         return False
     if hasattr(torch.cpu, "get_capabilities"):
         return not any(map(torch.cpu.get_capabilities().get, _CPU_UNITS[precision]))
     return not getattr(torch.ops.mkldnn, f"_is_mkldnn_{precision}_supported")()
-
-
-def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip

@@ -76,7 +76,7 @@ class Subject:
 
     def synchronize(self) -> None:
         for device in self.devices:
-            torch.get_device_module(device).synchronize(device)
+            torch.accelerator.synchronize(device)
 
     @contextmanager
     def isolated(self) -> Iterator[None]:

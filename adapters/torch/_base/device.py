@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 from mpcore._dtypes import Array
 from mpcore._errors import ConfigError
 from mpcore.kernels.threads import Threads
-from mpcore.kernels.triton_writer import OPTIONS
+from mpcore.kernels.triton_writer import NVIDIA_OPTIONS, OPTIONS
 from mpcore.torch._base import internals
 
 THREADS = Threads(torch.get_num_threads, internals.LIBRARY)  # For the CPU's kernels.
@@ -20,6 +21,25 @@ THREADS = Threads(torch.get_num_threads, internals.LIBRARY)  # For the CPU's ker
 def runs_triton(device: torch.device) -> bool:
     """CUDA devices, and the CPU under Triton's interpreter."""
     return device.type == "cuda" or (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1")
+
+
+def is_nvidia(device: torch.device) -> bool:
+    """PyTorch calls AMD's GPUs "cuda" too."""
+    return device.type == "cuda" and not torch.version.hip
+
+
+@cache
+def widest_float(device: torch.device) -> torch.dtype:
+    """Apple's GPUs have no float64, nor have some of Intel's. An unknown accelerator is not counted on to."""
+    if device.type == "xpu":
+        return torch.float64 if torch.xpu.get_device_properties(device).has_fp64 else torch.float32
+    return torch.float64 if device.type in ("cpu", "cuda", "meta") else torch.float32
+
+
+def accelerators() -> set[str]:
+    """The device types, beside the CPU, that this PyTorch was built for. Asking starts no driver."""
+    kind = torch.accelerator.current_accelerator()
+    return {kind.type} if kind else set()
 
 
 def is_capturing() -> bool:
@@ -36,7 +56,7 @@ def not_ready_for_capture() -> ConfigError:
 def upload(array: Array, device: torch.device) -> Tensor:
     """A copy on `device`. From pageable memory the copy would wait for all queued work."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.clone()
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device, copy=True)
 
 
 class Table:
@@ -79,4 +99,5 @@ class Launch:
         elif self._compiled:
             self._compiled(*arguments)
         else:
-            self._compiled = self._kernel[self._grid](*arguments, **OPTIONS)[self._grid]
+            options = NVIDIA_OPTIONS if is_nvidia(arguments[0].device) else OPTIONS
+            self._compiled = self._kernel[self._grid](*arguments, **options)[self._grid]

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 
 from mpcore._errors import Error, show
 from mpcore._together import Apart, together
+from mpcore.torch._base.device import widest_float
 
 
 def has_group() -> bool:
@@ -27,11 +28,12 @@ class Ranks:
 
     def reduce(self, values: Tensor, how: Any = None) -> None:
         """Sum `values` in place. Between GPUs this does not wait."""
-        travelling = values if values.device.type == self.device.type else values.to(self.device)
+        dtype = widest_float(self.device) if values.dtype is torch.float64 else values.dtype
+        travelling = values if values.device.type == self.device.type else values.to(dtype).to(self.device)
         for group in self._groups:
             distributed.all_reduce(travelling, distributed.ReduceOp.SUM if how is None else how, group)
         if travelling is not values:
-            values.copy_(travelling)
+            values.copy_(travelling.to(values.device))
 
     def broadcast(self, tensor: Tensor) -> None:
         """Fill a contiguous `tensor` from the leader's."""

@@ -106,5 +106,5 @@ class Totals:
 
     def in_place(self, sums: Tensor) -> None:
         if sums.device not in self._uploaded:
-            self._uploaded[sums.device] = upload(self._shares, sums.device)
+            self._uploaded[sums.device] = upload(self._shares.astype(f"f{sums.itemsize}"), sums.device)
         self.ranks.reduce(sums.mul_(self._uploaded[sums.device]))

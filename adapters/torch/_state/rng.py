@@ -7,11 +7,18 @@ import torch
 from torch import distributed
 
 from mpcore._errors import CheckpointError
+from mpcore.torch._base.device import accelerators
 from mpcore.torch._base.ranks import has_group
 
 
 def present() -> dict[str, Any]:
-    return {"cpu": torch.get_rng_state(), "cuda": torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []}
+    """The CPU's, and for each type of accelerator that is in use a list of its devices' generators."""
+    states: dict[str, Any] = {"cpu": torch.get_rng_state(), "cuda": []}
+    for kind in accelerators():
+        module = torch.get_device_module(kind)
+        if hasattr(module, "get_rng_state") and getattr(module, "is_initialized", module.is_available)():
+            states[kind] = [module.get_rng_state(device) for device in range(module.device_count())]
+    return states
 
 
 def joined(by_rank: dict[int, Any], author: int | None = None) -> dict[str, Any]:
@@ -37,7 +44,9 @@ def setter(saved: dict[str, Any]) -> Callable[[], None] | None:
 
     def restore() -> None:
         torch.set_rng_state(saved["cpu"])
-        for device, state in enumerate(saved["cuda"][: torch.cuda.device_count()]):
-            torch.cuda.set_rng_state(state, device)
+        for kind in accelerators() & saved.keys():
+            module = torch.get_device_module(kind)
+            for device, state in enumerate(saved[kind][: module.device_count()]):
+                module.set_rng_state(state, device)
 
     return restore

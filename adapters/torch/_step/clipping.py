@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, distributed
 
 from mpcore.torch._base import internals
+from mpcore.torch._base.device import widest_float
 from mpcore.torch._base.shards import Totals, local, ranks_of
 from mpcore.torch._base.tensors import HALF, widened
 
@@ -36,7 +37,7 @@ def norm(gradients: Sequence[Tensor], order: float = 2) -> Tensor:
     if (ranks := ranks_of(gradients)) and order == math.inf:
         ranks.reduce(norms, distributed.ReduceOp.MAX)
     elif ranks:
-        Totals(ranks, gradients).in_place(powers := norms.double() ** order)
+        Totals(ranks, gradients).in_place(powers := norms.to(widest_float(norms.device)) ** order)
         norms = (powers ** (1 / order)).to(norms.dtype)
     total: Tensor = torch.linalg.vector_norm(norms, order)
     return total

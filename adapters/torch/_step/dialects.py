@@ -36,6 +36,8 @@ def obstacle(optimizer: optim.Optimizer, dialect: Dialect | None) -> str | None:
         return f"{name} has the unknown options {listing(sorted(unknown))}"
     if any(group.get("differentiable") for group in optimizer.param_groups):
         return f"{name} is differentiable"
+    if isinstance(optimizer, RuleOptimizer) and (reason := optimizer.obstacle()):
+        return reason
     hooks = internals.optimizer_hooks(optimizer, "step_pre") + internals.optimizer_hooks(optimizer, "step_post")
     if not all(isinstance(hook, Guard) for hook in hooks):
         return f"{name} has step hooks of its own; register them on the wrapped optimizer instead"

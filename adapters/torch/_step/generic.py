@@ -1,21 +1,20 @@
 """The generic path: the user's own optimizer runs, unchanged, on fp32 weights and unscaled gradients."""
 
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from mpcore._dtypes import Array
 from mpcore.torch._base import internals
+from mpcore.torch._base.norms import power_sums
 from mpcore.torch._base.shards import local
-from mpcore.torch._base.tensors import blocks, widened
+from mpcore.torch._base.tensors import widened
 from mpcore.torch._step.dialects import has_own_step
 from mpcore.torch._step.guard import Guard, unguarded
 from mpcore.torch._step.inner import InnerOptimizer
@@ -65,22 +64,12 @@ class GenericUpdater:
 
 
 def measure(gradients: Gradients) -> Array:
-    sums, by_device = np.zeros(len(gradients)), defaultdict[torch.device, dict[int, Tensor]](dict)
-    for place, gradient in enumerate(gradients):
-        if gradient is not None:
-            total = _sum_squares(local(gradient).detach())
-            by_device[total.device][place] = total
-    for totals in by_device.values():  # One wait for each device.
-        sums[list(totals)] = torch.stack(list(totals.values())).tolist()
-    return sums
+    return power_sums([None if gradient is None else _values(local(gradient).detach()) for gradient in gradients])
 
 
-def _sum_squares(gradient: Tensor) -> Tensor:
+def _values(gradient: Tensor) -> Tensor:
     values = gradient if gradient.layout is torch.strided else widened(gradient.to_sparse_coo()).values()
-    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    values = values if values.is_cuda else values.cpu()  # Other accelerators may lack float64.
-    norms = [torch.linalg.vector_norm(block, dtype=torch.float64) for (block,) in blocks(values)]
-    return torch.stack(norms).square().sum()
+    return torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
 
 
 def after_pre_hooks(optimizer: Optimizer, /, *args: Any, **options: Any) -> Callable[[], Any]:

@@ -11,10 +11,24 @@ from mpcore._errors import ConfigError, show
 from mpcore.rules._graph import Operations, evaluate, operations
 from mpcore.rules._rule import Rule, as_rule
 from mpcore.rules._symbols import REDUCTIONS
+from mpcore.torch._base.device import widest_float
+from mpcore.torch._base.norms import power_sums
 from mpcore.torch._base.shards import local, pieces, placed_as, ranks_of
 from mpcore.torch._base.tensors import HALF, widened
 
+
+def _power_sum(order: int, x: Tensor) -> Tensor:
+    return torch.tensor(power_sums([x], order)[0], dtype=torch.float64, device="cpu")
+
+
+def _power(a: Tensor, b: Tensor) -> Tensor:
+    result: Tensor = _TORCH["pow"](a, b) if a.is_cpu and b.is_cpu else (a.to(b.device) if a.is_cpu else a) ** b
+    return result
+
+
 _TORCH = operations(torch, Tensor.to)
+# On such a device a rule's scalars, which are float64, stay on the host.
+_WITHOUT_FLOAT64 = {**_TORCH, "pow": _power, "sum_abs": partial(_power_sum, 1), "sum_squares": partial(_power_sum, 2)}
 
 
 def from_rule(rule: Rule, params_or_groups: Iterable[Any]) -> torch.optim.Optimizer:
@@ -27,15 +41,22 @@ def from_rule(rule: Rule, params_or_groups: Iterable[Any]) -> torch.optim.Optimi
 
 def _operations(parameter: Tensor) -> Operations:
     """On a shard, norms are those of the whole parameter."""
+    own = _TORCH if widest_float(parameter.device) is torch.float64 else _WITHOUT_FLOAT64
     if pieces(parameter) == 1 or not (ranks := ranks_of([parameter])):
-        return _TORCH
+        return own
 
     def reduction(kind: str, x: Tensor) -> Tensor:
-        total: Tensor = _TORCH[kind](x) * (pieces(parameter) / ranks.size)
+        total: Tensor = own[kind](x) * (pieces(parameter) / ranks.size)
         ranks.reduce(total)
         return total
 
-    return {**_TORCH, **{kind: partial(reduction, kind) for kind in REDUCTIONS}}
+    return {**own, **{kind: partial(reduction, kind) for kind in REDUCTIONS}}
+
+
+def _scalar(number: Any) -> Tensor:
+    if isinstance(number, Tensor) and widest_float(number.device) is torch.float64:
+        return number.double()
+    return torch.tensor(float(number), dtype=torch.float64, device="cpu")
 
 
 class RuleOptimizer(torch.optim.Optimizer):
@@ -45,6 +66,10 @@ class RuleOptimizer(torch.optim.Optimizer):
 
     def rule(self, group: Mapping[str, Any]) -> Rule:
         return Rule(self.definition, {key: group[key] for key in self.definition.defaults})
+
+    def obstacle(self) -> str | None:
+        """Why the kernels cannot run its rule as it is now."""
+        return None
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if isinstance(param_group, dict):  # Anything else gets PyTorch's own error.
@@ -78,9 +103,7 @@ class RuleOptimizer(torch.optim.Optimizer):
         slots = [local(state[slot]) for slot in trace.slots]
         numbers = state["step"], *trace.numbers({**rule.options, **carried})
         inputs, targets = [local(weight), gradient, *slots], [local(parameter), *slots, *carried.values()]
-        outputs = evaluate(
-            trace.graph, _operations(parameter), inputs, [torch.as_tensor(x, dtype=torch.float64) for x in numbers]
-        )
+        outputs = evaluate(trace.graph, _operations(parameter), inputs, list(map(_scalar, numbers)))
         # An output may be an input, passed on as it is, which an earlier copy would overwrite.
         outputs = [x.clone() if any(x is given for given in inputs) else x for x in outputs]
         for target, output in zip(targets, outputs, strict=True):

@@ -11,7 +11,7 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import Verdict, judge
 from mpcore._stats import Progress, not_finite
 from mpcore.kernels import control
-from mpcore.torch._base.device import is_capturing, not_ready_for_capture, upload
+from mpcore.torch._base.device import is_capturing, not_ready_for_capture, upload, widest_float
 from mpcore.torch._base.ranks import has_group
 from mpcore.torch._step.triton import Decider
 from mpcore.torch._step.updater import Criteria
@@ -26,7 +26,7 @@ class Scaler:
         self._progress = Progress.start(policy)
         self._device: _OnDevice | None = None
         # A float would make torch.compile compile anew when the scale moves.
-        self._tensor = torch.full((), self._progress.scaler.scale, dtype=torch.float64, device=device)
+        self._tensor = torch.full((), self._progress.scaler.scale, dtype=widest_float(device), device=device)
 
     @property
     def scale(self) -> float | Tensor:
