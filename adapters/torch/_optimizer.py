@@ -43,7 +43,7 @@ class MixedOptimizer(Optimizer):
 
     def scale(self, loss: Any) -> Any:
         """`loss` in fp32, times the loss scale. Call `backward` on the result. Containers of losses work too."""
-        if not isinstance(loss, Tensor | list | tuple | dict):
+        if not isinstance(loss, (Tensor, list, tuple, dict)):  # Dynamo 2.8 cannot trace a union.
             raise ConfigError(f"scale: expected a tensor, found {show(type(loss))}.")
         return self._engine.scale(loss)
 

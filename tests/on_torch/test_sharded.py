@@ -1,6 +1,8 @@
 """FSDP2 and DTensor: the step, against PyTorch's own optimizers on one whole model."""
 
+import copy
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -86,12 +88,23 @@ def tensor_parallel():
     return {"3": ColwiseParallel(), "5": RowwiseParallel()}
 
 
+def uneven_cuts():
+    """For FSDP2 over `tensor_parallel`, which an old DTensor gathers wrongly."""
+    refused = pytest.raises(mpcore.ConfigError, match=r"3\.weight.*6 rows into 4 uneven parts.*torch 2\.10")
+    return refused if torch.__version__ < "2.10" else nullcontext()
+
+
 def on_four():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
     check_steps(lambda model: shard(model, mesh=mesh))  # HSDP.
-    check_steps(
-        lambda model: shard(parallelize_module(model, mesh["tp"], tensor_parallel()), mesh=mesh["dp"]), split=False
-    )
+    with uneven_cuts():
+        check_steps(
+            lambda model: shard(parallelize_module(model, mesh["tp"], tensor_parallel()), mesh=mesh["dp"]), split=False
+        )
+    torch.manual_seed(0)
+    model = copy.deepcopy(plain := nn.Sequential(nn.Linear(4, 8)))  # Even cuts work in every release.
+    opt = adamw(shard(parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"]))
+    assert_equal(masters(opt), dict(plain.state_dict()))
     # Two runs side by side, each on half of the ranks, and one of them longer.
     opt = adamw(model := shard(Net(), mesh=mesh["tp"]), ["fp16", "bf16"][half := mesh["dp"].get_local_rank()])
     train(model, opt, range(1 + half))

@@ -24,7 +24,7 @@ from mpcore.torch._base import shards as _shards
 from mpcore.torch._base import tensors as _tensors
 from tests.contract import fixed
 from tests.on_torch.ranks import Net, adamw, assert_equal, batch, everything, in_turn, launch, masters, train, whole
-from tests.on_torch.test_sharded import OPTIMIZERS, SCALED, shard, tensor_parallel
+from tests.on_torch.test_sharded import OPTIMIZERS, SCALED, shard, tensor_parallel, uneven_cuts
 
 
 def new(seed=0, name="adamw", dropout=0.0, precision=SCALED, **options):
@@ -208,15 +208,17 @@ def factored(folder):
 
 def on_a_mesh_of_two_dimensions(folder, saved, _):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    for model in (
-        shard(Net(), mesh=mesh),
-        shard(parallelize_module(Net(), mesh["tp"], tensor_parallel()), mesh=mesh["dp"]),
-    ):
+
+    def check(model):
         mp.load(folder / "run", model, opt := adamw(model, SCALED))
         assert_equal(everything(opt), saved)
         mp.save(folder / "again", model, opt)
         mp.load(folder / "again", other := Net(), fresh := adamw(other, SCALED))
         assert_equal(everything(fresh), saved)
+
+    check(shard(Net(), mesh=mesh))
+    with uneven_cuts():
+        check(shard(parallelize_module(Net(), mesh["tp"], tensor_parallel()), mesh=mesh["dp"]))
 
 
 def test_on_a_mesh_of_two_dimensions(halves):

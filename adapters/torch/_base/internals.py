@@ -2,19 +2,13 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import attrgetter
 from types import FrameType
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, distributed, nn
-from torch._C._dynamo.eval_frame import (
-    _FrameAction,
-    _FrameExecStrategy,
-    get_eval_frame_callback,
-    set_code_exec_strategy,
-)
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parallel import DistributedDataParallel
@@ -24,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+RELEASE = tuple(map(int, torch.__version__.split(".")[:2]))
 LIBRARY = torch._C.__file__  # It is linked with PyTorch's OpenMP.
 BatchNorm, Convolution = _BatchNorm, _ConvNd
 DispatchMode: TypeAlias = TorchDispatchMode
@@ -120,19 +115,29 @@ def forward_hooks(module: nn.Module) -> list[tuple[dict[int, Any], dict[int, Any
 
 
 # Compiling. The public forms import Dynamo, which takes seconds.
-def never_compile(function: _Function) -> _Function:
-    """torch.compile may inline `function`, and compile what it calls, but will not start at it."""
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.DEFAULT))
+_frames: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+# Older Dynamo traces the class's `_call_impl`, and not the instance's, unless the instance has a `__call__` too.
+NEEDS_OWN_DUNDER_CALL = RELEASE < (2, 10)
+
+
+def never_compile(function: _Function, within: str = "DEFAULT") -> _Function:
+    """torch.compile may inline `function`, and compile what it calls, but will not start at it.
+
+    This only spares compilations, so a PyTorch that lacks these names does without.
+    """
+    with suppress(AttributeError):
+        actions = _frames._FrameAction.SKIP, getattr(_frames._FrameAction, within)
+        _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(*actions))
     return function
 
 
 def never_compile_within(function: _Function) -> _Function:
     """The same, and it will not start at anything that `function` calls either."""
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
-    return function
+    return never_compile(function, "SKIP")
 
 
-compiler_at_work = get_eval_frame_callback  # Not None inside a compiled call, even in a frame that it skips.
+# Not None inside a compiled call, even in a frame that it skips.
+compiler_at_work: Callable[[], object] = getattr(_frames, "get_eval_frame_callback", lambda: None)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -229,6 +234,11 @@ def fsdp2_state(module: Any) -> Any:
 def gathered_dtype(state: Any) -> torch.dtype | None:
     dtype: torch.dtype | None = state._mp_policy.param_dtype
     return dtype
+
+
+def reduces_with_gloo(state: Any) -> bool:
+    group = state._fsdp_param_group
+    return bool(group) and "gloo" in distributed.get_backend(group.mesh_info.shard_process_group)
 
 
 def has_gathered(state: Any) -> bool:

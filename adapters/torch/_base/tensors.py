@@ -176,7 +176,7 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, skip: Callable[[Any], b
         return result, result is not value
     if isinstance(value, MutableMapping):
         items = dict(value.items())
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):  # Dynamo 2.8 cannot trace a union.
         items = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         items = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
@@ -193,7 +193,7 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, skip: Callable[[Any], b
         return (items | changes if isinstance(value, dict) else list((items | changes).values())), True
     result = copy.copy(value)
     for key, item in (items | changes).items():  # Under torch.compile, the copy of a mapping may be empty.
-        if isinstance(result, MutableMapping | list):
+        if isinstance(result, (MutableMapping, list)):
             result[key] = item
         else:
             object.__setattr__(result, key, item)  # A dataclass may be frozen.

@@ -93,6 +93,10 @@ class Call:
         return self.run(getattr(type(module), CALL), (module,), args, kwargs)
 
     @never_compile
+    def dunder_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+    @never_compile
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module
         if self.mode is None or _thread.dtype is self.mode.dtype:
@@ -115,7 +119,7 @@ class Call:
                 args, kwargs = _cast_inputs(module, mode, False, args, kwargs)
             return function(*bound, *args, **kwargs)
         device = device_of(module, args, kwargs)
-        usable = torch.amp.is_autocast_available(device)
+        usable = _has_autocast(device)
         enters = usable and (self._takes_over(mode, device) if outer is None else outer is not mode.dtype)
         scout = None
         if outer is None and not torch.compiler.is_compiling():
@@ -281,6 +285,8 @@ def _stand_in(module: nn.Module, mode: Mode | None, with_forward: bool) -> nn.Mo
     call = call_of(module) or Call(module, mode)
     vars(module).update({CALL: call.call, "__reduce_ex__": call.reduce})
     vars(module).setdefault(REPLICATE, call.replicate)
+    if internals.NEEDS_OWN_DUNDER_CALL:
+        vars(module).setdefault("__call__", call.dunder_call)
     if with_forward:
         vars(module).setdefault("forward", Forward(Call.forward, call))
         if not hasattr(module, "__prepare_scriptable__"):
@@ -299,7 +305,7 @@ def _strip(module: nn.Module) -> dict[str, Any]:
     own = vars(module)
     return {
         name: own.pop(name)
-        for name in (CALL, "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward")
+        for name in (CALL, "__call__", "__reduce_ex__", REPLICATE, "__prepare_scriptable__", "forward")
         if _is_forward(own.get(name)) or isinstance(getattr(own.get(name), "__self__", None), Call)
     }
 
@@ -324,9 +330,16 @@ def _is_compiled() -> bool:
 
 
 @never_compile_within
+@internals.constant_when_compiled  # Dynamo 2.8 would answer yes under torch.compile too.
 def _is_exporting() -> bool:
     """An exported model is the stock one: in fp32, unless the user exports it under autocast."""
     return torch.compiler.is_exporting() or bool(internals.is_tracing())
+
+
+@never_compile_within
+@internals.constant_when_compiled
+def _has_autocast(device: str) -> bool:
+    return torch.amp.is_autocast_available(device)  # Dynamo 2.8 cannot trace it.
 
 
 @internals.constant_when_compiled

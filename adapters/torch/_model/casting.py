@@ -109,6 +109,7 @@ class Casting:
         for weight in weights:
             weight.convert(weight.parameter.dtype, self.policy.master)
             weight.match_parameter()
+        fsdp.mend_averaging(self.model)
         listen(self.model)
 
     def set_modes(self, *, widens: bool = True) -> None:

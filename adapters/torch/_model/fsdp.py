@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -51,9 +51,31 @@ def together(model: object, kind: type[Error]) -> Iterator[Ranks | None]:
     ranks = None
     if isinstance(model, nn.Module):  # The caller refuses anything else.
         expose_parameters(model)
+        _check_cuts(model)
         ranks = ranks_of([*model.parameters(), *model.buffers()])
     with ranks.together(kind) if ranks else nullcontext():
         yield ranks
+
+
+def _check_cuts(model: nn.Module) -> None:
+    """Before 2.10, DTensor gathers a dimension in the wrong order if FSDP2 has cut it again, and unevenly."""
+    for name, shard in model.named_parameters() if internals.RELEASE < (2, 10) else ():
+        for axis, cut in enumerate(getattr(shard, "placements", ())):
+            parts = getattr(cut, "split_factor", 0) * cast(Any, shard).device_mesh.size(axis)
+            if parts and shard.shape[cut.dim] % parts:
+                raise ConfigError(
+                    f"{show(name)}: FSDP2 over tensor parallelism cuts {shard.shape[cut.dim]} rows into {parts} uneven "
+                    f"parts, which torch {torch.__version__} saves and loads in the wrong order. Use torch 2.10 or "
+                    f"later, or a size that {parts} divides."
+                )
+
+
+def mend_averaging(model: nn.Module) -> None:
+    """Asked to average, an old gloo sums, so FSDP2's gradients would be too large by the number of ranks."""
+    module: Any
+    for module in model.modules() if internals.RELEASE < (2, 11) else ():
+        if (state := internals.fsdp2_state(module)) and internals.reduces_with_gloo(state):
+            module.set_force_sum_reduction_for_comms(True)  # FSDP2 then divides by itself.
 
 
 def check_not_sharded_since(model: nn.Module) -> None:

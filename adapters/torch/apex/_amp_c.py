@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mpcore.torch._base import internals
+from mpcore.torch._base.norms import norms_on_device
 from mpcore.torch._base.tensors import widened
 from mpcore.torch.apex._errors import absent
 
@@ -38,19 +38,44 @@ def multi_tensor_l2norm(
     chunk_size: int, flag: Tensor, lists: _Lists, per_tensor: bool | None = False
 ) -> tuple[Tensor, Tensor]:
     """The norm of all the tensors together, and if asked that of each."""
-    norms = _norms(lists[0]) if lists[0] else torch.zeros(0, device=flag.device)
+    norms = norms_on_device(lists[0]) if lists[0] else torch.zeros(0, device=flag.device)
     total = norms.norm().float().reshape(1)
-    flag.masked_fill_(~total.isfinite().to(flag.device), 1)
+    _raise(flag, total)
     return total, (norms if per_tensor else norms[:0]).float()
 
 
-def _norms(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(internals.foreach_norm([x.detach() for x in tensors], 2, dtype=torch.float64))
+def multi_tensor_lamb(
+    chunk_size: int, flag: Tensor, lists: _Lists, lr: float, beta1: float, beta2: float, epsilon: float, step: int,
+    bias_correction: int, weight_decay: float, grad_averaging: int, mode: int, global_grad_norm: Tensor | float,
+    max_grad_norm: float, use_nvlamb: bool | None = False,
+) -> None:  # fmt: skip
+    """LAMB's step on lists of gradients, weights and both moments. `mode` 1 decouples the weight decay.
+
+    As in apex, each gradient is overwritten with its update, and a value that is not finite skips nothing.
+    """
+    first, second = (1 - beta1**step, 1 - beta2**step) if bias_correction else (1, 1)
+    excess = torch.as_tensor(global_grad_norm).float().reshape(()) / max_grad_norm
+    shrink = excess.where(excess > 1, 1)
+    for gradient, weight, mean, square in zip(*lists, strict=True):
+        w = widened(weight)
+        g = widened(gradient) / shrink + (0 if mode else weight_decay * w)
+        m = beta1 * widened(mean) + (1 - beta1 if grad_averaging else 1) * g
+        v = beta2 * widened(square) + (1 - beta2) * g * g
+        update = m / first / ((v / second).sqrt() + epsilon) + (weight_decay * w if mode else 0)
+        size, length = norms = norms_on_device([w, update])
+        _raise(flag, norms)
+        trust = torch.where((size != 0) & (length != 0), size / length, 1).float() if use_nvlamb or weight_decay else 1
+        for target, value in ((weight, w - lr * trust * update), (gradient, update), (mean, m), (square, v)):
+            _store(target, value)
 
 
 def _check(flag: Tensor, tensors: Sequence[Tensor]) -> None:
     if tensors:
-        flag.masked_fill_(~_norms(tensors).isfinite().all().to(flag.device), 1)
+        _raise(flag, norms_on_device(tensors))
+
+
+def _raise(flag: Tensor, norms: Tensor) -> None:
+    flag.masked_fill_(~norms.isfinite().all().to(flag.device), 1)
 
 
 def _store(target: Tensor, value: Tensor) -> None:

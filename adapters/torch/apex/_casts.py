@@ -50,9 +50,9 @@ class Casts:
             _turn_on(device, self._undo)
         library = torch.library.Library("aten", "IMPL")
         self._undo.callback(internals.destroy, library)
-        for device in {"cpu", "cuda"}.intersection(self._devices):
+        for device in {"cpu", "cuda", "mps", "xpu"}.intersection(self._devices):
             _fill_gaps(library, device)
-        if "cuda" in self._devices:  # Its autocast refuses this one, even in fp32.
+        if {"cuda", "xpu"}.intersection(self._devices):  # Their autocast refuses this one, even in fp32.
             self._patch(functional, "binary_cross_entropy", partial(self.decorated, kind="float"))
         for owner, name, kind in self._registered:
             self._patch(owner, name, partial(self.decorated, kind=kind))

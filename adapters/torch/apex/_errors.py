@@ -27,8 +27,8 @@ class NotFound(Error, AttributeError):
 _RULE = "a rule of your own (mpcore.rules.rule) with mpcore.torch.from_rule"
 _HALF = "apex.fp16_utils.network_to_half"
 _REPLACEMENTS = {  # By a piece of the name, in lower case and without underscores. The first match counts.
-    "adagrad": "torch.optim.Adagrad, which amp.initialize fuses",
-    "novograd": _RULE,
+    "adagrad": "apex.optimizers.FusedAdagrad",
+    "novograd": "apex.optimizers.FusedNovoGrad",
     "distributedfused": "torch.distributed.fsdp.fully_shard with mpcore.torch.wrap",
     "lamb": "apex.optimizers.FusedLAMB",
     "adam": "apex.optimizers.FusedAdam",
@@ -37,7 +37,6 @@ _REPLACEMENTS = {  # By a piece of the name, in lower case and without underscor
     "convertnetwork": _HALF,
     "convertmodule": _HALF,
     "convertfloat": _HALF,
-    "fp16model": _HALF,
     "tofp16": _HALF,
     "l2norm": "amp_C.multi_tensor_l2norm",
     "clipgrad": "torch.nn.utils.clip_grad_norm_",

@@ -15,7 +15,11 @@ from mpcore.torch.apex._stepper import without_model
 
 
 class FP16_Optimizer(Optimizer):
-    """Its groups and state are those of `init_optimizer`, which holds the masters from now on."""
+    """fp32 masters and a loss scale for a model that is already in 16 bits, with apex's arguments.
+
+    Its groups and state are those of `init_optimizer`, which holds the masters from now on. An overflow skips the step
+    under a static scale too, and `verbose` has no effect.
+    """
 
     def __init__(
         self, init_optimizer: Optimizer, static_loss_scale: float = 1.0, dynamic_loss_scale: bool = False,
@@ -28,6 +32,7 @@ class FP16_Optimizer(Optimizer):
         self._stash = Stash(init_optimizer, without_model(init_optimizer), master_weights=True)
         self._stash.start()
         self._stash.attach()
+        self.loss_scaler.follow(self._stash.stepper.inner.parameters)
         self._unscaled = False  # Whether the model's gradients have reached the masters.
 
     @property

@@ -1,4 +1,4 @@
-"""What apex's three optimizers share: rules with apex's groups, which run on the kernels with or without amp."""
+"""What apex's optimizers share: rules with apex's groups, which run on the kernels with or without amp."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -41,7 +41,7 @@ class FusedOptimizer(RuleOptimizer):
         return is_fused(self) and any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
 
     def rule(self, group: Mapping[str, Any]) -> Rule:
-        known = vars(self) | self.defaults | dict(group) | {"count": group.get("step", 0) + 1}
+        known = vars(self) | self.defaults | dict(group) | {"count": int(group.get("step", 0)) + 1}
         if "betas" in known:
             known["beta1"], known["beta2"] = known["betas"]
         known["momentum"] = known.get("momentum") or None
@@ -82,12 +82,14 @@ class FusedOptimizer(RuleOptimizer):
                         self._update(rule, parameter, parameter.grad)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes what apex's optimizer saved, and what torch's Adam, AdamW or SGD did."""
-        needed = self.defaults.keys() & {"betas", "momentum"}
-        if any(needed - group.keys() for group in state_dict["param_groups"]):
-            raise CheckpointError(
-                f"Expected the state dict of a {type(self).__name__}, found one whose groups lack {listing(needed)}."
-            )
+        """Takes what apex's optimizer saved, and what torch's Adam, AdamW, Adagrad or SGD did."""
+        expected = self.defaults.keys() & _KINDS
+        for found in (group.keys() & _KINDS for group in state_dict["param_groups"]):
+            if expected - found or (found and not expected):
+                difference = f"lack {listing(sorted(expected - found))}" if expected else f"have {listing(found)}"
+                raise CheckpointError(
+                    f"Expected the state dict of a {type(self).__name__}, found one whose groups {difference}."
+                )
         super().load_state_dict(state_dict)
         for group in self.param_groups:
             group.update(self.defaults | group)
@@ -104,7 +106,11 @@ class FusedOptimizer(RuleOptimizer):
         return super().__getstate__() | {name: getattr(self, name) for name in ("_attributes", *self._attributes)}
 
 
-_SWITCHES = {"bias_correction", "adam_w_mode", "grad_averaging", "use_nvlamb", "nesterov", "wd_after_momentum"}
+_KINDS = {"betas", "momentum", "norm_type"}  # The keys of a group that tell one optimizer from another.
+_SWITCHES = {
+    "adagrad_w_mode", "adam_w_mode", "bias_correction", "grad_averaging", "init_zero", "nesterov",
+    "reg_inside_moment", "use_nvlamb", "wd_after_momentum",
+}  # fmt: skip
 
 
 def is_fused(optimizer: Optimizer) -> bool:
@@ -125,8 +131,9 @@ class _Dialect(Dialect):
 
 class FusedStepper(AmpStepper):
     def __init__(self, casting: Casting, optimizer: Any) -> None:
-        slots = {slot: slot for slot in optimizer.definition.slots}
-        dialect = _Dialect(optimizer.definition, tuple(optimizer.defaults), slots=slots, optimizer=optimizer)
+        definition, keys = optimizer.definition, tuple(optimizer.defaults)
+        slots, carried = ({key: key for key in each} for each in (definition.slots, definition.carried))
+        dialect = _Dialect(definition, keys, slots=slots, carried=carried, optimizer=optimizer)
         super().__init__(casting, optimizer, dialect=dialect)
 
     def run(

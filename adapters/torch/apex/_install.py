@@ -17,13 +17,18 @@ _MODULES = {
     "fp16_utils": ("fp16_optimizer", "fp16util", "loss_scaler"),
     "multi_tensor_apply": ("multi_tensor_apply",),
     "normalization": ("fused_layer_norm",),
-    "optimizers": ("fused_adam", "fused_lamb", "fused_sgd"),
+    "optimizers": tuple(
+        f"fused_{name}" for name in ("adagrad", "adam", "lamb", "mixed_precision_lamb", "novograd", "sgd")
+    ),
     "parallel": ("LARC", "distributed", "optimized_sync_batchnorm", "sync_batchnorm"),
 }
 
 
 def install() -> None:
-    """Make `import apex`, `amp_C` and `apex_C` give this layer, here and in children that multiprocessing starts."""
+    """Make `import apex`, `amp_C` and `apex_C` give this layer, here and in children that multiprocessing starts.
+
+    Call it before anything imports those names. It raises `ConfigError` if another apex is already imported.
+    """
     package = sys.modules["mpcore.torch.apex"]
     modules = {"apex": package}
     modules |= {name: importlib.import_module(f"{package.__name__}._{name.lower()}") for name in ("amp_C", "apex_C")}

@@ -7,7 +7,10 @@ from torch.optim import Optimizer
 
 
 class LARC:
-    """Scales each gradient by `trust_coefficient * |w| / |g|`. With `clip`, only where that lowers the rate."""
+    """Scales each gradient by `trust_coefficient * |w| / |g|`. With `clip`, only where that lowers the rate.
+
+    It then steps `optimizer`. `eps` is added to the denominator.
+    """
 
     def __init__(
         self, optimizer: Optimizer, trust_coefficient: float = 0.02, clip: bool = True, eps: float = 1e-8

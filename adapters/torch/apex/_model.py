@@ -107,8 +107,8 @@ def cast_floats(value: Any, dtype: torch.dtype) -> Any:
         return type(value)(cast_floats(item, dtype) for item in value)
     if type(value) is dict:
         return {key: cast_floats(item, dtype) for key, item in value.items()}
-    is_container = isinstance(value, tuple | list) or hasattr(value, "keys") or hasattr(value, "__dataclass_fields__")
-    if not is_container and not isinstance(value, nn.Module | np.ndarray | type) and hasattr(value, "to"):
+    is_container = isinstance(value, (tuple, list)) or hasattr(value, "keys") or hasattr(value, "__dataclass_fields__")
+    if not is_container and not isinstance(value, (nn.Module, np.ndarray, type)) and hasattr(value, "to"):
         return value.to(dtype)
     return map_tensors(lambda x: cast_floats(x, dtype), value)
 

@@ -106,7 +106,7 @@ def _arrived(reference: Callable[[], DistributedDataParallel | None], place: int
 
 
 class Reducer:
-    """Averages a module's gradients, or a list of tensors, over the ranks when `reduce` is called."""
+    """`reduce()` averages `module_or_grads_list` over the ranks: a module's gradients, or a list of tensors."""
 
     def __init__(self, module_or_grads_list: nn.Module | Sequence[Tensor]) -> None:
         self._source = module_or_grads_list

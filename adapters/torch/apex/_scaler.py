@@ -1,6 +1,6 @@
 """A loss scaler with apex's attributes, which scripts read and write, and mpcore's transition."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from mpcore.torch.apex._errors import AmpError
 
 
 class LossScaler:
+    has_fused_kernel = True
     _streak = 0  # Overflows in a row. A scaler that apex pickled lacks it.
 
     def __init__(
@@ -33,6 +34,11 @@ class LossScaler:
         first = min(checked_scale("init_scale", init_scale), self._max_loss_scale) if self.dynamic else loss_scale
         self._loss_scale, self._unskipped = checked_scale("loss_scale", first), 0
         self._has_overflow, self._overflow_buf = False, torch.zeros(1, dtype=torch.int32, device="cpu")
+
+    def follow(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Keep `_overflow_buf` on the parameters' device, where scripts hand it to collectives and to `amp_C`."""
+        if (first := next(iter(parameters), None)) is not None:
+            self._overflow_buf = self._overflow_buf.to(first.device)
 
     def loss_scale(self) -> float:
         return self._loss_scale

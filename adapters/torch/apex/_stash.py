@@ -232,6 +232,7 @@ def begin(stashes: Sequence[Stash], scaler: LossScaler, loss_id: int) -> float:
     for stash in stashes:
         stash.open(scale, taken)
         stash.unchecked = scaler, loss_id
+        scaler.follow(stash.stepper.inner.parameters)
         if stash is not stashes[-1]:
             taken.update(map(id, stash.stepper.inner.parameters))
     return scale

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._errors import CheckpointError, listing, show, warn
+from mpcore.torch._base.device import accelerators
 from mpcore.torch._base.tensors import HALF
 from mpcore.torch._optimizer import MixedOptimizer
 from mpcore.torch.apex._casts import Function
@@ -38,7 +39,11 @@ def initialize(
     loss_scale: float | str | None = None, cast_model_outputs: torch.dtype | None = None, num_losses: int = 1,
     verbosity: int = 1, min_loss_scale: float | None = None, max_loss_scale: float = 2.0**24,
 ) -> Any:  # fmt: skip
-    """Set up a model and an optimizer, or lists of them, in place. Returns both, or for inference the models alone."""
+    """Set up a model and an optimizer, or lists of them, in place. Returns both, or for inference the models alone.
+
+    The arguments are apex's. O1 is `torch.autocast`, left on in this thread. Master weights exist from this call on,
+    with all the bits of the fp32 weights, and optimizer state is fp32 at every level.
+    """
     unchanged = models if optimizers is None else (models, optimizers)
     if not enabled:
         _start(Properties(opt_level, None, False, None, False, 1.0, enabled=False), [], verbosity)
@@ -69,6 +74,8 @@ def initialize(
     casting.finish(cast_model_outputs)
     for stash in stashes:
         stash.attach()
+    for scaler in scalers:
+        scaler.follow(casting.names)
     _start(properties, scalers, verbosity, [parameter.device.type for parameter in casting.names])
     maybe_print(f"mpcore in place of apex: {', '.join(f'{key}={x}' for key, x in vars(properties).items())}")
     return unchanged
@@ -83,7 +90,7 @@ def scale_loss(
 
     On exit the gradients are unscaled and added to earlier ones, and the scale is adjusted. After an overflow each
     of the `optimizers` skips its next step. `delay_overflow_check` leaves all but the unscaling to a later exit, and
-    `delay_unscale` that too.
+    `delay_unscale` that too. `loss_id` picks one of the `num_losses` scalers, and `model` is ignored, as in apex.
     """
     properties, scalers = getattr(_amp_state, "opt_properties", None), _amp_state.loss_scalers
     if properties is None:
@@ -122,7 +129,7 @@ def scale_loss(
 
 
 def master_params(optimizer: Any) -> Iterator[Tensor]:
-    """What the optimizer updates, in the order of its groups. After `scale_loss` their gradients are unscaled."""
+    """What `optimizer` updates, in the order of its groups. After `scale_loss` their gradients are unscaled."""
     if hasattr(optimizer, "_amp_stash"):
         yield from stash_of(optimizer).master_params()
     else:
@@ -130,7 +137,7 @@ def master_params(optimizer: Any) -> Iterator[Tensor]:
 
 
 def state_dict(destination: Any = None) -> Any:
-    """The loss scalers, in apex's format. Where there are none, what was last loaded."""
+    """The loss scalers, in apex's format, added to `destination`. Where there are none, what was last loaded."""
     destination = OrderedDict() if destination is None else destination
     for index, entry in enumerate([each.state_dict() for each in _amp_state.loss_scalers] or _amp_state.loaded):
         destination[f"loss_scaler{index}"] = dict(entry)
@@ -138,7 +145,7 @@ def state_dict(destination: Any = None) -> Any:
 
 
 def load_state_dict(state_dict: Mapping[str, Any]) -> None:
-    """Restore the loss scalers, before `initialize` or after it."""
+    """Restore the loss scalers from what `state_dict()` returned, before `initialize` or after it."""
     if not isinstance(state_dict, Mapping):
         raise _LoadError(f"Expected what amp.state_dict() returned, found {show(type(state_dict))}.")
     if unexpected := [key for key in state_dict if "loss_scaler" not in str(key)]:
@@ -169,14 +176,17 @@ def promote_function(fn: Function) -> Function:
 
 
 def register_half_function(module: Any, name: str) -> None:
+    """Apply `half_function` to the attribute `name` of `module`, before `initialize` or after it."""
     _amp_state.handle.register(module, name, "half")
 
 
 def register_float_function(module: Any, name: str) -> None:
+    """Apply `float_function` to the attribute `name` of `module`, before `initialize` or after it."""
     _amp_state.handle.register(module, name, "float")
 
 
 def register_promote_function(module: Any, name: str) -> None:
+    """Apply `promote_function` to the attribute `name` of `module`, before `initialize` or after it."""
     _amp_state.handle.register(module, name, "promote")
 
 
@@ -184,7 +194,7 @@ def init(
     enabled: bool = True, loss_scale: float | str = "dynamic", enable_caching: bool = True, verbose: bool = False,
     allow_banned: bool = False,
 ) -> "_Handle":  # fmt: skip
-    """apex's first API: O1, through a handle."""
+    """apex's first API: O1, through a handle. `enable_caching`, `verbose` and `allow_banned` have no effect."""
     properties = properties_of("O1", loss_scale=loss_scale, patch_torch_functions=bool(enabled))
     properties.enabled = enabled
     scalers = [LossScaler(properties.loss_scale)] if enabled else []
@@ -222,7 +232,7 @@ def _start(properties: Properties, scalers: list[LossScaler], verbosity: int, de
     _amp_state.opt_properties, _amp_state.loss_scalers, _amp_state.verbosity = properties, scalers, verbosity
     _amp_state.handle._deactivate()
     if properties.patch_torch_functions:
-        _amp_state.handle.activate({*devices, *["cuda"] * torch.cuda.is_available()})
+        _amp_state.handle.activate({*devices, *(accelerators() if torch.accelerator.is_available() else ())})
     _load_scalers()
 
 

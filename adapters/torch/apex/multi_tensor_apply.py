@@ -10,7 +10,7 @@ __getattr__ = absent("apex.multi_tensor_apply")
 
 
 class MultiTensorApply:
-    """Calls one of `amp_C`'s operations with a chunk size in front."""
+    """Calls one of `amp_C`'s operations with `chunk_size` in front, which they ignore."""
 
     available = True
 

@@ -11,6 +11,8 @@ __getattr__ = absent("apex.normalization")
 
 
 class FusedLayerNorm(nn.LayerNorm):
+    """torch's `LayerNorm` with apex's arguments. `memory_efficient` has no effect."""
+
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, memory_efficient: bool = False
     ) -> None:
@@ -18,6 +20,8 @@ class FusedLayerNorm(nn.LayerNorm):
 
 
 class FusedRMSNorm(nn.RMSNorm):
+    """torch's `RMSNorm` with apex's arguments. `memory_efficient` has no effect."""
+
     def __init__(
         self, normalized_shape: Any, eps: float = 1e-5, elementwise_affine: bool = True, memory_efficient: bool = False
     ) -> None:

@@ -21,7 +21,7 @@ __getattr__ = absent("apex.parallel")
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
-    """It runs on a CPU too."""
+    """torch's `SyncBatchNorm` with apex's arguments, `channel_last` and `fuse_relu` too. It also runs on a CPU."""
 
     def __init__(
         self, num_features: int, eps: float = 1e-5, momentum: float | None = 0.1, affine: bool = True,
@@ -69,7 +69,10 @@ class _Sum(torch.autograd.Function):
 
 
 def convert_syncbn_model(module: nn.Module, process_group: Any = None, channel_last: bool = False) -> nn.Module:
-    """`module` with a SyncBatchNorm for each batch norm, on the same parameters and buffers."""
+    """`module` with a SyncBatchNorm for each batch norm, on the same parameters and buffers.
+
+    Each gets `process_group`, where None is all ranks, and `channel_last`.
+    """
     if isinstance(module, internals.BatchNorm):
         options = (module.eps, module.momentum, module.affine, module.track_running_stats)
         synced = SyncBatchNorm(module.num_features, *options, process_group, channel_last).train(module.training)

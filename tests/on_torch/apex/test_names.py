@@ -41,9 +41,9 @@ def test_another_apex_is_not_replaced():
 @pytest.mark.parametrize(
     ("code", "error", "message"),
     [
-        ("from apex.optimizers import FusedAdagrad", ImportError, "FusedAdagrad.*torch.optim.Adagrad"),
+        ("from apex.optimizers import FusedLARS", ImportError, "FusedLARS.*torch.optim"),
         ("from apex.contrib.xentropy import SoftmaxCrossEntropyLoss", ImportError, "xentropy.*cross_entropy"),
-        ("import apex.optimizers.fused_novograd", ImportError, "fused_novograd.*from_rule"),
+        ("import apex.optimizers.fused_lans", ImportError, "fused_lans.*from_rule"),
         ("from apex.fp16_utils import prep_param_lists", ImportError, "prep_param_lists.*FP16_Optimizer"),
         ("from apex.fp16_utils import BN_convert_float", ImportError, "BN_convert_float.*network_to_half"),
         ("from apex import transformer", ImportError, "apex.transformer.*Megatron"),
@@ -83,6 +83,15 @@ def test_a_network_in_half_keeps_its_batch_norms_and_apexs_keys():
     assert [model.state_dict()[f"1.{layer}.bias"].dtype for layer in "013"] == [torch.half, torch.float, torch.half]
     torch.testing.assert_close(model(batch(0)).float(), network()(batch(0)), rtol=0, atol=0.01)
     assert fp16_utils.to_python_float(torch.tensor([2.0])) == 2
+
+
+def test_fp16_model_keeps_apexs_keys_and_casts_only_floats():
+    model = fp16_utils.FP16Model(network())
+    assert [model.state_dict()[f"network.{k}.bias"].dtype for k in "013"] == [torch.half, torch.float, torch.half]
+    torch.testing.assert_close(model(input=batch(0)).float(), network()(batch(0)), rtol=0, atol=0.01)
+    table = nn.Embedding(5000, 2)
+    expected = table.weight[4097].half()  # fp16 has no 4097.
+    assert_equal(fp16_utils.FP16Model(table)(torch.tensor(4097)), expected)
 
 
 def test_the_layers_equal_torchs():

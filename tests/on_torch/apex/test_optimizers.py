@@ -10,11 +10,18 @@ from torch import optim
 
 import mpcore
 import mpcore.torch as mp
-from mpcore.torch.apex import amp
+from mpcore.torch.apex import _amp_c, amp
 from mpcore.torch.apex.fp16_utils import FP16_Optimizer
-from mpcore.torch.apex.optimizers import FusedAdam, FusedLAMB, FusedSGD
+from mpcore.torch.apex.optimizers import (
+    FusedAdagrad,
+    FusedAdam,
+    FusedLAMB,
+    FusedMixedPrecisionLamb,
+    FusedNovoGrad,
+    FusedSGD,
+)
 from mpcore.torch.apex.parallel import LARC
-from tests.on_torch.apex.common import Weights, assert_equal, backward, masters
+from tests.on_torch.apex.common import Weights, assert_equal, backward, masters, through_a_file
 
 START = {"a": [0.5, -1.25, 2.0], "b": [0.0, 0.0], "c": [3.0]}
 
@@ -41,7 +48,8 @@ def run(make, size, how, device="cpu"):
         backward(model.loss(**step), optimizer)
         optimizer.step()
     if stepper := getattr(optimizer, "_stepper", None) if how == "alone" else optimizer._amp_stash.stepper:
-        assert (stepper.engine._routes[0]._why_generic is None) == (how != "eager")
+        is_fused = how != "eager" and optimizer.defaults.get("norm_type") != 0
+        assert (stepper.engine._routes[0]._why_generic is None) == is_fused
     return torch.cat(masters(optimizer)).cpu()
 
 
@@ -71,18 +79,19 @@ def by_definition(size, *, lamb=False, lr, eps, weight_decay, betas=(0.9, 0.999)
         (FusedAdam, {"adam_w_mode": False, "bias_correction": False}),
         (FusedLAMB, {"max_grad_norm": 1.0}),
         (FusedLAMB, {"max_grad_norm": 1e-6, "use_nvlamb": True, "grad_averaging": False, "adam_w_mode": False}),
+        (FusedMixedPrecisionLamb, {"max_grad_norm": 1.0, "use_nvlamb": True}),
     ],
 )
 def test_adam_and_lamb_follow_their_definitions(device, cls, options, how, size):
     options = options | {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1}
     found = run(lambda groups: cls(groups, **options), size, how, device)
-    torch.testing.assert_close(found, by_definition(size, lamb=cls is FusedLAMB, **options), rtol=0, atol=1e-6)
+    torch.testing.assert_close(found, by_definition(size, lamb=cls is not FusedAdam, **options), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("how", ["amp", "alone"])
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),
-    [(FusedAdam, optim.AdamW, {}), (FusedSGD, optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
+    [(FusedAdam, optim.AdamW, {}), (FusedAdagrad, optim.Adagrad, {}), (FusedSGD, optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
 )
 def test_they_equal_torchs_where_the_arithmetic_is_the_same(device, ours, theirs, options, how):
     options = options | {"lr": 0.01, "weight_decay": 0.1}
@@ -90,12 +99,129 @@ def test_they_equal_torchs_where_the_arithmetic_is_the_same(device, ours, theirs
     torch.testing.assert_close(run(lambda groups: ours(groups, **options), 1, how, device), expected, rtol=0, atol=1e-6)
 
 
+def novograd_by_definition(size, *, lr, weight_decay, betas=(0.9, 0.999), eps=1e-8, bias_correction=True,
+                           reg_inside_moment=False, grad_averaging=True, norm_type=2, init_zero=False):  # fmt: skip
+    """The second moment is of each tensor's squared L2 norm, or of its largest element."""
+    w = {name: torch.tensor(values, dtype=torch.float64) for name, values in START.items()}
+    m, v, (b1, b2) = dict.fromkeys(w, 0), {}, betas
+    for t, step in enumerate(gradients(size), 1):
+        c1, c2 = (1 - b1**t, 1 - b2**t) if bias_correction else (1, 1)
+        for name, g in ((name, g.double()) for name, g in step.items()):
+            now = g.square().sum() if norm_type else g.abs().max()
+            v[name] = b2 * v.get(name, 0 if init_zero else now) + (1 - b2) * now
+            divisor = (v[name].sqrt() if norm_type else v[name]) / math.sqrt(c2) + eps
+            decay = (0 if name == "c" else weight_decay) * w[name]
+            m[name] = b1 * m[name] + (1 - b1 * grad_averaging) * (g / divisor + decay if reg_inside_moment else g)
+            w[name] = w[name] - lr * (m[name] / c1 if reg_inside_moment else m[name] / c1 / divisor + decay)
+    return torch.cat(list(w.values())).float()
+
+
+@pytest.mark.parametrize("how", ["amp", "alone", "eager"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"reg_inside_moment": True, "grad_averaging": False, "bias_correction": False, "betas": (0.9, 0.5)},
+        {"init_zero": True},
+        {"norm_type": 0, "betas": (0.9, 0.5)},
+    ],
+)
+def test_novograd_follows_its_definition(device, options, how):
+    options = options | {"lr": 0.01, "weight_decay": 0.1}
+    found = run(lambda groups: FusedNovoGrad(groups, **options), 4, how, device)
+    torch.testing.assert_close(found, novograd_by_definition(4, **options), rtol=0, atol=1e-6)
+
+
+def test_adagrad_may_decouple_its_decay():
+    model = Weights(w=[2.0])
+    optimizer = FusedAdagrad(model.parameters(), lr=0.5, eps=0, weight_decay=0.25, adagrad_w_mode=True)
+    for gradient in (3.0, 4.0):
+        optimizer.zero_grad()
+        model.loss(w=gradient).backward()
+        optimizer.step()
+    first = 2 - 0.5 * (1 + 0.5)
+    assert model.w.item() == pytest.approx(first - 0.5 * (4 / 5 + first / 4))
+    with pytest.raises(mpcore.CheckpointError, match="have 'betas'"):
+        optimizer.load_state_dict(optim.Adam(model.parameters()).state_dict())
+
+
+@pytest.mark.parametrize("level", [None, "O2"])
+@pytest.mark.parametrize("cls", [FusedAdagrad, FusedMixedPrecisionLamb, FusedNovoGrad])
+def test_they_resume_exactly(cls, level):
+    def go(steps, saved=None):
+        model = Weights(**START)
+        optimizer = cls(groups(model), lr=0.01)
+        amp.initialize(model, optimizer, enabled=bool(level), opt_level=level or "O0", loss_scale=4)
+        for owner, state in zip((model, optimizer), saved or (), strict=False):
+            owner.load_state_dict(state)
+        for step in steps:
+            optimizer.zero_grad()
+            backward(model.loss(**step), optimizer)
+            optimizer.step()
+        return masters(optimizer), through_a_file([model.state_dict(), optimizer.state_dict()])
+
+    steps = gradients(1)
+    assert_equal(go(steps[2:], go(steps[:2])[1])[0], go(steps)[0])
+
+
+@pytest.mark.parametrize("level", [None, "O2"])
+def test_novograd_takes_the_norms_that_apex_kept_in_its_groups(level):
+    model = Weights(a=[1.0], unused=[1.0], b=[1.0])
+    if not level:
+        model.b.data = model.b.data.half()
+    optimizer = FusedNovoGrad(model.parameters(), lr=1, betas=(0, 0.5), eps=0, bias_correction=False)
+    amp.initialize(model, optimizer, enabled=bool(level), opt_level="O2", loss_scale=4)
+    norms = [torch.tensor(row) for row in (([], [1.0, 7.0]) if level else ([7.0], [1.0]))]
+    group = optimizer.defaults | {"params": [0, 1, 2], "step": 5, "exp_avg_sq": norms}
+    optimizer.load_state_dict({"state": {k: {"exp_avg": torch.zeros(1)} for k in (0, 2)}, "param_groups": [group]})
+    backward(model.loss(a=7.0, b=1.0), optimizer)
+    optimizer.step()
+    assert [model.a.item(), model.b.item()] == pytest.approx([1 - 7 / 5, 1 - 1 / 5], abs=1e-3)
+
+
+@pytest.mark.parametrize("by_keyword", [False, True])
+def test_mixed_precision_lamb_steps_fp16_weights_under_a_grad_scaler(by_keyword):
+    model, scaler = Weights(**START).half(), torch.GradScaler("cpu", init_scale=8)
+    options = {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1, "max_grad_norm": 1.0}
+    optimizer = FusedMixedPrecisionLamb(groups(model), reduced_precision_dtype=torch.float16, **options)
+    for step in [{"a": math.inf}, *gradients(1)]:
+        optimizer.zero_grad()
+        scaler.scale(model.loss(**step)).backward()
+        optimizer.step(grad_scaler=scaler) if by_keyword else scaler.step(optimizer)
+        scaler.update()
+    assert_equal(torch.cat(masters(optimizer)), by_definition(1, lamb=True, **options).half())
+    assert [(group["step"].tolist(), group["lr"].shape) for group in optimizer.param_groups] == [([5], ())] * 2
+
+
+@pytest.mark.parametrize("flags", [(1, 1, 1, False), (0, 0, 0, True)])
+def test_multi_tensor_lamb_follows_its_definition(device, flags):
+    corrects, averages, mode, nvlamb = flags
+    w = {name: torch.tensor(values, device=device) for name, values in START.items()}
+    m, v = ({name: torch.zeros_like(x) for name, x in w.items()} for _ in range(2))
+    flag = torch.zeros(1, dtype=torch.int32, device=device)
+
+    def update(step, t, names, decay):
+        norm = torch.cat(list(step.values())).norm().reshape(1).to(device)
+        lists = [[step[k].to(device, copy=True) for k in names], *([x[k] for k in names] for x in (w, m, v))]
+        _amp_c.multi_tensor_lamb(0, flag, lists, 0.01, 0.9, 0.999, 1e-6, t, corrects, decay, averages, mode, norm, 1, nvlamb)
+
+    for t, step in enumerate(gradients(4), 1):
+        update(step, t, "ab", 0.1)
+        update(step, t, "c", 0)
+    options = {"bias_correction": corrects, "grad_averaging": averages, "adam_w_mode": mode, "use_nvlamb": nvlamb}
+    expected = by_definition(4, lamb=True, lr=0.01, eps=1e-6, weight_decay=0.1, max_grad_norm=1, **options)
+    torch.testing.assert_close((torch.cat(list(w.values())).cpu(), flag.item()), (expected, 0), rtol=0, atol=1e-6)
+    update({"c": torch.tensor([math.nan])}, 6, "c", 0)
+    assert flag.item() == 1
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
-def test_the_gpu_kernels_accumulate_skip_and_step(device, monkeypatch):
+@pytest.mark.parametrize("cls", [FusedLAMB, FusedNovoGrad])
+def test_the_gpu_kernels_accumulate_skip_and_step(device, cls, monkeypatch):
     def result(device):
         model = Weights(**START).to(device)
-        _, optimizer = amp.initialize(model, FusedLAMB(groups(model)), opt_level="O2", max_loss_scale=8)
-        for window in ([{"c": math.inf}], gradients(1)[:2]):
+        _, optimizer = amp.initialize(model, cls(groups(model)), opt_level="O2", max_loss_scale=8)
+        for window in ([{"c": math.inf}], gradients(1)[:2], gradients(1)[2:3]):
             for step in window:
                 backward(model.loss(**step), optimizer)
             optimizer.step()
