@@ -67,6 +67,16 @@ def test_the_core_imports_no_framework_and_no_compiler():
     assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "set()\n"
 
 
+def test_the_torch_adapter_imports_and_runs_without_dynamos_private_names():
+    code = """
+import torch
+del torch._C._dynamo.eval_frame._FrameAction, torch._C._dynamo.eval_frame.get_eval_frame_callback
+import mpcore.torch as mp
+print(mp.cast(torch.nn.Embedding(2, 2), "bf16")(torch.tensor(0)).dtype)
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True) == "torch.float32\n"
+
+
 def test_no_extra_can_overwrite_a_cuda_build_of_mxnet_and_its_absence_is_explained():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     required = [each for group in (project["dependencies"], *project["optional-dependencies"].values()) for each in group]

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
 
 from mpcore import LossScale, rules
 from mpcore._scaler import Clip
@@ -38,17 +37,21 @@ VARIANTS = {
 
 
 def inspect(kernel, capability, types=None, constants=None):
+    """`capability` is a number for NVIDIA, and a name such as "gfx942" for AMD."""
     signature = {
         name: "*i64" if name in INTEGERS else "*fp32" if name in SINGLES else "*fp64" for name in kernel.arg_names
     }
     signature |= (types or {}) | dict.fromkeys(constants or (), "constexpr")
+    source = ASTSource(kernel, signature, constants)
+    if isinstance(capability, str):
+        target = GPUTarget("hip", capability, 64)
+        assert triton_writer.OPTIONS.keys() <= vars(make_backend(target).parse_options({})).keys()  # As a launch checks.
+        return {"bytes": len(triton.compile(source, target=target, options=triton_writer.OPTIONS).asm["hsaco"])}
     target = GPUTarget("cuda", capability, 32)
-    ptx = triton.compile(ASTSource(kernel, signature, constants), target=target, options=triton_writer.OPTIONS).asm[
-        "ptx"
-    ]
+    ptx = triton.compile(source, target=target, options=triton_writer.NVIDIA_OPTIONS).asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        command = [get_ptxas(capability).path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),
@@ -59,10 +62,11 @@ def inspect(kernel, capability, types=None, constants=None):
     }
 
 
-def main(capability):
+def main(capability, names):
     decision = triton_writer.decision_source(control.decision(LossScale(), Clip(1.0, 1e-6)))
     kernels = {"decide": cache.load(decision, triton_support).decide, "add_partials": triton_support.add_partials}
-    for name, (rule, dtype, *master) in VARIANTS.items():
+    for name in names or VARIANTS:
+        rule, dtype, *master = VARIANTS[name]
         module = cache.load(triton_writer.source(Variant(rule.trace(), dtype, dtype, *master)), triton_support)
         kernels |= {
             f"{name}.{key}": x for key, x in vars(module).items() if key.startswith(("measure", "prelude", "sweep"))
@@ -76,4 +80,4 @@ def main(capability):
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]) if sys.argv[1].isdigit() else sys.argv[1], sys.argv[2:])

@@ -25,7 +25,7 @@ _CONTEXT.set_forkserver_preload([*_HEAVY, "triton.language", "mpcore.torch", "mp
 
 
 def launch(size, work, *args, backend="gloo", may_die=(), context=_CONTEXT):
-    """What `work(*args)` returns on each of `size` ranks."""
+    """What `work(*args)` returns on each of `size` ranks. With no `backend` they form no group."""
     with tempfile.TemporaryDirectory() as folder:
         ranks = [context.Process(target=_rank, args=(folder, k, size, backend, work, args)) for k in range(size)]
         try:
@@ -66,7 +66,8 @@ def _rank(folder, rank, size, backend, work, args):
     warnings.filterwarnings("error", module="tests|mpcore")
     torch.set_num_threads(1)
     options = {"rank": rank, "world_size": size, "timeout": timedelta(seconds=PATIENCE)}
-    distributed.init_process_group(backend, init_method=f"file://{folder}/rendezvous", **options)
+    if backend:
+        distributed.init_process_group(backend, init_method=f"file://{folder}/rendezvous", **options)
     try:
         torch.save(work(*args), f"{folder}/{rank}")
     except BaseException:

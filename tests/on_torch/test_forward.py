@@ -247,7 +247,8 @@ def test_a_compiled_model_trains_as_the_eager_one(kind, inside, compiler, path):
     off = {"backward_pass_autocast": "off"} if torch.__version__ >= "2.9" else {}
     with torch._functorch.config.patch(off):  # Or the kept layer's backward is 16-bit.
         found = trained(lambda x: torch.compile(x, backend=compiler, fullgraph=kind != "break"))
-    torch.testing.assert_close(found, trained(lambda x: x), rtol=0, atol=0.02 if compiler == "inductor" else 0)
+    atol = 0.02 if compiler == "inductor" else 0 if off else 2**-10  # One rounding of that backward, times the rate.
+    torch.testing.assert_close(found, trained(lambda x: x), rtol=0, atol=atol)
     assert not torch.is_autocast_enabled("cpu")
 
 

@@ -271,3 +271,10 @@ def test_kernels_compile_with_128_bit_accesses_exact_arithmetic_and_no_spills(ca
     for name, kernel in kernels.items():
         if "sweep" in name or "measure" in name:
             assert (kernel["loads128"] > 0, kernel["registers"] <= 128, kernel["inexact"]) == (True, True, []), name
+
+
+@pytest.mark.parametrize("target", ["70", "gfx942"], ids=["V100", "MI300"])
+def test_kernels_compile_for_other_gpus(target):
+    command = [sys.executable, "-m", "tests.on_torch.compile_for_gpu", target, "adamw"]
+    kernel = json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))["adamw.sweep0"]
+    assert kernel["bytes"] if target == "gfx942" else (kernel["spilled"], kernel["inexact"]) == (0, [])
