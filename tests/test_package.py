@@ -79,7 +79,9 @@ print(mp.cast(torch.nn.Embedding(2, 2), "bf16")(torch.tensor(0)).dtype)
 
 def test_no_extra_can_overwrite_a_cuda_build_of_mxnet_and_its_absence_is_explained():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    required = [each for group in (project["dependencies"], *project["optional-dependencies"].values()) for each in group]
+    required = [
+        each for group in (project["dependencies"], *project["optional-dependencies"].values()) for each in group
+    ]
     assert not [each for each in required if each.lower().startswith("mxnet")]
     code = "import sys; sys.modules['mxnet'] = None; import mpcore.mxnet"
     assert b"pip install mxnet==" in subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True).stderr

@@ -45,7 +45,9 @@ def inspect(kernel, capability, types=None, constants=None):
     source = ASTSource(kernel, signature, constants)
     if isinstance(capability, str):
         target = GPUTarget("hip", capability, 64)
-        assert triton_writer.OPTIONS.keys() <= vars(make_backend(target).parse_options({})).keys()  # As a launch checks.
+        assert (
+            triton_writer.OPTIONS.keys() <= vars(make_backend(target).parse_options({})).keys()
+        )  # As a launch checks.
         return {"bytes": len(triton.compile(source, target=target, options=triton_writer.OPTIONS).asm["hsaco"])}
     target = GPUTarget("cuda", capability, 32)
     ptx = triton.compile(source, target=target, options=triton_writer.NVIDIA_OPTIONS).asm["ptx"]

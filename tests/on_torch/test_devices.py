@@ -29,7 +29,9 @@ def with_every_float64_operation(w, g, *, lr=0.01, power=0.7):
 
 def network(device, dropout=0.0):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(4, 96), nn.Tanh(), nn.Dropout(dropout), nn.Linear(96, 96), nn.Linear(96, 1)).to(device)
+    return nn.Sequential(nn.Linear(4, 96), nn.Tanh(), nn.Dropout(dropout), nn.Linear(96, 96), nn.Linear(96, 1)).to(
+        device
+    )
 
 
 def sgd(parameters):

@@ -157,7 +157,9 @@ class FusedNovoGrad(FusedOptimizer):
         return super().rule({**group, "grad_norm": 0.0, "peak": None if kind else 0.0})
 
     def obstacle(self) -> str | None:
-        return None if all(group["norm_type"] for group in self.param_groups) else "there are no kernels for norm_type=0"
+        return (
+            None if all(group["norm_type"] for group in self.param_groups) else "there are no kernels for norm_type=0"
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state, groups = dict(state_dict["state"]), [dict(group) for group in state_dict["param_groups"]]
@@ -165,7 +167,7 @@ class FusedNovoGrad(FusedOptimizer):
             if (norms := saved.pop("exp_avg_sq", None)) is not None:  # A row for 16-bit parameters, and one for fp32.
                 stepped = {k: p for k, p in zip(saved["params"], live["params"], strict=False) if state.get(k)}
                 has_both = all(map(len, norms))
-                order = sorted(stepped, key=lambda k: has_both and stepped[k].dtype not in HALF)  # noqa: B023
+                order = sorted(stepped, key=lambda k: has_both and stepped[k].dtype not in HALF)
                 if len(order) != len(values := torch.cat(list(norms))):
                     raise CheckpointError(f"exp_avg_sq: expected {len(order)} norms in a group, found {len(values)}.")
                 state |= {k: state[k] | {"grad_norm": x.clone()} for k, x in zip(order, values, strict=True)}

@@ -91,7 +91,11 @@ def test_adam_and_lamb_follow_their_definitions(device, cls, options, how, size)
 @pytest.mark.parametrize("how", ["amp", "alone"])
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),
-    [(FusedAdam, optim.AdamW, {}), (FusedAdagrad, optim.Adagrad, {}), (FusedSGD, optim.SGD, {"momentum": 0.9, "dampening": 0.5})],
+    [
+        (FusedAdam, optim.AdamW, {}),
+        (FusedAdagrad, optim.Adagrad, {}),
+        (FusedSGD, optim.SGD, {"momentum": 0.9, "dampening": 0.5}),
+    ],
 )
 def test_they_equal_torchs_where_the_arithmetic_is_the_same(device, ours, theirs, options, how):
     options = options | {"lr": 0.01, "weight_decay": 0.1}
@@ -203,7 +207,9 @@ def test_multi_tensor_lamb_follows_its_definition(device, flags):
     def update(step, t, names, decay):
         norm = torch.cat(list(step.values())).norm().reshape(1).to(device)
         lists = [[step[k].to(device, copy=True) for k in names], *([x[k] for k in names] for x in (w, m, v))]
-        _amp_c.multi_tensor_lamb(0, flag, lists, 0.01, 0.9, 0.999, 1e-6, t, corrects, decay, averages, mode, norm, 1, nvlamb)
+        _amp_c.multi_tensor_lamb(
+            0, flag, lists, 0.01, 0.9, 0.999, 1e-6, t, corrects, decay, averages, mode, norm, 1, nvlamb
+        )
 
     for t, step in enumerate(gradients(4), 1):
         update(step, t, "ab", 0.1)
