@@ -236,11 +236,6 @@ def gathered_dtype(state: Any) -> torch.dtype | None:
     return dtype
 
 
-def reduces_with_gloo(state: Any) -> bool:
-    group = state._fsdp_param_group
-    return bool(group) and "gloo" in distributed.get_backend(group.mesh_info.shard_process_group)
-
-
 def has_gathered(state: Any) -> bool:
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
     return any(getattr(group, "_reset_sharded_params", True) for group in groups if group)

@@ -71,10 +71,10 @@ def _check_cuts(model: nn.Module) -> None:
 
 
 def mend_averaging(model: nn.Module) -> None:
-    """Asked to average, an old gloo sums, so FSDP2's gradients would be too large by the number of ranks."""
+    """Old releases may get FSDP2's average wrong: gloo sums in its place, and NCCL errs in a group of one."""
     module: Any
     for module in model.modules() if internals.RELEASE < (2, 11) else ():
-        if (state := internals.fsdp2_state(module)) and internals.reduces_with_gloo(state):
+        if internals.fsdp2_state(module):
             module.set_force_sum_reduction_for_comms(True)  # FSDP2 then divides by itself.
 
 
