@@ -32,7 +32,7 @@ def commands(monkeypatch, tmp_path):
     monkeypatch.setattr(dev, "ROOT", tmp_path)
     monkeypatch.setattr(dev, "HAS_OLDEST_TORCH", True)
     monkeypatch.setattr(dev, "install_cuda_compiler", lambda python: None)
-    monkeypatch.setattr(dev.venv, "create", lambda folder, **_: folder.mkdir(parents=True))
+    monkeypatch.setattr(dev.venv, "create", lambda folder, **_: folder.mkdir(parents=True, exist_ok=True))
     found = []
     monkeypatch.setattr(dev, "run", lambda *command: found.append(command))
     return found
