@@ -125,7 +125,8 @@ def test_oldest(pytest: tuple[str, ...]) -> None:
         python = environment("oldest", (*OLDEST_EXTRAS, "mxnet"), oldest_torch(), MXNET)
         return run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
     if HAS_OLDEST_TORCH:
-        run(environment("oldest", OLDEST_EXTRAS, oldest_torch()), *pytest, "tests/contract")
+        python = environment("oldest", OLDEST_EXTRAS, oldest_torch())
+        run(python, *pytest, "tests/contract", "-k", "not interpreted")  # Triton's interpreter is slow.
     else:
         print(f"The contract did not run on {oldest_torch()}, which has no build for this Python.")
     print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
