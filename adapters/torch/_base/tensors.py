@@ -174,6 +174,8 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, skip: Callable[[Any], b
     if isinstance(value, Tensor):
         result = change(value)
         return result, result is not value
+    if isinstance(value, str):  # Dynamo 2.10 cannot ask whether it is a dataclass.
+        return value, False
     if isinstance(value, MutableMapping):
         items = dict(value.items())
     elif isinstance(value, (list, tuple)):  # Dynamo 2.8 cannot trace a union.

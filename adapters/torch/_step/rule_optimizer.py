@@ -28,7 +28,9 @@ def _power(a: Tensor, b: Tensor) -> Tensor:
 
 _TORCH = operations(torch, Tensor.to)
 # On such a device a rule's scalars, which are float64, stay on the host.
-_WITHOUT_FLOAT64 = {**_TORCH, "pow": _power, "sum_abs": partial(_power_sum, 1), "sum_squares": partial(_power_sum, 2)}
+_WITHOUT_FLOAT64: Operations = {
+    **_TORCH, "pow": _power, "sum_abs": partial(_power_sum, 1), "sum_squares": partial(_power_sum, 2)
+}  # fmt: skip
 
 
 def from_rule(rule: Rule, params_or_groups: Iterable[Any]) -> torch.optim.Optimizer:

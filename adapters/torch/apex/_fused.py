@@ -41,7 +41,7 @@ class FusedOptimizer(RuleOptimizer):
         return is_fused(self) and any(p.dtype is torch.float16 for group in self.param_groups for p in group["params"])
 
     def rule(self, group: Mapping[str, Any]) -> Rule:
-        known = vars(self) | self.defaults | dict(group) | {"count": int(group.get("step", 0)) + 1}
+        known: dict[str, Any] = vars(self) | self.defaults | dict(group) | {"count": int(group.get("step", 0)) + 1}
         if "betas" in known:
             known["beta1"], known["beta2"] = known["betas"]
         known["momentum"] = known.get("momentum") or None
