@@ -174,7 +174,7 @@ def _mapped(change: Callable[[Tensor], Any], value: Any, skip: Callable[[Any], b
     if isinstance(value, Tensor):
         result = change(value)
         return result, result is not value
-    if isinstance(value, str):  # Dynamo 2.10 cannot ask whether it is a dataclass.
+    if value is None or isinstance(value, (str, int, float)):  # Dynamo 2.10 cannot ask whether these are dataclasses.
         return value, False
     if isinstance(value, MutableMapping):
         items = dict(value.items())
