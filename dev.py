@@ -22,6 +22,12 @@ CURRENT_EXTRAS = ("torch", "jax", "examples", "dev")
 OLDEST_EXTRAS = ("torch", "jax", "demo", "dev-oldest")
 DEMO_EXTRAS = ("torch", "jax", "demo")
 MXNET = "mxnet==1.9.1"
+PYTEST = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
+# The layout, the reference, the manual's links, and the guarantees on PyTorch's generic path.
+QUICK_TESTS = (
+    *(f"tests/{name}" for name in ("test_imports.py", "test_reference.py", "test_docs.py", "contract")),
+    *("-k", "not code_runs and (not contract or torch-generic)"),
+)
 # What `gpu` runs, one part after the other: the package that it needs, its share of the time, and its arguments.
 _TORCH = "tests/on_torch/test_"
 GPU_TESTS: dict[str, tuple[Any, ...]] = {
@@ -106,27 +112,35 @@ def demo(arguments: list[str]) -> None:
     run(python, "examples/relay.py", "--out", shared.parse_known_args(arguments)[0].out)
 
 
-def test(arguments: list[str]) -> None:
+def lint() -> Path:
     python = environment("current", CURRENT_EXTRAS)
-    if sys.platform == "linux":
-        install_cuda_compiler(python)
     run(python, "-m", "ruff", "check", ".")
     run(python, "-m", "ruff", "format", "--check", ".")
+    return python
+
+
+def check(arguments: list[str]) -> None:
+    run(lint(), *PYTEST, *QUICK_TESTS, *arguments)
+
+
+def test(arguments: list[str]) -> None:
+    python = lint()
+    if sys.platform == "linux":
+        install_cuda_compiler(python)
     run(python, "-m", "mypy")
-    pytest = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
-    run(python, *pytest, *arguments)
+    run(python, *PYTEST, *arguments)
     if not arguments:
-        test_oldest(pytest)
+        test_oldest()
 
 
-def test_oldest(pytest: tuple[str, ...]) -> None:
+def test_oldest() -> None:
     """The contract on the oldest torch. MXNet shares that environment, since it needs an old NumPy."""
     if HAS_MXNET:
         python = environment("oldest", (*OLDEST_EXTRAS, "mxnet"), oldest_torch(), MXNET)
-        return run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
+        return run(python, *PYTEST, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
     if HAS_OLDEST_TORCH:
         python = environment("oldest", OLDEST_EXTRAS, oldest_torch())
-        run(python, *pytest, "tests/contract", "-k", "not interpreted")  # Triton's interpreter is slow.
+        run(python, *PYTEST, "tests/contract", "-k", "not interpreted")  # Triton's interpreter is slow.
     else:
         print(f"The contract did not run on {oldest_torch()}, which has no build for this Python.")
     print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
@@ -163,12 +177,13 @@ def attempt(command: list[str], seconds: float) -> str:
 
 
 def main() -> None:
-    commands = {"demo": demo, "test": test, "gpu": gpu}
+    commands = {"demo": demo, "check": check, "test": test, "gpu": gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "command",
         choices=commands,
-        help="demo: an exact resume, and a relay of frameworks. test: ruff, mypy, pytest. "
+        help="demo: an exact resume, and a relay of frameworks. check: ruff and the quick tests. "
+        "test: ruff, mypy and all the tests. "
         "gpu: check and time the GPU paths, with the torch, Triton, JAX, Optax and pytest of this Python.",
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo, or to pytest")
