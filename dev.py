@@ -17,9 +17,17 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parent
 
-# Each environment with its extras. They live in .venvs/.
-ENVIRONMENTS = {"current": ("torch", "jax", "examples", "dev"), "mxnet": ("torch", "jax", "mxnet", "demo", "dev-mxnet")}
+# The extras of the environments in .venvs/: "current" and "oldest" for the tests, and "demo".
+CURRENT_EXTRAS = ("torch", "jax", "examples", "dev")
+OLDEST_EXTRAS = ("torch", "jax", "demo", "dev-oldest")
 DEMO_EXTRAS = ("torch", "jax", "demo")
+MXNET = "mxnet==1.9.1"
+PYTEST = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
+# The layout, the reference, the manual's links, and the guarantees on PyTorch's generic path.
+QUICK_TESTS = (
+    *(f"tests/{name}" for name in ("test_imports.py", "test_reference.py", "test_docs.py", "contract")),
+    *("-k", "not code_runs and (not contract or torch-generic)"),
+)
 # What `gpu` runs, one part after the other: the package that it needs, its share of the time, and its arguments.
 _TORCH = "tests/on_torch/test_"
 GPU_TESTS: dict[str, tuple[Any, ...]] = {
@@ -40,6 +48,7 @@ GPU_BENCHMARKS: dict[str, tuple[Any, ...]] = {
 GPU_SECONDS = 570
 MXNET_NEEDS = "Linux on x86-64, and Python 3.11 or 3.12"
 HAS_MXNET = (sys.platform, platform.machine()) == ("linux", "x86_64") and sys.version_info < (3, 13)
+HAS_OLDEST_TORCH = sys.version_info < (3, 14)  # It has no wheels for a later Python.
 
 
 def run(*command: str | Path) -> None:
@@ -48,20 +57,29 @@ def run(*command: str | Path) -> None:
         sys.exit(code)
 
 
-def environment(name: str, extras: tuple[str, ...]) -> Path:
-    """The Python of an environment that has `extras`. It is installed again when the requirements change."""
+def environment(name: str, extras: tuple[str, ...], *packages: str) -> Path:
+    """The Python of an environment with `extras` and `packages`. It is installed again when the requirements change."""
     folder = ROOT / ".venvs" / name
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     requirements = b"".join((ROOT / file).read_bytes() for file in ("pyproject.toml", "constraints.txt"))
-    digest = hashlib.sha256(requirements + os.fsencode(ROOT)).hexdigest()
+    digest = hashlib.sha256(requirements + os.fsencode(ROOT) + " ".join(packages).encode()).hexdigest()
     stamps = [folder / f"{extra}.installed" for extra in extras]
     if not all(stamp.exists() and stamp.read_text() == digest for stamp in stamps):
         print(f"Setting up {folder}. This takes a few minutes, once.", flush=True)
         venv.create(folder, with_pip=True, symlinks=os.name != "nt")
-        run(python, "-m", "pip", "install", "-q", "-c", "constraints.txt", "-e", f".[{','.join(extras)}]")
+        pins = () if oldest_torch() in packages else ("-c", "constraints.txt")
+        run(python, "-m", "pip", "install", "-q", *pins, "-e", f".[{','.join(extras)}]", *packages)
         for stamp in stamps:
             stamp.write_text(digest)
     return python
+
+
+def oldest_torch() -> str:
+    """The requirement for the oldest release that the package admits."""
+    import tomllib  # Not at the top: `main` has a word for a Python that lacks it.
+
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["optional-dependencies"]
+    return next(str(each).replace(">=", "==") for each in extras["torch"] if each.startswith("torch>="))
 
 
 def install_cuda_compiler(python: Path) -> None:
@@ -81,7 +99,7 @@ def demo_environment() -> Path:
     """One with all three frameworks, or else one without MXNet."""
     if HAS_MXNET:
         with contextlib.suppress(SystemExit):  # pip has said why.
-            return environment("mxnet", (*DEMO_EXTRAS, "mxnet"))
+            return environment("demo", (*DEMO_EXTRAS, "mxnet"), MXNET)
     print(f"MXNet cannot be installed here, so the demo runs without it. It needs {MXNET_NEEDS}.", flush=True)
     return environment("current", DEMO_EXTRAS)
 
@@ -94,20 +112,38 @@ def demo(arguments: list[str]) -> None:
     run(python, "examples/relay.py", "--out", shared.parse_known_args(arguments)[0].out)
 
 
-def test(arguments: list[str]) -> None:
-    python = environment("current", ENVIRONMENTS["current"])
-    if sys.platform == "linux":
-        install_cuda_compiler(python)
+def lint() -> Path:
+    python = environment("current", CURRENT_EXTRAS)
     run(python, "-m", "ruff", "check", ".")
     run(python, "-m", "ruff", "format", "--check", ".")
+    return python
+
+
+def check(arguments: list[str]) -> None:
+    run(lint(), *PYTEST, *QUICK_TESTS, *arguments)
+
+
+def test(arguments: list[str]) -> None:
+    python = lint()
+    if sys.platform == "linux":
+        install_cuda_compiler(python)
     run(python, "-m", "mypy")
-    pytest = ("-m", "pytest", "-q", "-n", str(min(os.cpu_count() or 1, 4)))
-    run(python, *pytest, *arguments)
-    if not HAS_MXNET:
-        print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
-    elif not arguments:
-        python = environment("mxnet", ENVIRONMENTS["mxnet"])
-        run(python, *pytest, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
+    run(python, *PYTEST, *arguments)
+    if not arguments:
+        test_oldest()
+
+
+def test_oldest() -> None:
+    """The contract on the oldest torch. MXNet shares that environment, since it needs an old NumPy."""
+    if HAS_MXNET:
+        python = environment("oldest", (*OLDEST_EXTRAS, "mxnet"), oldest_torch(), MXNET)
+        return run(python, *PYTEST, "--mxnet", "tests/core", "tests/contract", "tests/on_mxnet")
+    if HAS_OLDEST_TORCH:
+        python = environment("oldest", OLDEST_EXTRAS, oldest_torch())
+        run(python, *PYTEST, "tests/contract", "-k", "not interpreted")  # Triton's interpreter is slow.
+    else:
+        print(f"The contract did not run on {oldest_torch()}, which has no build for this Python.")
+    print(f"MXNet's tests did not run: they need {MXNET_NEEDS}.")
 
 
 def gpu(arguments: list[str]) -> None:
@@ -141,12 +177,13 @@ def attempt(command: list[str], seconds: float) -> str:
 
 
 def main() -> None:
-    commands = {"demo": demo, "test": test, "gpu": gpu}
+    commands = {"demo": demo, "check": check, "test": test, "gpu": gpu}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "command",
         choices=commands,
-        help="demo: an exact resume, and a relay of frameworks. test: ruff, mypy, pytest. "
+        help="demo: an exact resume, and a relay of frameworks. check: ruff and the quick tests. "
+        "test: ruff, mypy and all the tests. "
         "gpu: check and time the GPU paths, with the torch, Triton, JAX, Optax and pytest of this Python.",
     )
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to the demo, or to pytest")
