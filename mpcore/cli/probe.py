@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import traceback
 import warnings
 from typing import Any
 
@@ -23,7 +24,7 @@ def main(framework: str) -> None:
             _tell(device={"name": device, "description": description})
             _tell(result=_tried(adapter, device))
     except Exception as error:
-        _tell(error=show(error, 600))
+        _tell(error=f"{show(error, 600)} in {traceback.extract_tb(error.__traceback__)[-1].filename}")
 
 
 def _tried(adapter: Any, device: str) -> dict[str, Any]:

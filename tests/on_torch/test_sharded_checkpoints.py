@@ -150,7 +150,7 @@ def test_jax_goes_on_with_it(halves):
     weights, slots, _ = halves[1]
     params = {name: jnp.zeros(tuple(weight.shape)) for name, weight in weights.items()}
     tx = mpcore.jax.wrap(optax.adamw(0.01, weight_decay=0.01), precision=SCALED)
-    params, state, _ = mpcore.jax.load(halves[0] / "run", params, tx.init(params))
+    params, state, _ = mpcore.jax.load(halves[0] / "run", params, tx.init(params), rule=rules.adamw(lr=0.01))
     assert (mpcore.jax.stats(state).scale, params["0.weight"].tolist()) == (4, weights["0.weight"].tolist())
     assert optax.tree_utils.tree_get(state, "nu")["0.weight"].tolist() == slots[0]["exp_avg_sq"].tolist()
 

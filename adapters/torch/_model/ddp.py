@@ -50,11 +50,11 @@ class Replica:
         self.is_replicated |= is_replicated(parameters)
         _replicas.update(dict.fromkeys(map(id, parameters), self))
 
-    def sync_ranks(self) -> None:
+    def sync_ranks(self, engine: Any) -> None:
         if self.pending:
             self.pending.run()
         if self.start and distributed.is_initialized():
-            self.start.compare(self.after_join().__self__)  # type: ignore[union-attr]
+            self.start.compare(engine)
         self.start = None
 
 

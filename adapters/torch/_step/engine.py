@@ -253,7 +253,7 @@ class Engine:
             loss = closure()
         with self.access.changing():
             self.sync()
-            self._replica.sync_ranks()
+            self._replica.sync_ranks(self)
             for inner in self.inners:
                 inner.averages.start(inner.weights)
             if closure and hands_over:

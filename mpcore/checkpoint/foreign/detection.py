@@ -149,8 +149,8 @@ def _folder(folder: Path, request: Request, *, descend: bool = True) -> list[Par
     steps = {int(match[1]): name for name in names if (match := re.fullmatch(r"(?:[a-z_]+-?)?([0-9]{1,18})", name))}
     if not steps or not descend:
         raise CheckpointError(
-            "expected a folder of DeepSpeed, torch.distributed.checkpoint, Orbax or the Hugging Face Trainer, found "
-            f"one with {listing(names)}. Name the files themselves."
+            "expected a folder of mpcore, DeepSpeed, torch.distributed.checkpoint, Orbax or the Hugging Face Trainer, "
+            f"found one with {listing(names)}. Name the files themselves."
         )
     latest = folder / steps[max(steps)]
     request.note("exact", f"The folder's latest step is {show(latest.name)}.")
