@@ -15,12 +15,12 @@ import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 from mxnet.ndarray import NDArray
 
-from mpcore._errors import no_average
+from mpcore._errors import ConfigError, no_average, show
 from mpcore.mxnet import _autocast
 from mpcore.mxnet._averages import Averages
 from mpcore.mxnet._engine import Engine, engine_of
 from mpcore.mxnet._modules import LENT, own_parameters, parameter_names, refuse_lent, walk
-from mpcore.mxnet._tensors import classic, dithered, is_half, widened
+from mpcore.mxnet._tensors import classic, dithered, is_half, rounded, widened
 from mpcore.mxnet._weight import Weight
 
 _BLOCK_STAND_INS = (*_autocast.METHODS, "load_parameters")
@@ -70,6 +70,8 @@ def _enter(stack: ExitStack, engine: Engine, shown: str) -> None:
     for parameter, name in names.items():
         weight = Weight.of(parameter)
         if parameter._data is None:
+            if averaged.get(parameter) in inner.averages.arrays:
+                raise ConfigError(f"{show(name)} has no shape yet to show its average in. Load the parameters first.")
             stack.enter_context(_deferred(weight))
         elif parameter in averaged:
             stack.enter_context(_on_average(weight, inner.averages, averaged[parameter]))
@@ -133,7 +135,9 @@ def _showing(parameter: Parameter, arrays: list[NDArray]) -> Iterator[None]:
         vars(parameter).update(own)
         if edited and edited is not views:  # It was initialized again, moved, cast or frozen.
             for replica, array in enumerate(arrays):
-                array[:] = classic(edited[min(replica, len(edited) - 1)]).astype(array.dtype)
+                value = classic(edited[min(replica, len(edited) - 1)]).astype(array.dtype)
+                if not _equal(value, rounded(array)):  # A cast for an export is no edit.
+                    array[:] = value
         if grad_req != parameter.grad_req:
             parameter.grad_req = grad_req
         if contexts != parameter._ctx_list:

@@ -198,3 +198,24 @@ def test_numpy_semantics(average):
         np.testing.assert_allclose(found, X @ named["weight"].T + named["bias"], atol=1e-6)
 
     run()
+
+
+@ALL_MASTERS
+@EITHER
+@pytest.mark.parametrize("dtypes", [["float16"], ["float16", "float32"]], ids=["left", "undone"])
+def test_a_cast_for_an_export_loses_no_bit(master, average, dtypes):
+    (net, trainer), other = (train(*build(master, average=0.9)) for _ in range(2))
+    with trainer.as_fp32(average=average):
+        for dtype in dtypes:
+            net.cast(dtype)
+    assert_same(train(net, trainer)[1].masters(), train(*other)[1].masters())
+    assert_same(trainer.averages(), other[1].averages())
+
+
+def test_averages_that_wait_for_their_shapes_are_not_passed_over(path):
+    train(*build(average=0.9))[1].save_states(path)
+    net, trainer = build(average=0.9, deferred=True)
+    trainer.load_states(path)
+    with pytest.raises(mpcore.ConfigError, match="Load the parameters first"), trainer.as_fp32(average=True):
+        pass
+    train(net, trainer)
