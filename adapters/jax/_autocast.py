@@ -89,7 +89,7 @@ def value_and_grad(loss_fn: Callable[..., Any], state: Any, *, has_aux: bool = F
         if has_ranges:
             with jax.named_scope(UPDATE):
                 found |= {name: x / loss_scale(state) for name, x in found.items() if _fp8.measures_gradients(name)}
-                found = _fp8.settled(found, weights)
+                found |= _fp8.settled({k: x for k, x in found.items() if k not in setup.unread}, weights)
         with jax.named_scope(GRADIENTS):
             gradients = _marked({k: x for k, x in found.items() if not _fp8.is_range(k)}, policy_scales(setup.policy))
         note_gradients(list(gradients.values()), state)

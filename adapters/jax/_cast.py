@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from mpcore._errors import ConfigError, listing
 from mpcore._policy import Policy, as_policy, kept_paths
 from mpcore.jax._fp8 import is_range
+from mpcore.jax._layer_dtypes import follow_weights
 from mpcore.jax._statistics import are_statistics, usable
 from mpcore.jax._sums import refuse_16_bit_sums, summed_in_16_bits
 from mpcore.jax._tensors import DTYPES
@@ -101,25 +102,10 @@ def _rebuilt(tree: _Tree, leaves: Sequence[Any], dtype: Any) -> _Tree:
         return variables.setdefault(id(node), converted) if is_flax(node, "Param") else node
 
     result: _Tree = jax.tree.map(convert, tree, is_leaf=lambda node: is_flax(node, "Variable"))
-    for layer in filter(_has_dtype, jax.tree.leaves(result, is_leaf=_has_dtype)):
-        if is_flax(layer, "Embed"):  # It has noted the dtype that it was built in.
-            layer.dtype = jax.tree.leaves(layer.embedding)[0].dtype
-            continue
-        _set_dtype(layer, dtype)
-        if is_traced(leaves):
+    for layer in follow_weights(result, dtype):
+        if is_traced(leaves) and is_flax(layer, "BatchNorm"):
             layer.__class__ = _guarded(layer.__class__)
     return result
-
-
-def _has_dtype(node: object) -> bool:
-    return is_flax(node, "BatchNorm", "Embed") and is_flax(node, "Pytree", "Object")  # nnx's, and not linen's.
-
-
-def _set_dtype(norm: Any, default: Any) -> None:
-    """Or the fp32 statistics of an `nnx.BatchNorm` would promote all that follows."""
-    if norm.dtype is None or jnp.dtype(norm.dtype).itemsize < 4:
-        dtype = jnp.dtype(next((x.dtype for x in jax.tree.leaves((norm.scale, norm.bias))), default))
-        norm.dtype = dtype if dtype.itemsize < 4 else None
 
 
 @cache

@@ -21,9 +21,11 @@ from mpcore._errors import ConfigError
 from mpcore._policy import Policy, kept_paths
 from mpcore.jax import _jaxprs
 from mpcore.jax._autocast import value_and_grad
+from mpcore.jax._fp8 import is_range
+from mpcore.jax._layer_dtypes import follow_weights
 from mpcore.jax._masters import master_of
 from mpcore.jax._state import loss_scale, setup_of, unscale
-from mpcore.jax._tensors import is_half
+from mpcore.jax._tensors import DTYPES, is_half
 from mpcore.jax._trees import Tree, is_array, is_flax, is_traced, named
 
 
@@ -45,7 +47,7 @@ def diagnose(loss_fn: Callable[[Tree], Any], params: Tree, state: Any) -> Diagno
 class _Passes:
     def __init__(self, loss_fn: Callable[[Tree], Any], params: Tree, state: Any) -> None:
         self._loss_fn, self._params, self._state, self._setup = loss_fn, params, state, setup_of(state)
-        self._leaves, self._kept = named(params), named(state.masters)
+        self._leaves, self._kept = named(params), named(state.copies)
         self._weights = {
             name: x for name, x in self._leaves.items() if is_array(x) and jnp.issubdtype(x.dtype, jnp.floating)
         }
@@ -82,9 +84,12 @@ class _Passes:
         def differentiate() -> list[Any]:
             copies = _Copies()
             params = copies.of_tree(self._params, {**self._leaves, **values}.values())
+            if any(is_half(self._leaves[name]) for name in values):
+                follow_weights(params, DTYPES[policy.dtype])
             loss, gradients = value_and_grad(copies.of_function(self._loss_fn), state)(params)
             found = named(unscale(gradients, state))
-            names.extend([name for name in found if name in setup.gradients] or found)
+            trained = [name for name in found if name in setup.gradients] or found
+            names.extend(name for name in trained if name not in setup.unread and not is_range(name))
             return [loss, *map(found.get, names)]
 
         rewind = host_generators()

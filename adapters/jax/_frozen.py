@@ -9,6 +9,7 @@ import optax
 from jax.extend.core import JaxprEqn, Literal
 
 from mpcore.jax import _jaxprs
+from mpcore.jax._fp8 import is_range
 from mpcore.jax._trees import Tree, named
 
 _KEEP_ZEROS = ("neg", "convert_element_type", "reshape", "copy", "add", "sub")
@@ -36,7 +37,7 @@ def frozen_by(tx: optax.GradientTransformation, grads: Tree, params: Tree) -> Fr
     zeros = _jaxprs.facts_of(_jaxprs.follow(jaxpr.eqns, {}, _are_zeros), outputs.values())
     weights = {name for (name, x), is_zero in zip(outputs.items(), zeros, strict=True) if is_zero or _is_zero(x)}
     read = _jaxprs.ancestors(jaxpr.eqns, jaxpr.outvars)
-    unread = {name for name, x in zip(named(grads), jaxpr.invars, strict=False) if x not in read}
+    unread = {name for name, x in zip(named(grads), jaxpr.invars, strict=False) if x not in read and not is_range(name)}
     # One that moves nothing serves to measure gradients.
     return Frozen(frozenset(weights), frozenset(weights & unread if weights != outputs.keys() else ()))
 

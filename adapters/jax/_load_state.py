@@ -1,6 +1,6 @@
 """Filling an optimizer's state from a checkpoint, leaf by leaf."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -36,9 +36,18 @@ def restored_state(run: Run, plan: Plan) -> Tree:
     if plan.is_native:
         saved = _with_known_slots(run, saved)
         states = {name: saved.state[name] for name in run.trained if name in saved.state}
-        _check_leaves(run, saved, states, plan.guide.strict)
+        thawed, frozen = _changed_masks(run, states, fit)
+        states = {name: state for name, state in states.items() if name not in thawed | frozen}
+        _check_leaves(run, saved, states, thawed | frozen, plan.guide.strict)
         leaves = [_leaf(place, saved.native["shared"], states) for place in run.places]
-        _check_rules(run, saved)
+        _check_rules(run, saved, thawed | frozen)
+        if thawed:
+            warn(
+                f"{listing(sorted(thawed))} had no optimizer state in the saved run, so theirs starts anew. "
+                "Optax's count goes on, so their first steps get no bias correction."
+            )
+        if frozen:
+            warn(f"{listing(sorted(frozen))} have no optimizer state now, so the saved one is left out.")
         if window := saved.native["window"]:
             calls, sums = window["calls"], fit.carried(window["sums"])
     else:
@@ -131,7 +140,25 @@ def _foreign_leaf(place: Place, saved: schema.Optimizer) -> Any:
     return _leaf(place, {}, saved.state) if place.slot else place.leaf
 
 
-def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema.State], strict: bool) -> None:
+def _changed_masks(run: Run, states: Mapping[str, schema.State], fit: Fit) -> tuple[set[str], set[str]]:
+    """The weights that were unfrozen since the save, and those that were frozen. Others have state on both sides."""
+    saved = {name for name, state in states.items() if state.slots or state.native}
+    live = {place.name for place in run.places if place.name is not None}
+    if not saved & live:
+        return set(), set()
+    thawed = (live - saved) & fit.tensors.keys()
+    leaves = (x.leaf.codes if isinstance(x.leaf, Small) else x.leaf for x in run.places if x.name in thawed)
+    if any(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in leaves):
+        raise CheckpointError(
+            f"{listing(sorted(thawed))} had no optimizer state in the saved run, and an abstract state has no first "
+            "values for them. Pass what `init` makes."
+        )
+    return thawed, saved - live
+
+
+def _check_leaves(
+    run: Run, saved: schema.Optimizer, states: Mapping[str, schema.State], changed: Container[str], strict: bool
+) -> None:
     """The two states must have the same leaves, but for the counts and records that come and go with a schedule."""
     live: dict[str | None, set[str]] = {None: set(), **{name: set() for name in run.weights}}
     for place in run.places:
@@ -139,7 +166,7 @@ def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema
             live[place.name].add(place.slot or place.key)
     found: dict[str | None, set[str]] = {name: {*state.slots, *state.native} for name, state in states.items()}
     if strict:
-        found |= {name: set() for name in run.trained if name not in states}
+        found |= {name: set() for name in run.trained if name not in states and name not in changed}
         optional = {*saved.native["optional"], *(place.key for place in run.places if place.is_optional)}
         found[None] = set(saved.native["shared"]) - (optional - live[None])
     for name, keys in found.items():
@@ -150,9 +177,9 @@ def _check_leaves(run: Run, saved: schema.Optimizer, states: Mapping[str, schema
             )
 
 
-def _check_rules(run: Run, saved: schema.Optimizer) -> None:
+def _check_rules(run: Run, saved: schema.Optimizer, changed: Container[str]) -> None:
     """A transformation cannot be given other hyperparameters, so the live ones stand, and a difference warns."""
-    group_of = {name: group for group in saved.groups for name in group.names}
+    group_of = {name: group for group in saved.groups for name in group.names if name not in changed}
     differences: dict[str, None] = {}
     for live in run.groups(saved.progress.scaler.steps):
         for name in live.names:

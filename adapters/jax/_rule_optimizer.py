@@ -213,5 +213,5 @@ def _outputs(graph: Graph, inputs: Mapping[str, Inputs]) -> dict[str, list[Array
             weight, found = elements[0], outputs.get(name) or evaluate(graph, OPERATIONS, elements, numbers)
             wide, carried = found[: len(elements) - 1], found[len(elements) - 1 :]
             new, *slots = (x if x.shape == weight.shape else jnp.full_like(weight, x) for x in wide)
-            results[name] = [new - weight, *slots, *carried]
+            results[name] = [new - jnp.where(jnp.isinf(weight), 0, weight), *slots, *carried]  # A mask may be -inf.
     return results

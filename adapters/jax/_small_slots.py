@@ -28,7 +28,7 @@ _UNSIGNED = ("v", "v_max", "v_change", "sum_squares")  # Among the slots of Opta
 _WITHOUT_SLOTS = (
     "MaskedState", "PartitionState", "MultiTransformState", "InjectHyperparamsState", "InjectStatefulHyperparamsState",
     "ScaleByScheduleState", "ReduceLROnPlateauState", "AddNoiseState", "ZeroNansState", "ApplyIfFiniteState",
-    "ConditionallyMaskState", "ConditionallyTransformState", "SplitRealAndImaginaryState",
+    "ConditionallyMaskState", "ConditionallyTransformState", "SplitRealAndImaginaryState", "WeightDecaySchedule",
 )  # fmt: skip
 
 

@@ -1,7 +1,7 @@
 """The state of a wrapped transformation, and all that is read from it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
@@ -18,6 +18,7 @@ from mpcore._policy import Policy, scale_settings
 from mpcore._scaler import ScalerState
 from mpcore._stats import Progress, Stats
 from mpcore.jax._fp8 import is_range
+from mpcore.jax._layer_dtypes import follow_weights
 from mpcore.jax._masters import master_of
 from mpcore.jax._notes import note
 from mpcore.jax._scaler import in_force
@@ -43,9 +44,10 @@ class Setup:
     halves: Mapping[str, str]  # The dtypes of the 16-bit ones.
     gradients: tuple[str, ...]  # The names of their gradients, in the order of `MixedState.overflowed`.
     sizes: Mapping[str, int] = field(default_factory=dict)  # Under `axis_name`, the elements of each whole weight.
+    unread: Sequence[str] = ()  # The gradients of frozen weights that count for nothing.
 
     def to_node(self) -> Static:
-        known = [self.accumulate, self.shapes, self.halves, self.gradients, self.sizes]
+        known = [self.accumulate, self.shapes, self.halves, self.gradients, self.sizes, self.unread]
         return static(json.dumps([_policy.to_plain(self.policy), *known]))
 
     @staticmethod
@@ -278,4 +280,6 @@ def averages(params: _Tree, state: Any) -> _Tree:
     for name, average in named(state.averages).items():  # The first step starts them.
         values[prefix + name] = jnp.where(steps > 0, average, master_of(weights[name], copies.get(name)))
     result: _Tree = replaced(params, values)
+    if any(map(is_half, arrays(params).values())):
+        follow_weights(result, jnp.float32)
     return result

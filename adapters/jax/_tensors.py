@@ -42,7 +42,9 @@ def widen(x: Array) -> Array:
     For a GPU, XLA deletes a rounding to 16 bits that is directly undone, and with it any overflow. Testing the
     16-bit value in between keeps both.
     """
-    return jnp.asarray(jnp.where(jnp.isinf(x), jnp.inf, x) if is_half(x) else x, wide_dtype(x))
+    if is_half(x):
+        x = jnp.where(jnp.isinf(x), jnp.where(x > 0, jnp.inf, -jnp.inf), x)
+    return jnp.asarray(x, wide_dtype(x))
 
 
 def store(x: Any) -> Stored | None:

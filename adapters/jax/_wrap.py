@@ -145,7 +145,9 @@ class _Mixed:
             _scaler.on_device(_scaler.held(start(settings), settings)),
             jnp.float32(0),
             jnp.zeros(len(trained), bool),
-            Setup(self.policy, self.accumulate, shapes, halves, tuple(trained), sizes).to_node(),
+            Setup(
+                self.policy, self.accumulate, shapes, halves, tuple(trained), sizes, sorted(frozen.gradients)
+            ).to_node(),
         )
         for mapped in states_being_mapped(params, MixedState):
             return template(state, mapped, params)

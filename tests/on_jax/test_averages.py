@@ -92,3 +92,20 @@ def test_it_moves_to_pytorch_and_back(path):
     found = mp.averages(*mp.load(path, tree(9), tx.init(tree(9)), rule=rule)[:2])
     assert found["dense"]["kernel"].T.tolist() == opt.averages()["dense.weight"].tolist()
     assert gap(found, mp.averages(*step(*run, jax.tree.map(jnp.ones_like, tree(0))))) < 2e-7
+
+
+@pytest.mark.parametrize(
+    ("master", "plain"),
+    [
+        ("param", mp.from_rule(rules.sgd(lr=0.5))),
+        ("copy", optax.selective_transform(SGD, freeze_mask=[True, False])),
+        ("split", SGD),
+        ("stochastic", SGD),
+    ],
+)
+def test_a_mask_of_minus_infinity_stays_so(master, plain, path):
+    tx = mp.wrap(plain, precision=mpcore.Policy("bf16", master=master), average=0.5)
+    params = [jnp.array([0, -np.inf], np.float32 if master == "param" else jnp.bfloat16) for _ in range(2)]
+    mp.save(path, *(run := quickly(stepper(tx))(params, tx.init(params), [np.float32([1, 0])] * 2)))
+    found = run[0], dict(mp.masters(*run)), mp.averages(*run), mp.load(path, *run)[0]
+    assert [float(x[1]) for x in jax.tree.leaves(found)] == [-np.inf] * 8

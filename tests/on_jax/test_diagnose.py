@@ -102,3 +102,31 @@ def test_what_is_no_loss_is_refused():
             diagnose(loss_fn, params, state)
     with pytest.raises(ConfigError, match="outside `jit`"):
         jax.jit(partial(diagnose, loss_of))(params, state)
+
+
+def test_the_fp32_pass_has_the_masters_with_an_average_too():
+    def errors(average):
+        tx = mp.wrap(optax.sgd(0.1), precision="bf16", average=average)
+        state = tx.init(half := mp.cast(weights(), "bf16"))
+        return diagnose(loss_of, half, state.with_masters(weights(), state.averages)).errors
+
+    assert errors(0.9) == errors(None)
+
+
+def test_a_gradient_that_the_step_ignores_is_not_judged():
+    params = weights() | {"gate": np.zeros(1, np.float32)}
+    plain = optax.selective_transform(optax.sgd(0.1), freeze_mask={name: name == "gate" for name in params})
+    state = mp.wrap(plain, precision="bf16").init(params)
+    report = diagnose(lambda p: loss_of(p) + jnp.sqrt(p["gate"][0]), params, state)
+    assert (report.safe, list(report.errors)) == (True, ["a.w", "b.w", "c.w"])
+
+
+def test_the_layers_of_a_cast_nnx_model_follow_their_weights_back_to_fp32():
+    nnx = pytest.importorskip("flax.nnx")
+    table = nnx.Embed(2, 2, embedding_init=nnx.initializers.constant(300), rngs=nnx.Rngs(0))
+    model = mp.cast(nnx.Sequential(table, jnp.square), "fp16")  # The square overflows unless the table is in fp32.
+    tx = mp.wrap(optax.sgd(0.1), precision=Policy("fp16", master="copy", loss_scale=1.0), average=0.9)
+    state, ids = tx.init(nnx.state(model, nnx.Param)), np.arange(2)
+    assert diagnose(lambda m: m(ids).mean(), model, state).keep_fp32 == ["layers.0"]
+    assert mp.averages(model, state)(ids).tolist() == [[9e4, 9e4]] * 2
+    assert model(ids).dtype == jnp.float16

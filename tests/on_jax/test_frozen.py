@@ -84,3 +84,21 @@ def test_a_whole_model_is_saved_with_the_state_of_a_part(part, path):
 def test_a_state_that_fits_two_parts_is_refused(path):
     with pytest.raises(mpcore.ConfigError, match="more than one part of it: 'student', 'teacher'"):
         mp.save(path, {"student": HALF, "teacher": HALF}, wrapped(PARTITION).init(HALF))
+
+
+def test_a_run_goes_on_with_more_or_fewer_frozen_weights(path):
+    """The reference is Optax itself, with the moments moved by hand."""
+    part, whole = (mp.wrap(plain, precision="bf16") for plain in (PARTITION, ADAM))
+    start, grads = tree(0, shapes=SHAPES), tree(1, shapes=SHAPES)
+    params, state = quickly(stepper(part))(start, part.init(start), grads)
+    mp.save(path, params, state)
+    with pytest.raises(mpcore.CheckpointError, match="an abstract state has no first values"):
+        mp.load(path, start, jax.eval_shape(whole.init, start))
+    with pytest.warns(UserWarning, match="'base', 'gate' had no optimizer state"):
+        thawed = mp.load(path, start, whole.init(start))[:2]
+    old, (new, rest) = state.inner.inner_states[False].inner_state[0], ADAM.init(start)
+    moments = (fresh | {"lora": kept["lora"]} for fresh, kept in ((new.mu, old.mu), (new.nu, old.nu)))
+    assert bits((thawed[0], thawed[1].inner)) == bits((params, (optax.ScaleByAdamState(old.count, *moments), rest)))
+    mp.save(path, *thawed)
+    with pytest.warns(UserWarning, match="'base', 'gate' have no optimizer state now"):
+        assert bits(mp.load(path, start, part.init(start))[:2]) == bits((params, state))

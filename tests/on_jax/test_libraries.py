@@ -198,3 +198,21 @@ def test_fp8_ranges_are_overwritten_as_in_plain_flax_and_wait_on_a_skip(layer):
     assert mp.stats(run.opt_state).skips == mp.stats(by_hand[1]).skips == 2
     for same in (mp.cast(run.params, "fp16"), mp.unscale(run.params, run.opt_state)):
         assert bits(same[ranges]) == bits(run.params[ranges])
+
+
+def test_fp8_ranges_move_behind_a_mask_whatever_the_frozen_gradients():
+    model = nn.Dense(3, kernel_init=nn.initializers.ones, dot_general_cls=nn.Fp8DirectDotGeneralOp)
+    variables, ranges = quickly(model.init)(jax.random.key(0), X), "_overwrite_with_gradient"
+    frozen = {ranges: True, "params": {"kernel": False, "bias": True}}
+    tx = mp.wrap(optax.selective_transform(optax.sgd(0.1), freeze_mask=frozen), precision="bf16")
+
+    def loss(variables):
+        return model.apply(variables, X).sum() + jnp.sqrt(variables["params"]["bias"]).sum()
+
+    @quickly
+    def step(variables, state):
+        updates = tx.update(mp.value_and_grad(loss, state)(variables)[1], state, variables)[0]
+        return optax.apply_updates(variables, updates), jax.grad(loss)(variables)
+
+    found, expected = step(variables, tx.init(variables))
+    assert bits(found[ranges]) == bits(expected[ranges]) != bits(variables[ranges])

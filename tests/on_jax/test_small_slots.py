@@ -255,3 +255,9 @@ def test_what_only_the_weights_show_is_refused_at_init():
 def test_a_state_for_other_slots_is_refused():
     with pytest.raises(mpcore.ConfigError, match="made for slots='bf16', found one for slots='8bit'"):
         trained("bf16", [1], fresh("8bit"))
+
+
+@pytest.mark.skipif(not hasattr(optax.transforms._adding, "WeightDecaySchedule"), reason="an older Optax")
+def test_a_schedule_of_the_weight_decay_is_no_obstacle():
+    tx = mp.wrap(optax.adamw(0.1, weight_decay=optax.constant_schedule(0.1)), precision=Policy("bf16", slots="8bit"))
+    assert {x.dtype.name for x in jax.tree.leaves(jax.eval_shape(tx.init, jnp.zeros(5000))) if x.size > 1} == {"uint8"}
