@@ -20,16 +20,15 @@ class Frozen(NamedTuple):
     gradients: frozenset[str] = frozenset()  # Those among theirs that nothing reads, not even a norm.
 
 
-def frozen_by(tx: optax.GradientTransformation, grads: Tree, params: Tree) -> Frozen:
-    """For abstract trees. A transformation that needs more than those to be traced is taken to move every weight."""
+def frozen_by(tx: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: Mapping[str, Any]) -> Frozen:
+    """For abstract trees and the `extra` arguments. One that cannot be traced so is taken to move every weight."""
     try:
         state = jax.eval_shape(tx.init, params)
         if not _may_freeze(state, params):
             return Frozen()
         # A new function, which JAX has no trace of: a mask may have changed its mind.
-        program, (updates, _) = jax.make_jaxpr(lambda *trees: tx.update(*trees), return_shape=True)(
-            grads, state, params
-        )
+        trace = jax.make_jaxpr(lambda *trees: tx.update(*trees, **extra), return_shape=True)
+        program, (updates, _) = trace(grads, state, params)
     except Exception:  # If it is broken, the real call will say so.
         return Frozen()
     jaxpr = program.jaxpr

@@ -111,7 +111,7 @@ class _Mixed:
                 f"params: `load` rounded the saved masters of {listing(lost)} to 16 bits, as it had no state to keep "
                 "them in. Call `init` first and give its state to `load` too, or load into fp32 weights."
             )
-        frozen = self._frozen(params, weights)
+        frozen = self._frozen(params, weights, {"value": 1.0})  # A loss, as `reduce_on_plateau` wants one.
         moving = {name: x for name, x in weights.items() if _moves(name, x, frozen)}
         wide = _widened(weights, frozen)
         if self.policy.slots == "fp32":
@@ -175,14 +175,14 @@ class _Mixed:
             return self._update(updates, state, params, extra_args)
 
     def _update(self, updates: Tree, state: Any, params: Tree, extra_args: dict[str, Any]) -> tuple[Tree, MixedState]:
-        setup = self._setup(state)
+        node, setup = self._setup_node(state), setup_of(state)
         if params is None and setup.shapes:
             raise ConfigError(
                 f"params: expected the weights, such as {show(next(iter(setup.shapes)))}, found None. "
                 "Call update(grads, state, params)."
             )
         weights, kept, averages = parameters(params, state), named(state.copies), named(state.averages)
-        trained, frozen = arrays(_trained(filled(params, weights))), self._frozen(params, weights)
+        trained, frozen = arrays(_trained(filled(params, weights))), self._frozen(params, weights, extra_args)
         moving = {name: x for name, x in weights.items() if _moves(name, x, frozen)}
         kinds = {name: kind for name in moving if (kind := master_kind(self.policy, weights[name]))}
         gradients = _gradients(updates, trained, frozen)
@@ -191,7 +191,7 @@ class _Mixed:
         check_gradients({k: x for k, x in gradients.items() if not is_range(k)}, state, list(weights.values()))
         # A line search wants the gradients once more, as `grad`.
         extra_args = {key: unscale(x, state) if x is updates else x for key, x in extra_args.items()}
-        scaler = _scaler.in_force(state.scaler, scale_settings(setup_of(state).policy))
+        scaler = _scaler.in_force(state.scaler, scale_settings(setup.policy))
 
         due: Array | bool = True
         if window := state.window:
@@ -254,16 +254,16 @@ class _Mixed:
                     new = master_of((weight + changes[name]).astype(weight.dtype), kept.get(name))
                 averages[name] = followed(averages[name], new, self.decay, applies)
 
-        result = MixedState(inner, state.masters, window, setup=setup.to_node(), **after._asdict())
+        result = MixedState(inner, state.masters, window, setup=node, **after._asdict())
         result = result.with_masters(filled(state.copies, kept), filled(state.averages, averages))
         # The state that the caller holds shows the stall by now, and may still recover from it.
         if not is_traced(after) and due and progress(state).stalled:
             progress(result).raise_if_stalled()
         return filled(params, changes), result
 
-    def _frozen(self, params: Tree, weights: Mapping[str, Any]) -> Frozen:
+    def _frozen(self, params: Tree, weights: Mapping[str, Any], extra_args: Mapping[str, Any]) -> Frozen:
         abstract = filled(params, {k: jax.ShapeDtypeStruct(x.shape, wide_dtype(x)) for k, x in weights.items()})
-        return frozen_by(self.inner, _trained(abstract), abstract) if weights else Frozen()
+        return frozen_by(self.inner, _trained(abstract), abstract, extra_args) if weights else Frozen()
 
     def _inner_update(
         self, applies: Array, grads: Tree, state: Tree, params: Tree, extra_args: dict[str, Any], *, sees_shards: bool
@@ -277,7 +277,8 @@ class _Mixed:
             check_shapes("state", arrays(state), expected, "this transformation's own state")
             raise
 
-    def _setup(self, state: Any) -> Setup:
+    def _setup_node(self, state: Any) -> Any:
+        """That of the next state. This refuses a `state` that was made for other options."""
         setup = setup_of(state)
         expected, found = ((each.policy.dtype, each.accumulate) for each in (self, setup))
         if expected != found:
@@ -298,7 +299,7 @@ class _Mixed:
                     f"{key}={getattr(setup.policy, key)!r}. Carry a run over with `save` and `load`."
                 )
         # The policy is a part of the state's structure, which a loop must not change.
-        return setup if live == held else replace(setup, policy=self.policy)
+        return state.setup if live == held else replace(setup, policy=self.policy).to_node()
 
 
 def _meaning(policy: Policy) -> Policy:

@@ -13,6 +13,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
+from mxnet.gluon.rnn.rnn_layer import _RNNLayer
 from mxnet.ndarray import NDArray
 
 from mpcore._errors import ConfigError, no_average, show
@@ -65,6 +66,9 @@ def _enter(stack: ExitStack, engine: Engine, shown: str) -> None:
     for block in blocks:
         if isinstance(block, SymbolBlock):
             _autocast.pin_dtypes(block, filter(is_half, own_parameters(block)))
+        if isinstance(block, _RNNLayer):  # Its first states have the dtype of its last cast.
+            stack.callback(setattr, block, "_dtype", block._dtype)
+            block._dtype = np.promote_types(block._dtype, np.float32).name
         stack.enter_context(_put_aside(block, [k for k in _BLOCK_STAND_INS if _is_ours(vars(block).get(k))]))
     averaged = {inner.parameters[place]: place for place in inner.averages.places if shown == "averages"}
     for parameter, name in names.items():

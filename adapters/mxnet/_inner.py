@@ -52,7 +52,8 @@ class InnerOptimizer:
         self.progress: Progress | None = earlier.progress if earlier else getattr(sources[0], "mpcore_progress", None)
         self.last_lr: float | None = earlier.last_lr if earlier else None
         # What a load left with a plain trainer, for a later `wrap`. None stands for a run that kept no average.
-        self.left_averages: dict[int, NDArray | None] = dict(getattr(sources[0], "mpcore_averages", {}))
+        count, left = getattr(sources[0], "mpcore_averages", (None, {}))  # Its own steps leave them behind.
+        self.left_averages: dict[int, NDArray | None] = dict(left) if count == self.optimizer.num_update else {}
         self.updaters: list[Any] = []
         for replica in range(len(trainer._updaters)):
             states = sources[min(replica, len(sources) - 1)].states
@@ -144,7 +145,8 @@ class InnerOptimizer:
         for updater in _updaters(trainer):
             updater.states = {index: _state.on_context(state, mx.cpu()) for index, state in states.items()}
             updater.states_synced = dict.fromkeys(states, False)
-            updater.mpcore_progress, updater.mpcore_averages = self.progress, self.left_averages  # For a later `wrap`.
+            updater.mpcore_progress = self.progress  # These are for a later `wrap`.
+            updater.mpcore_averages = self.optimizer.num_update, self.left_averages
 
     def _updater(self, states: Mapping[int, Any]) -> Any:
         """One whose states are copied to their context when they are next used."""

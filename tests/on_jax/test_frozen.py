@@ -29,6 +29,7 @@ def held(values):
         (PARTITION, "l", "l"),
         (optax.chain(optax.masked(optax.set_to_zero(), FROZEN), optax.sgd(lambda count: 0.1 * count)), "l", "l"),
         (optax.selective_transform(ADAM, freeze_mask=FROZEN), "l", "l"),
+        (optax.chain(PARTITION, optax.contrib.reduce_on_plateau()), "l", "l"),
         (optax.chain(ADAM, optax.freeze(FROZEN)), "l", "bgl"),
         (optax.chain(optax.clip_by_global_norm(1), PARTITION), "l", "bgl"),
         (optax.chain(optax.freeze(FROZEN), optax.adamw(0.1)), "bgl", "bgl"),  # They still decay.
@@ -102,3 +103,13 @@ def test_a_run_goes_on_with_more_or_fewer_frozen_weights(path):
     mp.save(path, *thawed)
     with pytest.warns(UserWarning, match="'base', 'gate' have no optimizer state now"):
         assert bits(mp.load(path, start, part.init(start))[:2]) == bits((params, state))
+
+
+def test_an_extra_argument_that_unfreezes_a_weight_counts():
+    def update(grads, state, params, *, thawed=False):
+        return grads if thawed else grads | {"base": jnp.zeros_like(grads["base"])}, state
+
+    tx = mp.wrap(optax.GradientTransformationExtraArgs(optax.identity().init, update), precision="bf16")
+    params, grads = tree(0, shapes=SHAPES), tree(1, shapes=SHAPES)
+    updates, _ = quickly(lambda state: tx.update(grads, state, params, thawed=True))(tx.init(params))
+    assert bits(updates) == bits(grads)

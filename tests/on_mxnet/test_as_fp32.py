@@ -13,6 +13,7 @@ import mpcore.mxnet as mp
 from mpcore.mxnet import _memory
 from tests.on_mxnet.driver import MASTERS, policy, trainer_for
 from tests.on_mxnet.test_averages import ALL_MASTERS, X, assert_same, backward, build, train, values
+from tests.on_mxnet.test_forward import sequential
 
 EITHER = pytest.mark.parametrize("average", [False, True], ids=["masters", "averages"])
 
@@ -219,3 +220,15 @@ def test_averages_that_wait_for_their_shapes_are_not_passed_over(path):
     with pytest.raises(mpcore.ConfigError, match="Load the parameters first"), trainer.as_fp32(average=True):
         pass
     train(net, trainer)
+
+
+def test_a_recurrent_layer_makes_fp32_states_inside_whatever_it_was_cast_to():
+    net = sequential(gluon.rnn.GRU(2, input_size=3))
+    net.initialize()
+    net.hybridize()
+    net.cast("float16")
+    trainer = mp.wrap(net, trainer_for(net), precision=policy("copy"))
+    with trainer.as_fp32():
+        assert net(nd.array(X[None])).asnumpy().dtype == np.float32
+        net.cast("float64")
+    assert net[0].begin_state(1)[0].dtype == np.float16

@@ -164,3 +164,14 @@ def test_a_bias_that_masks_with_minus_infinity_keeps_that_average(backend):
     trainer.step(1, ignore_stale_grad=True)
     assert trainer.stats.steps == 1
     np.testing.assert_equal(trainer.averages()["mask"].asnumpy(), [0, -np.inf, 0])
+
+
+def test_loaded_averages_that_a_plain_trainer_has_stepped_past_start_again(path):
+    mp.save(path, *train(*build(average=0.9)))
+    net, trainer = build(None)
+    mp.load(path, net, trainer)
+    with autograd.record():
+        net(nd.array(X)).square().mean().backward()
+    trainer.step(1)
+    trainer = mp.wrap(net, trainer, precision=policy("copy"), average=0.9)
+    assert_same(trainer.averages(), trainer.masters())
