@@ -9,6 +9,7 @@ import optax
 from jax.extend.core import JaxprEqn, Literal
 
 from mpcore.jax import _jaxprs
+from mpcore.jax._fp8 import is_range
 from mpcore.jax._trees import Tree, named
 
 _KEEP_ZEROS = ("neg", "convert_element_type", "reshape", "copy", "add", "sub")
@@ -19,16 +20,15 @@ class Frozen(NamedTuple):
     gradients: frozenset[str] = frozenset()  # Those among theirs that nothing reads, not even a norm.
 
 
-def frozen_by(tx: optax.GradientTransformation, grads: Tree, params: Tree) -> Frozen:
-    """For abstract trees. A transformation that needs more than those to be traced is taken to move every weight."""
+def frozen_by(tx: optax.GradientTransformationExtraArgs, grads: Tree, params: Tree, extra: Mapping[str, Any]) -> Frozen:
+    """For abstract trees and the `extra` arguments. One that cannot be traced so is taken to move every weight."""
     try:
         state = jax.eval_shape(tx.init, params)
         if not _may_freeze(state, params):
             return Frozen()
         # A new function, which JAX has no trace of: a mask may have changed its mind.
-        program, (updates, _) = jax.make_jaxpr(lambda *trees: tx.update(*trees), return_shape=True)(
-            grads, state, params
-        )
+        trace = jax.make_jaxpr(lambda *trees: tx.update(*trees, **extra), return_shape=True)
+        program, (updates, _) = trace(grads, state, params)
     except Exception:  # If it is broken, the real call will say so.
         return Frozen()
     jaxpr = program.jaxpr
@@ -36,7 +36,7 @@ def frozen_by(tx: optax.GradientTransformation, grads: Tree, params: Tree) -> Fr
     zeros = _jaxprs.facts_of(_jaxprs.follow(jaxpr.eqns, {}, _are_zeros), outputs.values())
     weights = {name for (name, x), is_zero in zip(outputs.items(), zeros, strict=True) if is_zero or _is_zero(x)}
     read = _jaxprs.ancestors(jaxpr.eqns, jaxpr.outvars)
-    unread = {name for name, x in zip(named(grads), jaxpr.invars, strict=False) if x not in read}
+    unread = {name for name, x in zip(named(grads), jaxpr.invars, strict=False) if x not in read and not is_range(name)}
     # One that moves nothing serves to measure gradients.
     return Frozen(frozenset(weights), frozenset(weights & unread if weights != outputs.keys() else ()))
 

@@ -13,6 +13,7 @@ import mpcore.mxnet as mp
 from mpcore.mxnet import _memory
 from tests.on_mxnet.driver import MASTERS, policy, trainer_for
 from tests.on_mxnet.test_averages import ALL_MASTERS, X, assert_same, backward, build, train, values
+from tests.on_mxnet.test_forward import sequential
 
 EITHER = pytest.mark.parametrize("average", [False, True], ids=["masters", "averages"])
 
@@ -198,3 +199,36 @@ def test_numpy_semantics(average):
         np.testing.assert_allclose(found, X @ named["weight"].T + named["bias"], atol=1e-6)
 
     run()
+
+
+@ALL_MASTERS
+@EITHER
+@pytest.mark.parametrize("dtypes", [["float16"], ["float16", "float32"]], ids=["left", "undone"])
+def test_a_cast_for_an_export_loses_no_bit(master, average, dtypes):
+    (net, trainer), other = (train(*build(master, average=0.9)) for _ in range(2))
+    with trainer.as_fp32(average=average):
+        for dtype in dtypes:
+            net.cast(dtype)
+    assert_same(train(net, trainer)[1].masters(), train(*other)[1].masters())
+    assert_same(trainer.averages(), other[1].averages())
+
+
+def test_averages_that_wait_for_their_shapes_are_not_passed_over(path):
+    train(*build(average=0.9))[1].save_states(path)
+    net, trainer = build(average=0.9, deferred=True)
+    trainer.load_states(path)
+    with pytest.raises(mpcore.ConfigError, match="Load the parameters first"), trainer.as_fp32(average=True):
+        pass
+    train(net, trainer)
+
+
+def test_a_recurrent_layer_makes_fp32_states_inside_whatever_it_was_cast_to():
+    net = sequential(gluon.rnn.GRU(2, input_size=3))
+    net.initialize()
+    net.hybridize()
+    net.cast("float16")
+    trainer = mp.wrap(net, trainer_for(net), precision=policy("copy"))
+    with trainer.as_fp32():
+        assert net(nd.array(X[None])).asnumpy().dtype == np.float32
+        net.cast("float64")
+    assert net[0].begin_state(1)[0].dtype == np.float16
