@@ -150,7 +150,9 @@ def diff(
 @app.command()
 def convert(
     paths: Annotated[list[str], Argument(metavar="SRC", help="A file or a folder, or several that make one run.")],
-    output: Annotated[str, Option("--output", "-o", metavar="OUT", help="The file to write. For safetensors, also a folder.")],
+    output: Annotated[
+        str, Option("--output", "-o", metavar="OUT", help="The file to write. For safetensors, also a folder.")
+    ],
     to: Annotated[
         str | None, Option(metavar="FORMAT", help=f"Write plain files: {', '.join(conversion.TARGETS)}.")
     ] = None,

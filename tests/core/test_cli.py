@@ -37,6 +37,7 @@ class Result(NamedTuple):
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("COLUMNS", raising=False)
 
     def run(*words):
         with pytest.raises(SystemExit) as exit:

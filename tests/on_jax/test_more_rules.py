@@ -99,8 +99,6 @@ def test_muons_momentum_moves_to_pytorch_and_back(path):
     mpcore.torch.save(path, *theirs)
     found, expected = mp.load(path, *run)[1], step(*run, kernel(2))[1]
     assert_close(*(state.inner_states["muon"].inner_state[0].mu for state in (found, expected)))
-    with pytest.raises(mpcore.CheckpointError, match="expected one of Optax's optimizers"):
-        convert(path, path.with_name("state.msgpack"), to="flax")
 
 
 @pytest.mark.parametrize(

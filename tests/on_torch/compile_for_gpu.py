@@ -12,6 +12,7 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 
 from mpcore import LossScale, rules
@@ -45,15 +46,14 @@ def inspect(kernel, capability, types=None, constants=None):
     source = ASTSource(kernel, signature, constants)
     if isinstance(capability, str):
         target = GPUTarget("hip", capability, 64)
-        assert (
-            triton_writer.OPTIONS.keys() <= vars(make_backend(target).parse_options({})).keys()
-        )  # As a launch checks.
+        known = vars(make_backend(target).parse_options({}))  # A launch refuses any other option.
+        assert triton_writer.OPTIONS.keys() <= known.keys()
         return {"bytes": len(triton.compile(source, target=target, options=triton_writer.OPTIONS).asm["hsaco"])}
     target = GPUTarget("cuda", capability, 32)
     ptx = triton.compile(source, target=target, options=triton_writer.NVIDIA_OPTIONS).asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
+        command = [get_ptxas(capability).path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),

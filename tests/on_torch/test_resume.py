@@ -256,7 +256,8 @@ def test_a_subset_loads_under_other_names(path):
         mp.load(path, new, new_opt, rename={"0": "body"})
     with pytest.raises(mpcore.CheckpointError, match="names do not match"):
         mp.load(path, new, new_opt, strict=False)
-    mp.load(path, new, new_opt, rename={"0": "body"}, strict=False)
+    with pytest.warns(UserWarning, match="strict=False leaves out"):
+        mp.load(path, new, new_opt, rename={"0": "body"}, strict=False)
     assert torch.equal(new_opt.masters()["body.weight"], opt.masters()["0.weight"])
     assert_equal(new_opt.state[new["body"].bias], opt.state[model[0].bias])
     assert new["head"].bias not in new_opt.state

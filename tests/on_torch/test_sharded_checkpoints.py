@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import mpcore
 import mpcore.torch as mp
-from mpcore import Policy
+from mpcore import Policy, rules
 from mpcore.torch._base import shards as _shards
 from mpcore.torch._base import tensors as _tensors
 from tests.contract import fixed
