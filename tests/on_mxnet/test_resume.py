@@ -182,7 +182,8 @@ def test_a_subset_loads_under_other_names(path):
     first, second = start({"a": [1], "b": [2]}, "adam"), start({"c": [0], "d": [0]}, "adam")
     first.step({"a": [0.5], "b": [0.5]})
     first.save(path, {"array": nd.ones(2)})
-    extra = mp.load(path, second.net, second.trainer, strict=False, rename={"a": "c"})
+    with pytest.warns(UserWarning, match="strict=False leaves out"):
+        extra = mp.load(path, second.net, second.trainer, strict=False, rename={"a": "c"})
     assert second.masters() == {"c": first.masters()["a"], "d": 0}
     assert extra["array"].asnumpy().tolist() == [1, 1]
 
