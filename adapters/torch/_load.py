@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from mpcore import _checks
 from mpcore._access import Access
+from mpcore._collector import young_collections_only
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint import schema, series, sources
 from mpcore.checkpoint.folder import Folder
@@ -53,7 +54,7 @@ def load(
         layout: From live names to functions that make that tensor, and its slots, of the saved NumPy arrays.
         rng: Whether loading an optimizer also restores torch's random generators.
     """
-    with _loading_together(path, model, opt) as ranks, sources.about(path, "load"):
+    with _loading_together(path, model, opt) as ranks, sources.about(path, "load"), young_collections_only():
         guide, rng = Guide.of(strict, rename, layout), _checks.flag("rng", rng)
         engines = engines_of(model, opt)
         for engine in engines:

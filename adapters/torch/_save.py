@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mpcore._access import Access
+from mpcore._collector import young_collections_only
 from mpcore._errors import CheckpointError
 from mpcore.checkpoint import container
 from mpcore.torch._model.fsdp import together
@@ -32,7 +33,7 @@ def save(
         opt: An optimizer, wrapped or plain, or a list. With it go the scaler and torch's random generators.
         extra: Numbers, strings, tensors and containers of those, which `load` returns.
     """
-    with together(model, CheckpointError) as ranks, container.about(path, "save"):
+    with together(model, CheckpointError) as ranks, container.about(path, "save"), young_collections_only():
         engines = engines_of(model, opt)
         with entering(Access.reading, model, engines):
             snapshot = Snapshot(Training(model, engines), extra, ranks)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from mpcore import _checks
+from mpcore._collector import young_collections_only
 from mpcore._errors import ConfigError
 from mpcore._policy import Policy, as_policy, clip_norm_for
 from mpcore._signals import signals_held
@@ -45,7 +46,7 @@ def wrap(
         average: The decay of an fp32 average of the masters, such as 0.999. By default an earlier wrap's, or none.
         fused: None takes the fused path where it applies, True insists on it, and False never takes it.
     """
-    with fsdp.together(model, ConfigError) as ranks:
+    with fsdp.together(model, ConfigError) as ranks, young_collections_only():
         casting = Casting(checked_model(model), as_policy(precision))
         given = as_optimizers("optimizer", optimizer)
         clip_norm = _limit(clip_norm, casting.policy, given)
