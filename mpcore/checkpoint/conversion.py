@@ -43,7 +43,7 @@ def convert(
 
     Args:
         source: A file or a folder, or several that make one run.
-        output: The file to write. For safetensors it may be the folder that `from_pretrained` takes.
+        output: The file to write. For safetensors, a name without that suffix is a folder for `from_pretrained`.
         to: `--to`: one of `TARGETS`, or None for our own format.
         overwrite: `--force`: whether an existing output is replaced.
         hints: A flag for each field: `--order`, `--usual-order` and so on.
@@ -54,9 +54,11 @@ def convert(
     if to is not None and to not in TARGETS:
         raise ConfigError(f"--to: expected one of {listing(TARGETS)}, found {show(to)}.")
     hints, guide, writer = hints or Hints(), Guide.of(True, rename, layout), TARGETS.get(to or "")
+    folder = None
     if writer is to_safetensors:
         hints = replace(hints, weights_only=not hints.average)
-        output = os.path.join(output, "model.safetensors") if os.path.isdir(output) else output
+        if os.path.isdir(output) or not os.fspath(output).endswith(".safetensors"):
+            output = os.path.join(folder := output, "model.safetensors")
     elif hints.dtype or hints.average:
         raise ConfigError("--dtype and --average are options of --to safetensors. Pass that, or leave them out.")
     paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)
@@ -89,6 +91,8 @@ def convert(
                 outputs = writer.outputs(contents, request) if writer else []
         # Tensors are read as they are written, so an error here may be about either file.
         with sources.about(source, "convert"), _writing(paths):
+            if folder:
+                os.makedirs(folder, exist_ok=True)
             if writer:
                 _write(dict(zip(paths, outputs, strict=False)), progress)
             else:
@@ -104,7 +108,7 @@ def _paths(output: PathLike, suffixes: Sequence[str], overwrite: bool) -> list[s
     paths = [f"{os.fspath(stem)}{suffix}" for suffix in suffixes]
     for path in paths:
         with container.about(path, "write"):
-            if os.path.isdir(path):
+            if os.path.isdir(path) or os.fspath(output).endswith(os.sep):
                 raise CheckpointError("it is a folder. Name a file.")
             if os.path.lexists(path) and not overwrite:
                 raise CheckpointError("it exists already. Pass --force to replace it.")

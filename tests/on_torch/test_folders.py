@@ -242,6 +242,19 @@ def test_a_tied_run_equals_the_plain_weights_in_a_folder(tmp_path):
     assert not exit.value.code
 
 
+@pytest.mark.parametrize("name", ["release", "release/", "new/llama-3.1"])
+def test_plain_weights_make_their_folder(name, tmp_path):
+    convert(DEEPSPEED / "zero3", f"{tmp_path}/{name}", to="safetensors")
+    assert "up.weight" in safetensors.torch.load_file(tmp_path / name / "model.safetensors")
+
+
+@pytest.mark.parametrize("to", [None, "torch", "mxnet"])
+def test_a_folders_name_never_becomes_a_files(to, tmp_path):
+    with pytest.raises(CheckpointError, match="Name a file"):
+        convert(DEEPSPEED / "zero3", f"{tmp_path}/release/", to=to)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_weight_that_was_edited_after_zeros_step_stands(tmp_path, path):
     train(model := network(), optimizer := adamw(model))
     file = save_as_zero(tmp_path / "step", model, optimizer, 2, 2) / "mp_rank_00_model_states.pt"
