@@ -72,6 +72,12 @@ def optimizers(rule: str, device: str) -> dict[str, Build]:
     return found
 
 
+def in_8_bits() -> dict[str, Build]:
+    """Other libraries' AdamW with 8-bit moments, where they are installed."""
+    names = [name for name in ("bitsandbytes", "torchao") if importlib.util.find_spec(name)]
+    return {name: importlib.import_module(f"{name}.optim").AdamW8bit for name in names}
+
+
 def sequence(parameters: list[Tensor], build: Build, precision: str) -> Callable[[], object]:
     """Unscale, clip and step, on fp32 weights as under autocast. bf16 needs no scaler, which saves a pass."""
     optimizer, device = build(parameters), parameters[0].device

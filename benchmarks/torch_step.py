@@ -120,7 +120,7 @@ def row(case: Case, device: str, seconds: float) -> list[str]:
     trace, dtype = encoded(RULES[case.rule], case.slots), "fp32" if case.master == "param" else case.precision
     variant = Variant(averaged(trace) if case.average else trace, dtype, dtype, case.master.replace("param", "copy"))
     ours(case._replace(shapes=[(1,), (5000,)]), device)()  # The compiler's memory is not the step's.
-    builds = torch_peers.optimizers(case.rule, device)
+    builds = torch_peers.optimizers(case.rule, device) | (torch_peers.in_8_bits() if case.slots == "8bit" else {})
     makers = {"mpcore": partial(ours, case, device)} | {n: partial(peer, case, device, b) for n, b in builds.items()}
     made = {name: with_peak(make, device) for name, make in makers.items()}
     steps = {name: step for name, (step, _) in made.items()}
