@@ -54,6 +54,7 @@ class Engine:
         """This changes nothing of the model or the optimizers. `take_over` does."""
         self.model, self.policy, self.clip_norm, self.fused = casting.model, casting.policy, clip_norm, fused
         self.inners, self.access = inners, Access()
+        self.weight_for: Callable[[Tensor], Weight] = tracked
         list_parameters(inners, casting.names)
         for inner in inners:
             inner.slots = self.policy.slots
@@ -97,8 +98,8 @@ class Engine:
             for inner in self.inners:
                 inner.check_slots(inner.optimizer.param_groups)
             casting.check(dtypes, training=True)
-            list_parameters(self.inners, casting.names, tracked)
-            casting.for_training(list(map(tracked, dtypes)), keep_dtypes=keep_dtypes)
+            list_parameters(self.inners, casting.names, self.weight_for)
+            casting.for_training(list(map(self.weight_for, dtypes)), keep_dtypes=keep_dtypes)
             ranks = ranks_of([*casting.names, *self.parameters])
             self._totals = Totals(ranks, self.parameters) if ranks else None
             for inner in self.inners:

@@ -16,8 +16,10 @@ from mpcore.rules._rule import Definition, Rule
 from mpcore.torch._base import internals
 from mpcore.torch._base.tensors import widened
 from mpcore.torch._model.casting import Casting
+from mpcore.torch._state import native
 from mpcore.torch._step.rule_optimizer import RuleOptimizer
 from mpcore.torch._step.updater import Gradients
+from mpcore.torch._weights.weight import Weight, tracked, weight_of
 from mpcore.torch.apex._errors import AmpError
 from mpcore.torch.apex._stepper import AmpStepper, overlaid, without_model
 
@@ -69,9 +71,18 @@ class FusedOptimizer(RuleOptimizer):
         step = functools.wraps(type(self).step)(lambda: self._step_eagerly())
         vars(step)[internals.SCHEDULED] = True  # Which says that it changes no result.
         with signals_held(), overlaid(self, {"step": step} | {name: {} for name in internals.STEP_HOOKS}):
-            self._stepper = self._stepper or FusedStepper(casting := without_model(self), self).start(casting)
-            self._stepper.run(gradients)
+            self._own_stepper().run(gradients)
         return loss
+
+    def _own_stepper(self) -> "FusedStepper":
+        """If another engine is showing its masters in the parameters, this one takes them for plain fp32 weights."""
+        weights = (weight_of(parameter) for group in self.param_groups for parameter in group["params"])
+        is_nested = any(weight.is_hidden for weight in weights if weight)
+        if not self._stepper or (is_nested and self._stepper.engine.weight_for is tracked):
+            stepper = FusedStepper(casting := without_model(self), self)
+            stepper.engine.weight_for = functools.cache(Weight) if is_nested else tracked
+            self._stepper = stepper.start(casting)
+        return self._stepper
 
     def _step_eagerly(self) -> None:
         with torch.no_grad():
@@ -81,16 +92,21 @@ class FusedOptimizer(RuleOptimizer):
                     if parameter.grad is not None:
                         self._update(rule, parameter, parameter.grad)
 
+    def translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """apex's state dict in this optimizer's layout. It must come before anything casts the state."""
+        return dict(state_dict)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes what apex's optimizer saved, and what torch's Adam, AdamW, Adagrad or SGD did."""
         expected = self.defaults.keys() & _KINDS
         for found in (group.keys() & _KINDS for group in state_dict["param_groups"]):
-            if expected - found or (found and not expected):
-                difference = f"lack {listing(sorted(expected - found))}" if expected else f"have {listing(found)}"
+            lacking, foreign = expected - found, (found & {"norm_type"} if expected else found) - expected
+            if lacking or foreign:
+                difference = f"lack {listing(sorted(lacking))}" if lacking else f"have {listing(sorted(foreign))}"
                 raise CheckpointError(
                     f"Expected the state dict of a {type(self).__name__}, found one whose groups {difference}."
                 )
-        super().load_state_dict(state_dict)
+        super().load_state_dict(self.translated(state_dict))
         for group in self.param_groups:
             group.update(self.defaults | group)
             states = [self.state[parameter] for parameter in group["params"] if self.state.get(parameter)]
@@ -135,6 +151,10 @@ class FusedStepper(AmpStepper):
         slots, carried = ({key: key for key in each} for each in (definition.slots, definition.carried))
         dialect = _Dialect(definition, keys, slots=slots, carried=carried, optimizer=optimizer)
         super().__init__(casting, optimizer, dialect=dialect)
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        optimizer: Any = self.inner.optimizer
+        super().load(optimizer.translated(saved) if native.is_standard(saved) else saved)
 
     def run(
         self, gradients: Gradients | None = None, checked: bool = False, clip: Clip | None = None, /, **options: Any

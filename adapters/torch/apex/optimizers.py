@@ -1,6 +1,7 @@
 """`apex.optimizers`: apex's arguments, groups and arithmetic, on mpcore's kernels."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
@@ -110,11 +111,11 @@ class FusedMixedPrecisionLamb(FusedOptimizer):
         for group in self.param_groups:
             self._place_counters(group)
 
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        """Takes apex's `grad_scaler` by keyword. A GradScaler that saw it in the signature would warn."""
+    def step(self, closure: Callable[[], Any] | None = None, scaler: Any = None, **options: Any) -> Any:
+        """`scaler` is apex's `grad_scaler`, and takes that keyword too. A GradScaler would warn of the name."""
         if options.keys() - {"grad_scaler"}:
             raise AmpError(f"step: expected a closure or grad_scaler, found {show(list(options))}.")
-        if not (scaler := options.get("grad_scaler")):
+        if not (scaler := options.get("grad_scaler", scaler)):
             return super().step(closure)
         with torch.enable_grad():
             loss = closure() if closure else None
@@ -161,17 +162,20 @@ class FusedNovoGrad(FusedOptimizer):
             None if all(group["norm_type"] for group in self.param_groups) else "there are no kernels for norm_type=0"
         )
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """apex kept a row of norms for what was 16 bits wide in its run, as the moments show, and one for the rest."""
         state, groups = dict(state_dict["state"]), [dict(group) for group in state_dict["param_groups"]]
-        for saved, live in zip(groups, self.param_groups, strict=False):
-            if (norms := saved.pop("exp_avg_sq", None)) is not None:  # A row for 16-bit parameters, and one for fp32.
-                stepped = {k: p for k, p in zip(saved["params"], live["params"], strict=False) if state.get(k)}
-                has_both = all(map(len, norms))
-                order = sorted(stepped, key=lambda k: has_both and stepped[k].dtype not in HALF)
-                if len(order) != len(values := torch.cat(list(norms))):
-                    raise CheckpointError(f"exp_avg_sq: expected {len(order)} norms in a group, found {len(values)}.")
-                state |= {k: state[k] | {"grad_norm": x.clone()} for k, x in zip(order, values, strict=True)}
-        super().load_state_dict(state_dict | {"state": state, "param_groups": groups})
+        for group in groups:
+            if (rows := group.pop("exp_avg_sq", None)) is not None:
+                stepped = [k for k in group["params"] if state.get(k)]
+                narrow = [k for k in stepped if state[k]["exp_avg"].dtype in HALF] if all(map(len, rows)) else []
+                wide = [k for k in stepped if k not in narrow]
+                expected, found = [len(x) for x in (narrow, wide) if x], [len(row) for row in rows if len(row)]
+                if expected != found:
+                    raise CheckpointError(f"exp_avg_sq: expected rows of {expected} norms in a group, found {found}.")
+                for k, norm in zip(narrow + wide, chain(*rows), strict=True):
+                    state[k] = state[k] | {"grad_norm": norm.clone()}
+        return {**state_dict, "state": state, "param_groups": groups}
 
     def _update(self, rule: Rule, parameter: Tensor, gradient: Tensor) -> None:
         if rule.options["peak"] is not None and gradient.numel():

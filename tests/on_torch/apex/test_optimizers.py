@@ -168,30 +168,61 @@ def test_they_resume_exactly(cls, level):
     assert_equal(go(steps[2:], go(steps[:2])[1])[0], go(steps)[0])
 
 
-@pytest.mark.parametrize("level", [None, "O2"])
-def test_novograd_takes_the_norms_that_apex_kept_in_its_groups(level):
+@pytest.mark.parametrize("rows", [([], [1.0, 7.0]), ([1.0, 7.0], []), ([7.0], [1.0])])
+@pytest.mark.parametrize("level", [None, "O2", "O3"])
+def test_novograd_takes_the_norms_that_apex_kept_in_its_groups(level, rows):
+    """The first row is of the parameters that were fp16 in apex's run, whatever they are in this one."""
     model = Weights(a=[1.0], unused=[1.0], b=[1.0])
-    if not level:
-        model.b.data = model.b.data.half()
     optimizer = FusedNovoGrad(model.parameters(), lr=1, betas=(0, 0.5), eps=0, bias_correction=False)
-    amp.initialize(model, optimizer, enabled=bool(level), opt_level="O2", loss_scale=4)
-    norms = [torch.tensor(row) for row in (([], [1.0, 7.0]) if level else ([7.0], [1.0]))]
-    group = optimizer.defaults | {"params": [0, 1, 2], "step": 5, "exp_avg_sq": norms}
-    optimizer.load_state_dict({"state": {k: {"exp_avg": torch.zeros(1)} for k in (0, 2)}, "param_groups": [group]})
+    amp.initialize(model, optimizer, enabled=bool(level), opt_level=level or "O0", loss_scale=4)
+    dtypes = {0: torch.float if rows[1] else torch.half, 2: torch.half if rows[0] else torch.float}
+    state = {k: {"exp_avg": torch.zeros(1, dtype=dtype)} for k, dtype in dtypes.items()}
+    group = optimizer.defaults | {"params": [0, 1, 2], "step": 5, "exp_avg_sq": list(map(torch.tensor, rows))}
+    with pytest.raises(mpcore.CheckpointError, match="exp_avg_sq"):
+        optimizer.load_state_dict({"state": {0: state[0]}, "param_groups": [group]})
+    with pytest.raises(mpcore.CheckpointError, match="have 'norm_type'"):
+        FusedAdam(model.parameters()).load_state_dict({"state": state, "param_groups": [group]})
+    optimizer.load_state_dict({"state": state, "param_groups": [group]})
     backward(model.loss(a=7.0, b=1.0), optimizer)
     optimizer.step()
     assert [model.a.item(), model.b.item()] == pytest.approx([1 - 7 / 5, 1 - 1 / 5], abs=1e-3)
 
 
-@pytest.mark.parametrize("by_keyword", [False, True])
-def test_mixed_precision_lamb_steps_fp16_weights_under_a_grad_scaler(by_keyword):
+@pytest.mark.parametrize("stepped_alone", [False, True])
+@pytest.mark.parametrize("master", ["copy", "split", "stochastic", "O2"])
+def test_inside_another_engine_they_leave_its_masters_whole(master, stepped_alone):
+    class Mine(FusedSGD):
+        """amp calls the step of a subclass, as `wrap` does that of any."""
+
+    def result(cls):
+        model = Weights(w=torch.linspace(1, 2, 100))
+        optimizer = cls(model.parameters(), lr=2**-14)
+        if stepped_alone:
+            model.loss(w=1.0).backward()
+            optimizer.step()
+        amp.initialize(model, optimizer, enabled=master == "O2", opt_level="O2", loss_scale=4)
+        if master != "O2":
+            optimizer = mp.wrap(model, optimizer, precision=mpcore.Policy("bf16", master=master), fused=False)
+        for _ in range(3):
+            optimizer.zero_grad()
+            backward(model.loss(w=1.0), optimizer)
+            optimizer.step()
+        return model.w.detach(), masters(optimizer) if master == "O2" else dict(optimizer.masters())
+
+    assert_equal(result(Mine), result(optim.SGD))
+
+
+@pytest.mark.parametrize(
+    "take_step", [torch.GradScaler.step, lambda by, x: x.step(grad_scaler=by), lambda by, x: x.step(None, by)]
+)
+def test_mixed_precision_lamb_steps_fp16_weights_under_a_grad_scaler(take_step):
     model, scaler = Weights(**START).half(), torch.GradScaler("cpu", init_scale=8)
     options = {"lr": 0.01, "eps": 1e-6, "weight_decay": 0.1, "max_grad_norm": 1.0}
     optimizer = FusedMixedPrecisionLamb(groups(model), reduced_precision_dtype=torch.float16, **options)
     for step in [{"a": math.inf}, *gradients(1)]:
         optimizer.zero_grad()
         scaler.scale(model.loss(**step)).backward()
-        optimizer.step(grad_scaler=scaler) if by_keyword else scaler.step(optimizer)
+        take_step(scaler, optimizer)
         scaler.update()
     assert_equal(torch.cat(masters(optimizer)), by_definition(1, lamb=True, **options).half())
     assert [(group["step"].tolist(), group["lr"].shape) for group in optimizer.param_groups] == [([5], ())] * 2
