@@ -12,7 +12,6 @@ from pathlib import Path
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 
 from mpcore import LossScale, rules
@@ -53,7 +52,7 @@ def inspect(kernel, capability, types=None, constants=None):
     ptx = triton.compile(source, target=target, options=triton_writer.NVIDIA_OPTIONS).asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        command = [get_ptxas(capability).path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),

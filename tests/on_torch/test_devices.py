@@ -90,6 +90,16 @@ def dropout_resumes_exactly(path):
     assert_equal(masters(resumed), masters(opt))
 
 
+def cudas_generators_are_kept_beside_it(path):
+    states, model = [torch.tensor([k], dtype=torch.uint8) for k in (5, 7)], network("cpu")
+    opt = mp.wrap(model, sgd(model.parameters()), precision="bf16")
+    cuda = {"is_initialized": lambda: True, "device_count": lambda: 2, "get_rng_state": states.__getitem__}
+    with mock.patch.multiple(torch.cuda, **cuda, set_rng_state=(put := mock.Mock())):
+        mp.save(path, model, opt)
+        mp.load(path, model, opt)
+    assert [(state.item(), device) for (state, device), _ in put.call_args_list] == [(5, 0), (7, 1)]
+
+
 def a_model_is_audited_and_diagnosed(path):
     model, x = network(NAME), batch(0).to(NAME)
     with mock.patch("torch.accelerator.synchronize"):
@@ -126,6 +136,7 @@ def on_the_mock(path):
         no_finite_values_overflow_or_vanish_in_a_norm,
         a_trainer_clips,
         dropout_resumes_exactly,
+        cudas_generators_are_kept_beside_it,
         a_model_is_audited_and_diagnosed,
         apex_runs,
     ):

@@ -11,10 +11,14 @@ from mpcore.torch._base.device import accelerators
 from mpcore.torch._base.ranks import has_group
 
 
+def _kinds() -> set[str]:
+    return accelerators() | {"cuda"}  # Once a plug-in has registered a device, PyTorch names only that one.
+
+
 def present() -> dict[str, Any]:
     """The CPU's, and for each type of accelerator that is in use a list of its devices' generators."""
     states: dict[str, Any] = {"cpu": torch.get_rng_state(), "cuda": []}
-    for kind in accelerators():
+    for kind in _kinds():
         module = torch.get_device_module(kind)
         if hasattr(module, "get_rng_state") and getattr(module, "is_initialized", module.is_available)():
             states[kind] = [module.get_rng_state(device) for device in range(module.device_count())]
@@ -44,7 +48,7 @@ def setter(saved: dict[str, Any]) -> Callable[[], None] | None:
 
     def restore() -> None:
         torch.set_rng_state(saved["cpu"])
-        for kind in accelerators() & saved.keys():
+        for kind in _kinds() & saved.keys():
             module = torch.get_device_module(kind)
             for device, state in enumerate(saved[kind][: module.device_count()]):
                 module.set_rng_state(state, device)
