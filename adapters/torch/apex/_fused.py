@@ -92,7 +92,7 @@ class FusedOptimizer(RuleOptimizer):
                     if parameter.grad is not None:
                         self._update(rule, parameter, parameter.grad)
 
-    def translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    def _translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """apex's state dict in this optimizer's layout. It must come before anything casts the state."""
         return dict(state_dict)
 
@@ -106,7 +106,7 @@ class FusedOptimizer(RuleOptimizer):
                 raise CheckpointError(
                     f"Expected the state dict of a {type(self).__name__}, found one whose groups {difference}."
                 )
-        super().load_state_dict(self.translated(state_dict))
+        super().load_state_dict(self._translated(state_dict))
         for group in self.param_groups:
             group.update(self.defaults | group)
             states = [self.state[parameter] for parameter in group["params"] if self.state.get(parameter)]
@@ -154,7 +154,7 @@ class FusedStepper(AmpStepper):
 
     def load(self, saved: Mapping[str, Any]) -> None:
         optimizer: Any = self.inner.optimizer
-        super().load(optimizer.translated(saved) if native.is_standard(saved) else saved)
+        super().load(optimizer._translated(saved) if native.is_standard(saved) else saved)
 
     def run(
         self, gradients: Gradients | None = None, checked: bool = False, clip: Clip | None = None, /, **options: Any

@@ -162,7 +162,7 @@ class FusedNovoGrad(FusedOptimizer):
             None if all(group["norm_type"] for group in self.param_groups) else "there are no kernels for norm_type=0"
         )
 
-    def translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    def _translated(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """apex kept a row of norms for what was 16 bits wide in its run, as the moments show, and one for the rest."""
         state, groups = dict(state_dict["state"]), [dict(group) for group in state_dict["param_groups"]]
         for group in groups:
