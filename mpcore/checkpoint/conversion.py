@@ -1,6 +1,5 @@
 """Converting any checkpoint to ours, or to the files of a plain framework."""
 
-import gc
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from mpcore._collector import young_collections_only
 from mpcore._errors import CheckpointError, ConfigError, listing, show
 from mpcore.checkpoint import container, schema, sources
 from mpcore.checkpoint.atomic import replacing
@@ -57,15 +57,12 @@ def convert(
     folder = None
     if writer is to_safetensors:
         hints = replace(hints, weights_only=not hints.average)
-        if os.path.isdir(output) or not os.fspath(output).endswith(".safetensors"):
+        if os.path.isdir(output) or not os.path.basename(output):
             output = os.path.join(folder := output, "model.safetensors")
     elif hints.dtype or hints.average:
         raise ConfigError("--dtype and --average are options of --to safetensors. Pass that, or leave them out.")
     paths = _paths(output, writer.SUFFIXES if writer else ("",), overwrite)
-    with ExitStack() as stack:
-        if gc.isenabled():  # Its passes over all that was parsed would make the time grow faster than the tensors.
-            stack.callback(gc.enable)
-            gc.disable()
+    with young_collections_only(), ExitStack() as stack:
         with sources.about(source, "convert"):
             found = stack.enter_context(sources.opened(source, hints=hints))
             # An order is of the source's nameless list where that has one, and otherwise of the output's.

@@ -52,7 +52,9 @@ def inspect(kernel, capability, types=None, constants=None):
     ptx = triton.compile(source, target=target, options=triton_writer.NVIDIA_OPTIONS).asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "k.ptx").write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
+        tools = triton.knobs.nvidia  # Later releases have a second assembler, for the newer GPUs.
+        ptxas = getattr(tools, "ptxas_blackwell", tools.ptxas) if capability >= 90 else tools.ptxas
+        command = [ptxas.path, "-v", "-arch", re.search(r"\.target (\w+)", ptx)[1], "k.ptx"]
         log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     return {
         "registers": int(re.search(r"Used (\d+) registers", log)[1]),

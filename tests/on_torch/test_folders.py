@@ -242,7 +242,7 @@ def test_a_tied_run_equals_the_plain_weights_in_a_folder(tmp_path):
     assert not exit.value.code
 
 
-@pytest.mark.parametrize("name", ["release", "release/", "new/llama-3.1"])
+@pytest.mark.parametrize("name", ["release/", "new/llama-3.1/"])
 def test_plain_weights_make_their_folder(name, tmp_path):
     convert(DEEPSPEED / "zero3", f"{tmp_path}/{name}", to="safetensors")
     assert "up.weight" in safetensors.torch.load_file(tmp_path / name / "model.safetensors")
